@@ -1,0 +1,139 @@
+package control
+
+import (
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// Status is a snapshot of one node. It is what `gpushare status -json` prints,
+// so its JSON names are a promise.
+type Status struct {
+	Version       string    `json:"version"`
+	Time          time.Time `json:"time"`
+	DriverVersion string    `json:"driver_version"`
+	CUDAVersion   string    `json:"cuda_version"`
+	HardLimit     bool      `json:"hard_limit"`
+	ReportOnly    bool      `json:"report_only"`
+	Reserved      size.MiB  `json:"reserved_mib"`
+	// Notes says what is missing or was skipped, and why.
+	Notes    []string  `json:"notes"`
+	Setup    Setup     `json:"setup"`
+	Pools    []Pool    `json:"pools"`
+	Cards    []Card    `json:"cards"`
+	Queue    []Waiter  `json:"queue"`
+	Verdicts []Verdict `json:"verdicts"`
+}
+
+// Setup is the part of the agent's config that `gpushare doctor` checks.
+type Setup struct {
+	NVMLLibrary string   `json:"nvml_library"`
+	DevRoot     string   `json:"dev_root"`
+	CDISpecDirs []string `json:"cdi_spec_dirs"`
+	// PluginDir is the folder that Nomad launched the driver from.
+	PluginDir string `json:"plugin_dir"`
+}
+
+// Pool is a set of cards with one way of sharing.
+type Pool struct {
+	Name        string `json:"name"`
+	RunsPerCard int    `json:"runs_per_card"`
+	// Overridden is true while `gpushare set` replaces the configured value.
+	Overridden bool   `json:"overridden"`
+	Unit       string `json:"unit"`
+	Placement  string `json:"placement"`
+}
+
+// Card is one card, its bookings and its last reading.
+type Card struct {
+	Index   int    `json:"index"`
+	UUID    string `json:"uuid"`
+	Model   string `json:"model"`
+	Pool    string `json:"pool"`
+	Healthy bool   `json:"healthy"`
+	// Problem says why the card is unhealthy.
+	Problem string `json:"problem,omitempty"`
+	Drained bool   `json:"drained"`
+
+	Total  size.MiB `json:"total_mib"`
+	Usable size.MiB `json:"usable_mib"`
+	Booked size.MiB `json:"booked_mib"`
+	// Room is what a new task could get now.
+	Room size.MiB `json:"room_mib"`
+
+	// Readable is false while the readings below are out of date.
+	Readable  bool     `json:"readable"`
+	Used      size.MiB `json:"used_mib"`
+	Unowned   size.MiB `json:"unowned_mib"`
+	Lingering size.MiB `json:"lingering_mib"`
+	// Utilization is in percent, and nil where the card does not report it.
+	Utilization *int `json:"utilization_percent"`
+
+	// Device is the name that jobs ask the scheduler for, such as "gpushare/gib".
+	Device       string `json:"device"`
+	Devices      int    `json:"devices"`
+	DevicesInUse int    `json:"devices_in_use"`
+
+	Holders []Holder  `json:"holders"`
+	Foreign []Process `json:"foreign"`
+}
+
+// Task names a Nomad task. Every field but Alloc is text that a user chose.
+type Task struct {
+	Namespace string `json:"namespace"`
+	Job       string `json:"job"`
+	Name      string `json:"task"`
+	Alloc     string `json:"alloc_id"`
+}
+
+// Holder is a task with a share of one card.
+type Holder struct {
+	Task
+	Share size.MiB `json:"share_mib"`
+	// Used and Peak are nil when not measured.
+	Used    *size.MiB `json:"used_mib"`
+	Peak    *size.MiB `json:"peak_mib"`
+	Attempt int       `json:"attempt"`
+	Since   time.Time `json:"since"`
+}
+
+// Process is a user of a card that belongs to no task.
+type Process struct {
+	PID  int      `json:"pid"`
+	Name string   `json:"name"`
+	Used size.MiB `json:"used_mib"`
+}
+
+// Waiter is a task in the queue.
+type Waiter struct {
+	Task
+	Pool   string    `json:"pool"`
+	Cards  int       `json:"cards"`
+	Needs  size.MiB  `json:"needs_mib"`
+	Since  time.Time `json:"since"`
+	Reason string    `json:"reason"`
+}
+
+// VerdictKind says what the driver decided about a task. Metrics use it as a label.
+type VerdictKind string
+
+// The kinds of verdict.
+const (
+	ShareExceeded VerdictKind = "share_exceeded"
+	// Reported is ShareExceeded under `action = "report"`: the task runs on.
+	Reported      VerdictKind = "reported"
+	Rerun         VerdictKind = "rerun"
+	OutOfMemory   VerdictKind = "out_of_memory"
+	Unreadable    VerdictKind = "unreadable"
+	Fault         VerdictKind = "fault"
+	TimeLimit     VerdictKind = "time_limit"
+	WaitedTooLong VerdictKind = "waited_too_long"
+)
+
+// Verdict is one decision, with the sentence that the task's owner saw.
+type Verdict struct {
+	Task
+	Time    time.Time   `json:"time"`
+	Kind    VerdictKind `json:"kind"`
+	Message string      `json:"message"`
+}
