@@ -1,0 +1,95 @@
+package nomadplugin
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/gpushare/gpushare/internal/nomadplugin/pb"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// DevicePlugin offers devices to Nomad's scheduler.
+type DevicePlugin interface {
+	Configurable
+	// Fingerprint must not return before its context ends: Nomad would disable the plugin.
+	Fingerprint(ctx context.Context, send func([]DeviceGroup) error) error
+	// Reserve returns the environment of a task that holds these instances.
+	Reserve(ids []string) (map[string]string, error)
+	Stats(ctx context.Context, interval time.Duration, send func([]DeviceUsage) error) error
+}
+
+// DeviceGroup is a set of like instances. One request is met from one group.
+type DeviceGroup struct {
+	Type, Name string
+	Instances  []string
+	// Problem makes every instance unhealthy.
+	Problem    string
+	PCIBusID   string
+	Attributes map[string]Attribute
+}
+
+// DeviceUsage is the memory in use behind one instance.
+type DeviceUsage struct {
+	Type, Name, Instance string
+	Used, Peak, Share    size.MiB
+}
+
+type deviceServer struct {
+	pb.UnimplementedDevicePluginServer
+	plugin DevicePlugin
+}
+
+func (s *deviceServer) Fingerprint(_ *emptypb.Empty, out grpc.ServerStreamingServer[pb.DeviceGroups]) error {
+	return s.plugin.Fingerprint(out.Context(), func(groups []DeviceGroup) error {
+		reply := &pb.DeviceGroups{}
+		for _, g := range groups {
+			group := &pb.DeviceGroups_Group{Vendor: name, Type: g.Type, Name: g.Name, Attributes: attributes(g.Attributes)}
+			for _, id := range g.Instances {
+				group.Instances = append(group.Instances, &pb.DeviceGroups_Instance{
+					Id: id, Healthy: g.Problem == "", Description: wireText(g.Problem),
+					Locality: &pb.DeviceGroups_Locality{PciBusId: g.PCIBusID},
+				})
+			}
+			reply.Groups = append(reply.Groups, group)
+		}
+		return out.Send(reply)
+	})
+}
+
+func (s *deviceServer) Reserve(_ context.Context, r *pb.ReserveRequest) (*pb.ReserveReply, error) {
+	env, err := s.plugin.Reserve(r.GetInstanceIds())
+	return &pb.ReserveReply{Reservation: &pb.ReserveReply_Reservation{Env: env}}, err
+}
+
+func (s *deviceServer) Stats(r *pb.DeviceStatsRequest, out grpc.ServerStreamingServer[pb.DeviceStats]) error {
+	return s.plugin.Stats(out.Context(), r.GetInterval().AsDuration(), func(usage []DeviceUsage) error {
+		reply := &pb.DeviceStats{}
+		groups := map[string]*pb.DeviceStats_Group{}
+		for _, u := range usage {
+			if groups[u.Name] == nil {
+				groups[u.Name] = &pb.DeviceStats_Group{Vendor: name, Type: u.Type, Name: u.Name, Instances: map[string]*pb.DeviceStats_Instance{}}
+				reply.Groups = append(reply.Groups, groups[u.Name])
+			}
+			ofShare := func(m size.MiB, description string) *pb.DeviceStats_Value {
+				return &pb.DeviceStats_Value{
+					Numerator: wrapperspb.Int64(int64(m)), Denominator: wrapperspb.Int64(int64(u.Share)),
+					Unit: "MiB", Description: description,
+				}
+			}
+			used := ofShare(u.Used, "GPU memory in use, of the share")
+			groups[u.Name].Instances[u.Instance] = &pb.DeviceStats_Instance{
+				Summary: used,
+				Details: &pb.DeviceStats_Object{Values: map[string]*pb.DeviceStats_Value{
+					"Memory": used, "Peak memory": ofShare(u.Peak, "Most GPU memory used so far, of the share"),
+				}},
+				Time: timestamppb.Now(),
+			}
+		}
+		return out.Send(reply)
+	})
+}
