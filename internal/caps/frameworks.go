@@ -1,0 +1,64 @@
+package caps
+
+import (
+	"strconv"
+	"strings"
+)
+
+// capFrameworks adds every framework's settings to env. Where the job has a
+// setting of its own, the one that takes less memory wins.
+func capFrameworks(env map[string]string, s Share) {
+	capJAX(env, s)
+	capCuPy(env, s)
+	capOllama(env, s)
+	// Left alone, both take all they may at the start, which hides the task's
+	// true peak and leaves nothing for its other processes.
+	setDefault(env, "XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+	setDefault(env, "TF_FORCE_GPU_ALLOW_GROWTH", "true")
+	addHook(env, s)
+}
+
+// JAX has two names for its fraction and raises if both are set. Every version
+// knows the old one.
+func capJAX(env map[string]string, s Share) {
+	const oldName, newName = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+	fraction := s.fraction()
+	for _, name := range []string{oldName, newName} {
+		if own, err := strconv.ParseFloat(strings.TrimSpace(env[name]), 64); err == nil && own > 0 {
+			fraction = min(fraction, own)
+		}
+	}
+	delete(env, newName)
+	env[oldName] = formatFraction(fraction)
+}
+
+// CuPy's limit is bytes or a percentage of the card, and 0 means none.
+func capCuPy(env map[string]string, s Share) {
+	const name = "CUPY_GPU_MEMORY_LIMIT"
+	limit := s.budget().Bytes()
+	number, isPercent := strings.CutSuffix(strings.TrimSpace(env[name]), "%")
+	own, err := strconv.ParseFloat(number, 64)
+	if isPercent {
+		own *= float64(s.CardTotal.Bytes()) / 100
+	}
+	if err == nil && own >= 1 && own < float64(limit) {
+		limit = int64(own)
+	}
+	env[name] = strconv.FormatInt(limit, 10)
+}
+
+// Ollama has no cap, only a margin that it leaves free, so the larger wins.
+func capOllama(env map[string]string, s Share) {
+	const name = "OLLAMA_GPU_OVERHEAD"
+	margin := max(0, s.CardTotal-s.budget()).Bytes()
+	if own, err := strconv.ParseInt(strings.TrimSpace(env[name]), 10, 64); err == nil {
+		margin = max(margin, own)
+	}
+	env[name] = strconv.FormatInt(margin, 10)
+}
+
+func setDefault(env map[string]string, name, value string) {
+	if env[name] == "" {
+		env[name] = value
+	}
+}
