@@ -1,0 +1,222 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// A seat is one of NVML's card indexes.
+type seat struct {
+	probing gate
+	device  *device // nil while the card is skipped
+	skipped error
+}
+
+// Discover loads the library if need be and lists the cards. It may be called
+// often: it looks again only at cards that it has skipped so far. A card once
+// listed stays listed, and the other methods' errors tell of its health.
+func (l *Library) Discover() (Inventory, error) {
+	l.discovering.Lock()
+	defer l.discovering.Unlock()
+
+	s, err := within(l.system, l.startDeadline, l.start)
+	if errors.Is(err, ErrTimeout) {
+		err = fmt.Errorf("%w: check nvidia-smi and the kernel log for a hung card", err)
+	}
+	if err != nil {
+		return Inventory{}, err
+	}
+	found, err := within(l.system, l.callDeadline, s.survey)
+	if err != nil {
+		return Inventory{}, err
+	}
+	l.fillSeats(s, found.count)
+
+	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda}
+	for index, seat := range l.seats {
+		if seat.device == nil {
+			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, seat.skipped))
+			continue
+		}
+		inventory.Cards = append(inventory.Cards, seat.device.card)
+		if seat.device.card.Exclusive {
+			inventory.Notes = append(inventory.Notes, fmt.Sprintf(
+				"Card %d is in exclusive compute mode, so only one process can use it: to share it, run `nvidia-smi -i %[1]d -c DEFAULT` and restart the agent.", index))
+		}
+	}
+	inventory.Notes = append(inventory.Notes, s.has.notes()...)
+	return inventory, nil
+}
+
+// start keeps the session itself, so that one that comes after the deadline is not wasted.
+func (l *Library) start() (*session, error) {
+	if s := l.session.Load(); s != nil {
+		return s, nil
+	}
+	s, err := load(l.path)
+	l.session.Store(s)
+	return s, err
+}
+
+type survey struct {
+	driver, cuda string
+	count        int
+}
+
+func (s *session) survey() (survey, error) {
+	var found survey
+	var ret nvml.Return
+	if found.driver, ret = s.nvml.SystemGetDriverVersion(); ret != nvml.SUCCESS {
+		return found, failure("reading the NVIDIA driver's version", ret)
+	}
+	if s.has.cudaVersion {
+		if version, ret := s.nvml.SystemGetCudaDriverVersion(); ret == nvml.SUCCESS {
+			found.cuda = fmt.Sprintf("%d.%d", version/1000, version%1000/10)
+		}
+	}
+	found.count, ret = s.nvml.DeviceGetCount()
+	return found, failure("counting cards", ret)
+}
+
+// fillSeats probes all cards not yet known at once, so that hung ones cost one deadline in all.
+func (l *Library) fillSeats(s *session, count int) {
+	for len(l.seats) < count {
+		l.seats = append(l.seats, &seat{probing: make(gate, 1)})
+	}
+	var probes sync.WaitGroup
+	for index, seat := range l.seats {
+		if seat.device != nil {
+			continue
+		}
+		probes.Go(func() {
+			d, err := within(seat.probing, l.callDeadline, func() (*device, error) { return s.probe(index) })
+			if err == nil {
+				err = l.add(d)
+			}
+			if seat.skipped = err; err == nil {
+				seat.device = d
+			}
+		})
+	}
+	probes.Wait()
+}
+
+func (l *Library) add(d *device) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	// Listing a card twice would book its memory twice.
+	if known := l.devices[d.card.UUID]; known != nil {
+		return fmt.Errorf("it has the UUID of card %d; restart the agent to number the cards afresh", known.card.Index)
+	}
+	l.devices[d.card.UUID] = d
+	close(l.grew)
+	l.grew = make(chan struct{})
+	return nil
+}
+
+// probe describes the card at an index, or says why it cannot be shared.
+func (s *session) probe(index int) (*device, error) {
+	handle, ret := s.nvml.DeviceGetHandleByIndex(index)
+	if ret != nvml.SUCCESS {
+		return nil, failure("finding it", ret)
+	}
+	d := &device{session: s, card: Card{Index: index}, calls: make(gate, callsPerCard)}
+	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeProcesses, d.probeLimits} {
+		if err := step(handle); err != nil {
+			return nil, err
+		}
+	}
+	return d, nil
+}
+
+func (d *device) probeModes(handle nvml.Device) error {
+	if d.has.mig {
+		switch mode, _, ret := handle.GetMigMode(); {
+		case unsupported(ret):
+		case ret != nvml.SUCCESS:
+			return failure("reading its MIG mode", ret)
+		case mode == nvml.DEVICE_MIG_ENABLE:
+			return fmt.Errorf("it is in MIG mode; to share it, run `nvidia-smi -i %d -mig 0`", d.card.Index)
+		}
+	}
+	if d.has.computeMode {
+		switch mode, ret := handle.GetComputeMode(); {
+		case unsupported(ret):
+		case ret != nvml.SUCCESS:
+			return failure("reading its compute mode", ret)
+		case mode == nvml.COMPUTEMODE_PROHIBITED:
+			return fmt.Errorf("its compute mode prohibits CUDA; to share it, run `nvidia-smi -i %d -c DEFAULT`", d.card.Index)
+		default:
+			d.card.Exclusive = mode != nvml.COMPUTEMODE_DEFAULT
+		}
+	}
+	return nil
+}
+
+func (d *device) probeMemory(handle nvml.Device) error {
+	d.memoryV2 = d.has.memoryV2
+	memory, ret := d.memory(handle)
+	// A library can be newer than the driver behind it.
+	if d.memoryV2 && (unsupported(ret) || ret == nvml.ERROR_ARGUMENT_VERSION_MISMATCH) {
+		d.memoryV2 = false
+		memory, ret = d.memory(handle)
+	}
+	if unsupported(ret) {
+		return errors.New("it has unified memory, none of its own to divide")
+	}
+	// The reserve rounds up, so that what is left is never overstated.
+	d.card.Total, d.card.Reserve = size.FromBytes(memory.Total), size.FromBytes(memory.Reserved+1<<20-1)
+	return failure("reading its memory", ret)
+}
+
+func (d *device) probeIdentity(handle nvml.Device) error {
+	var ret nvml.Return
+	if d.card.UUID, ret = handle.GetUUID(); ret != nvml.SUCCESS {
+		return failure("reading its UUID", ret)
+	}
+	if d.card.Model, ret = handle.GetName(); ret != nvml.SUCCESS {
+		return failure("reading its name", ret)
+	}
+	if d.card.Minor, ret = handle.GetMinorNumber(); ret != nvml.SUCCESS {
+		return failure("reading its device node's number", ret)
+	}
+	// The rest only labels the card, which can be shared without it.
+	if d.has.capability {
+		if major, minor, ret := handle.GetCudaComputeCapability(); ret == nvml.SUCCESS {
+			d.card.ComputeCapability = fmt.Sprintf("%d.%d", major, minor)
+		}
+	}
+	if d.has.pci {
+		if pci, ret := handle.GetPciInfo(); ret == nvml.SUCCESS {
+			d.card.PCIBusID = fmt.Sprintf("%08X:%02X:%02X.0", pci.Domain, pci.Bus, pci.Device)
+		}
+	}
+	return nil
+}
+
+func (d *device) probeProcesses(handle nvml.Device) error {
+	_, ret := handle.GetComputeRunningProcesses()
+	if unsupported(ret) {
+		return errors.New("it gives no process list, so shares on it could not be enforced")
+	}
+	return failure("listing its processes", ret)
+}
+
+// probeLimits asks for the root cgroup's limit. It has none, but a card that
+// knows of limits says so in other words than one that does not.
+func (d *device) probeLimits(handle nvml.Device) error {
+	if !d.has.limits {
+		return nil
+	}
+	_, ret := handle.GetMemoryLimits_v1("/sys/fs/cgroup")
+	if err := failure("looking for hard limits", ret); errors.Is(err, ErrLost) {
+		return err
+	}
+	d.card.HardLimit = !unsupported(ret)
+	return nil
+}

@@ -1,0 +1,94 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+// cardXIDs are the errors that a card is known to be to blame for. Any other is
+// ignored: a task can cause many of them, and must not stop its neighbours so.
+var cardXIDs = []int{48, 62, 64, 74, 79, 95, 119, 120, 140}
+
+const (
+	// eventWait is how long a listener can take to notice that it should end.
+	eventWait = 500 * time.Millisecond
+	// relistenAfter keeps the listener of a lost card from spinning.
+	relistenAfter = 250 * time.Millisecond
+)
+
+// Faults reports faults of all cards, also those discovered later. The channel
+// is closed when ctx ends, and is quiet for cards that have no events.
+func (l *Library) Faults(ctx context.Context) <-chan Fault {
+	// Listeners have a channel of their own: a hung one must not delay the close.
+	heard, faults := make(chan Fault), make(chan Fault)
+	go func() {
+		defer close(faults)
+		listening := map[string]bool{}
+		for ctx.Err() == nil {
+			l.mu.Lock()
+			for uuid, d := range l.devices {
+				if d.has.events && !listening[uuid] {
+					listening[uuid] = true
+					go d.keepListening(ctx, heard)
+				}
+			}
+			grew := l.grew
+			l.mu.Unlock()
+
+			select {
+			case fault := <-heard:
+				send(ctx, faults, fault)
+			case <-grew:
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return faults
+}
+
+// keepListening needs no deadline: nothing waits for it, and a hang costs only its one thread.
+func (d *device) keepListening(ctx context.Context, faults chan<- Fault) {
+	for !unsupported(d.listen(ctx, faults)) {
+		select {
+		case <-time.After(relistenAfter):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// listen relays the card's faults until ctx ends or NVML fails.
+func (d *device) listen(ctx context.Context, faults chan<- Fault) nvml.Return {
+	handle, ret := d.nvml.DeviceGetHandleByUUID(d.card.UUID)
+	if ret != nvml.SUCCESS {
+		return ret
+	}
+	set, ret := d.nvml.EventSetCreate()
+	if ret != nvml.SUCCESS {
+		return ret
+	}
+	defer func() { _ = set.Free() }()
+	if ret := handle.RegisterEvents(nvml.EventTypeXidCriticalError, set); ret != nvml.SUCCESS {
+		return ret
+	}
+	for ctx.Err() == nil {
+		switch event, ret := set.Wait(uint32(eventWait.Milliseconds())); {
+		case ret == nvml.ERROR_TIMEOUT:
+		case ret != nvml.SUCCESS:
+			return ret
+		case slices.Contains(cardXIDs, int(event.EventData)):
+			send(ctx, faults, Fault{UUID: d.card.UUID, XID: int(event.EventData)})
+		}
+	}
+	return nvml.SUCCESS
+}
+
+func send(ctx context.Context, faults chan<- Fault, fault Fault) {
+	select {
+	case faults <- fault:
+	case <-ctx.Done():
+	}
+}

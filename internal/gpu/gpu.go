@@ -1,0 +1,53 @@
+// Package gpu reads NVIDIA cards through NVML and returns plain values.
+//
+// Every call has a deadline, and a card that hangs holds up no other card.
+// All methods are safe for concurrent use.
+package gpu
+
+import (
+	"errors"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+var (
+	// ErrLost means that the card fell off the bus or needs a reset.
+	ErrLost = errors.New("the card is lost")
+	// ErrTimeout means that a call into NVML outlasted its deadline.
+	ErrTimeout = errors.New("NVML did not answer")
+)
+
+// Card describes a card that can be shared, as it was when first discovered.
+type Card struct {
+	UUID              string
+	Model             string
+	ComputeCapability string // such as "8.9"; empty if NVML does not say
+	PCIBusID          string // such as "00000000:01:00.0"; empty if NVML does not say
+	Index             int    // as in nvidia-smi; can change at a reboot
+	Minor             int    // the device node is nvidia<Minor>
+	Total             size.MiB
+	Reserve           size.MiB // the part of Total that the NVIDIA driver keeps
+	Exclusive         bool     // only one process at a time can use the card
+	HardLimit         bool     // the card and its driver offer SetLimit
+}
+
+// Inventory is what a node has.
+type Inventory struct {
+	DriverVersion string
+	CUDAVersion   string   // empty if NVML does not say
+	Cards         []Card   // by index
+	Notes         []string // sentences for the operator on what is skipped or limited
+}
+
+// Process is one process's memory on one card.
+type Process struct {
+	PID   int // in the caller's pid namespace
+	Used  size.MiB
+	Known bool // false, with Used zero, if NVML gave no figure or an impossible one
+}
+
+// Fault is an XID error that the card is to blame for.
+type Fault struct {
+	UUID string
+	XID  int
+}

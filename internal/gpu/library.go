@@ -1,0 +1,97 @@
+package gpu
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+const (
+	// callDeadline is hundreds of times the slowest healthy call, a process list.
+	callDeadline = 2 * time.Second
+	// startDeadline allows for waking every card on a node without persistence mode.
+	startDeadline = 30 * time.Second
+	// callsPerCard lets memory, lists, utilisation and a limit be asked for at once.
+	callsPerCard = 4
+)
+
+// Library is NVML. A process can load only one, and keeps it until it exits.
+type Library struct {
+	path                        string
+	callDeadline, startDeadline time.Duration
+
+	system  gate // for calls that concern no one card
+	session atomic.Pointer[session]
+
+	discovering sync.Mutex
+	seats       []*seat // by index; guarded by discovering
+
+	mu      sync.Mutex
+	devices map[string]*device // by UUID; only grows
+	grew    chan struct{}      // closed and replaced when devices grows
+}
+
+// Open names the library to use, by path or by file name. Discover loads it.
+func Open(path string) *Library {
+	return &Library{
+		path:          path,
+		callDeadline:  callDeadline,
+		startDeadline: startDeadline,
+		system:        make(gate, 1),
+		devices:       map[string]*device{},
+		grew:          make(chan struct{}),
+	}
+}
+
+// Used returns the memory in use on a card, less Card.Reserve. It is cheap.
+func (l *Library) Used(uuid string) (size.MiB, error) {
+	return ask(l, uuid, (*device).used)
+}
+
+// Processes returns the processes on a card, each once, in order of pid. It
+// takes a lock that applications also need, so it should be called sparingly.
+func (l *Library) Processes(uuid string) ([]Process, error) {
+	return ask(l, uuid, (*device).processes)
+}
+
+// Utilization returns how busy a card has lately been, in percent.
+func (l *Library) Utilization(uuid string) (int, error) {
+	return ask(l, uuid, (*device).utilization)
+}
+
+// SetLimit caps what the processes in a cgroup v2 folder can allocate on a
+// card, until that cgroup is removed. After ErrTimeout it may yet take effect.
+func (l *Library) SetLimit(uuid, cgroupDir string, limit size.MiB) error {
+	_, err := ask(l, uuid, func(d *device, handle nvml.Device) (struct{}, error) {
+		return struct{}{}, d.setLimit(handle, cgroupDir, limit)
+	})
+	return err
+}
+
+// ask puts one question to one card, under the deadline.
+func ask[T any](l *Library, uuid string, question func(*device, nvml.Device) (T, error)) (T, error) {
+	var none T
+	l.mu.Lock()
+	d := l.devices[uuid]
+	l.mu.Unlock()
+	if d == nil {
+		return none, fmt.Errorf("no card %q has been discovered", uuid)
+	}
+	return within(d.calls, l.callDeadline, func() (T, error) {
+		handle, err := d.attach()
+		if err != nil {
+			return none, err
+		}
+		answer, err := question(d, handle)
+		if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+			d.handle.Store(nil) // a card that comes back may have a new one
+		}
+		return answer, err
+	})
+}
