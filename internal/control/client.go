@@ -1,0 +1,82 @@
+package control
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"syscall"
+	"time"
+)
+
+// Why a Client could not reach the driver.
+var (
+	ErrNotRunning = errors.New("no driver is running")
+	ErrPermission = errors.New("only root may talk to the driver")
+)
+
+// Client calls the driver whose state is in StateDir.
+type Client struct {
+	StateDir string
+}
+
+// Status returns a snapshot of the node.
+func (c Client) Status() (Status, error) {
+	res, err := c.call(request{Op: opStatus})
+	return res.Status, err
+}
+
+// SetRunsPerCard calls the Driver's method of that name.
+func (c Client) SetRunsPerCard(pool string, runs int) error {
+	_, err := c.call(request{Op: opSetRunsPerCard, Pool: pool, Runs: runs})
+	return err
+}
+
+// SetDrained calls the Driver's method of that name.
+func (c Client) SetDrained(card string, drained bool) error {
+	_, err := c.call(request{Op: opSetDrained, Card: card, Drained: drained})
+	return err
+}
+
+func (c Client) call(req request) (response, error) {
+	conn, err := c.dial()
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return response{}, fmt.Errorf("permission denied in %s: %w; run this with sudo", c.StateDir, ErrPermission)
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
+		return response{}, fmt.Errorf("%w with state_dir %s: start the Nomad agent, or name its state_dir with -state-dir", ErrNotRunning, c.StateDir)
+	case err != nil:
+		return response{}, fmt.Errorf("cannot reach the driver in %s: %w", c.StateDir, err)
+	}
+	defer func() { _ = conn.Close() }()
+
+	res, err := exchange(conn, req)
+	if err != nil {
+		return response{}, fmt.Errorf("the driver in %s did not answer (%w): see the Nomad agent's log", c.StateDir, err)
+	}
+	if res.Error != "" {
+		return response{}, errors.New(res.Error)
+	}
+	return res, nil
+}
+
+func (c Client) dial() (*net.UnixConn, error) {
+	dir, err := openDir(c.StateDir)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = dir.Close() }()
+	return net.DialUnix("unix", nil, address(dir))
+}
+
+func exchange(conn net.Conn, req request) (res response, err error) {
+	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
+		return res, err
+	}
+	if err := json.NewEncoder(conn).Encode(req); err != nil {
+		return res, err
+	}
+	err = json.NewDecoder(conn).Decode(&res)
+	return res, err
+}

@@ -1,0 +1,128 @@
+package control
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxRequest is far above any pool's name or card's UUID.
+const maxRequest = 64 << 10
+
+type server struct {
+	driver   Driver
+	dir      *os.File // the listener's address is good only while this is open
+	listener *net.UnixListener
+}
+
+// Serve answers the command line on a socket in stateDir until it is closed.
+// It replaces the socket of a dead driver, and refuses to replace a live one's.
+func Serve(stateDir string, d Driver) (io.Closer, error) {
+	if err := os.MkdirAll(stateDir, 0o700); err != nil {
+		return nil, fmt.Errorf("control socket: %w", err)
+	}
+	dir, err := openDir(stateDir)
+	if err != nil {
+		return nil, fmt.Errorf("control socket: %w", err)
+	}
+	listener, err := listen(address(dir))
+	if err != nil {
+		_ = dir.Close()
+		return nil, fmt.Errorf("control socket in %s: %w", stateDir, err)
+	}
+	s := &server{driver: d, dir: dir, listener: listener}
+	go s.accept()
+	return s, nil
+}
+
+func listen(addr *net.UnixAddr) (*net.UnixListener, error) {
+	if conn, err := net.DialUnix("unix", nil, addr); err == nil {
+		_ = conn.Close()
+		return nil, errors.New("another driver is serving it: give each Nomad agent its own state_dir")
+	}
+	if err := os.Remove(addr.Name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", addr)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(addr.Name, 0o600); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	return listener, nil
+}
+
+// Close removes the socket. Requests already accepted are still answered.
+func (s *server) Close() error {
+	return errors.Join(s.listener.Close(), s.dir.Close())
+}
+
+func (s *server) accept() {
+	for {
+		conn, err := s.listener.AcceptUnix()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			time.Sleep(100 * time.Millisecond) // out of descriptors, which passes
+		default:
+			go s.handle(conn)
+		}
+	}
+}
+
+// handle drops its errors: they mean that the client is gone.
+func (s *server) handle(conn *net.UnixConn) {
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(timeout))
+	var req request
+	if err := json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&req); err != nil {
+		_ = json.NewEncoder(conn).Encode(response{Error: "unreadable request: " + err.Error()})
+		return
+	}
+	res := response{Error: ErrPermission.Error()}
+	if trusted(conn) {
+		res = s.answer(req)
+	}
+	_ = json.NewEncoder(conn).Encode(res)
+}
+
+// trusted covers the moment between making the socket and setting its mode.
+func trusted(conn *net.UnixConn) bool {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false
+	}
+	ok := false
+	err = raw.Control(func(fd uintptr) {
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		ok = err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
+	})
+	return ok && err == nil
+}
+
+func (s *server) answer(req request) response {
+	var err error
+	switch req.Op {
+	case opStatus:
+		return response{Status: s.driver.Status()}
+	case opSetRunsPerCard:
+		err = s.driver.SetRunsPerCard(req.Pool, req.Runs)
+	case opSetDrained:
+		err = s.driver.SetDrained(req.Card, req.Drained)
+	default:
+		err = fmt.Errorf("the running driver does not know %q: restart the Nomad agent to load the installed version", req.Op)
+	}
+	if err != nil {
+		return response{Error: err.Error()}
+	}
+	return response{}
+}

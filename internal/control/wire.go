@@ -1,0 +1,44 @@
+package control
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	socketName = "control.sock"
+	// timeout bounds one exchange, so that neither side waits for ever on the other.
+	timeout = 10 * time.Second
+
+	opStatus         = "status"
+	opSetRunsPerCard = "set_runs_per_card"
+	opSetDrained     = "set_drained"
+)
+
+// A connection carries one request and one response, as JSON.
+type request struct {
+	Op      string `json:"op"`
+	Pool    string `json:"pool,omitempty"`
+	Runs    int    `json:"runs,omitempty"`
+	Card    string `json:"card,omitempty"`
+	Drained bool   `json:"drained,omitempty"`
+}
+
+type response struct {
+	Error  string `json:"error,omitempty"`
+	Status Status `json:"status,omitzero"`
+}
+
+func openDir(path string) (*os.File, error) {
+	return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0)
+}
+
+// address reaches the socket through its open folder, because a socket
+// address holds only 107 bytes and the folder's path may be longer.
+func address(dir *os.File) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketName)}
+}

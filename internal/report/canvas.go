@@ -1,0 +1,186 @@
+package report
+
+import (
+	"bytes"
+	"image"
+	"image/color"
+	"image/draw"
+	"image/png"
+	"slices"
+	"strings"
+	"unicode"
+
+	"golang.org/x/image/font"
+	"golang.org/x/image/font/gofont/gobold"
+	"golang.org/x/image/font/gofont/goregular"
+	"golang.org/x/image/font/opentype"
+	"golang.org/x/image/math/fixed"
+)
+
+// ink is one of the chart's colours. The palette holds each in shades from
+// white to full, which is enough to smooth text on white.
+type ink uint8
+
+const (
+	black ink = iota
+	grey
+	silver
+	faint
+	blue
+	red
+	amber
+	green
+	inks
+
+	shades = 16
+)
+
+func palette() color.Palette {
+	// Blue, red, amber and green differ in lightness too, for colour-blind readers.
+	full := [inks]int{0x1f2328, 0x59636e, 0xb4bcc6, 0xe9ecef, 0x2b76d2, 0xc4231c, 0xa86400, 0x1a7f4b}
+	var p color.Palette
+	for _, rgb := range full {
+		for shade := range shades {
+			mix := func(shift int) uint8 { return uint8(255 - (255-(rgb>>shift)&255)*shade/(shades-1)) }
+			p = append(p, color.RGBA{mix(16), mix(8), mix(0), 255})
+		}
+	}
+	return p
+}
+
+// canvas draws rectangles and text at one byte a pixel, which makes the PNG
+// cheap to encode. The zero value is ready, and keeps its buffers between charts.
+type canvas struct {
+	img               image.Paletted
+	body, bold, title *face
+	encoder           png.EncoderBuffer
+}
+
+func (c *canvas) reset(width, height int) (err error) {
+	if c.title == nil {
+		c.img.Palette = palette()
+		if c.body, err = newFace(goregular.TTF, 14); err != nil {
+			return err
+		}
+		if c.bold, err = newFace(gobold.TTF, 14); err != nil {
+			return err
+		}
+		if c.title, err = newFace(gobold.TTF, 19); err != nil {
+			return err
+		}
+	}
+	c.img.Rect, c.img.Stride = image.Rect(0, 0, width, height), width
+	c.img.Pix = slices.Grow(c.img.Pix[:0], width*height)[:width*height]
+	clear(c.img.Pix)
+	return nil
+}
+
+func (c *canvas) fill(x0, y0, x1, y1 int, k ink) {
+	r := image.Rectangle{image.Pt(x0, y0), image.Pt(x1, y1)}.Intersect(c.img.Rect)
+	for y := r.Min.Y; y < r.Max.Y; y++ {
+		row := c.img.Pix[y*c.img.Stride:][r.Min.X:r.Max.X]
+		for x := range row {
+			row[x] = uint8(k)*shades + shades - 1
+		}
+	}
+}
+
+// text draws s on the baseline y, and returns the x at which it ends.
+func (c *canvas) text(x, y int, f *face, k ink, s string) int {
+	for _, r := range s {
+		g := f.glyph(r)
+		for gy := g.mask.Rect.Min.Y; gy < g.mask.Rect.Max.Y; gy++ {
+			for gx := g.mask.Rect.Min.X; gx < g.mask.Rect.Max.X; gx++ {
+				if shade := g.mask.AlphaAt(gx, gy).A / (256 / shades); shade > 0 {
+					c.img.SetColorIndex(x+gx, y+gy, uint8(k)*shades+shade)
+				}
+			}
+		}
+		x += g.advance
+	}
+	return x
+}
+
+// encode returns the PNG of the canvas's first rows.
+func (c *canvas) encode(height int) ([]byte, error) {
+	var out bytes.Buffer
+	encoder := png.Encoder{CompressionLevel: png.BestSpeed, BufferPool: c}
+	err := encoder.Encode(&out, c.img.SubImage(image.Rect(0, 0, c.img.Stride, height)))
+	return out.Bytes(), err
+}
+
+// Get and Put let the encoder reuse its compressor, which is over 1 MiB.
+func (c *canvas) Get() *png.EncoderBuffer { return &c.encoder }
+func (*canvas) Put(*png.EncoderBuffer)    {}
+
+// face is a font that remembers its glyphs, since shaping them costs more than
+// all the rest of a chart. It holds only those that the font has.
+type face struct {
+	font   font.Face
+	glyphs map[rune]glyph
+}
+
+type glyph struct {
+	mask    *image.Alpha
+	advance int
+}
+
+func newFace(ttf []byte, pixels float64) (*face, error) {
+	parsed, err := opentype.Parse(ttf)
+	if err != nil {
+		return nil, err
+	}
+	sized, err := opentype.NewFace(parsed, &opentype.FaceOptions{Size: pixels, DPI: 72, Hinting: font.HintingFull})
+	return &face{sized, map[rune]glyph{}}, err
+}
+
+func (f *face) glyph(r rune) glyph {
+	if g, ok := f.glyphs[r]; ok {
+		return g
+	}
+	bounds, mask, origin, advance, ok := f.font.Glyph(fixed.Point26_6{}, r)
+	if !ok || !unicode.IsGraphic(r) {
+		return f.glyph('?')
+	}
+	g := glyph{image.NewAlpha(bounds), advance.Round()}
+	draw.Draw(g.mask, bounds, mask, origin, draw.Src)
+	f.glyphs[r] = g
+	return g
+}
+
+func (f *face) width(s string) (w int) {
+	for _, r := range s {
+		w += f.glyph(r).advance
+	}
+	return w
+}
+
+// fit cuts s to a width in pixels.
+func (f *face) fit(s string, width int) string {
+	if f.width(s) <= width {
+		return s
+	}
+	width -= f.width("…")
+	for i, r := range s {
+		if width -= f.glyph(r).advance; width < 0 {
+			return s[:i] + "…"
+		}
+	}
+	return s
+}
+
+// wrap breaks s between words into at most maxLines lines.
+func (f *face) wrap(s string, width, maxLines int) []string {
+	var lines []string
+	for word := range strings.FieldsSeq(s) {
+		if n := len(lines); n == 0 || n < maxLines && f.width(lines[n-1]+" "+word) > width {
+			lines = append(lines, word)
+		} else {
+			lines[n-1] += " " + word
+		}
+	}
+	for i := range lines {
+		lines[i] = f.fit(lines[i], width)
+	}
+	return lines
+}
