@@ -1,0 +1,202 @@
+package image
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+)
+
+// format is the version of the layout below, and of how images are unpacked.
+const format = "1\n"
+
+// disk is the cache's folder:
+//
+//	format
+//	images/<id>/rootfs      whole and synced, or absent
+//	images/<id>/image.json  a record; the time of images/<id> is its last use
+//	names/<hash>            a symlink holding the ID that a public name last meant
+//	tmp/                    images on their way in or out
+type disk string
+
+type record struct {
+	Config Config
+	Bytes  int64
+	used   time.Time
+}
+
+func (d disk) path(parts ...string) string { return filepath.Join(string(d), filepath.Join(parts...)) }
+func (d disk) rootfs(id string) string     { return d.path("images", id, "rootfs") }
+
+func openDisk(dir string) (disk, map[string]*record, error) {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return "", nil, err
+	}
+	d := disk(dir)
+	if err := d.prepare(); err != nil {
+		return "", nil, err
+	}
+	images, err := d.load()
+	if err != nil {
+		return "", nil, err
+	}
+	return d, images, d.sweepNames(images)
+}
+
+func (d disk) prepare() error {
+	if err := os.MkdirAll(d.path(), 0o700); err != nil {
+		return err
+	}
+	// Private images and set-uid programs lie inside.
+	if err := os.Chmod(d.path(), 0o700); err != nil {
+		return err
+	}
+	found, err := os.ReadFile(d.path("format"))
+	if errors.Is(err, fs.ErrNotExist) {
+		err = renameio.WriteFile(d.path("format"), []byte(format), 0o600, renameio.WithTempDir(d.path()))
+	} else if err == nil && string(found) != format {
+		err = fmt.Errorf("%s was written by another version of gpushare: run that version, or stop the tasks that use images and delete the folder", d)
+	}
+	if err != nil {
+		return err
+	}
+	if err := os.RemoveAll(d.path("tmp")); err != nil {
+		return err
+	}
+	for _, sub := range []string{"images", "names", "tmp"} {
+		if err := os.MkdirAll(d.path(sub), 0o700); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// load reads every record, and deletes the images that lack a sound one.
+func (d disk) load() (map[string]*record, error) {
+	entries, err := os.ReadDir(d.path("images"))
+	if err != nil {
+		return nil, err
+	}
+	images := map[string]*record{}
+	for _, entry := range entries {
+		id := entry.Name()
+		info, err := entry.Info()
+		if err != nil {
+			return nil, err
+		}
+		data, err := os.ReadFile(d.path("images", id, "image.json"))
+		if err != nil && entry.IsDir() && !errors.Is(err, fs.ErrNotExist) {
+			return nil, err // the image may be sound and in use
+		}
+		if rec := (&record{used: info.ModTime()}); json.Unmarshal(data, rec) == nil {
+			images[id] = rec
+		} else if err := os.RemoveAll(d.path("images", id)); err != nil {
+			return nil, err
+		}
+	}
+	return images, nil
+}
+
+// touch records a use, and reports whether the image is still there.
+func (d disk) touch(id string, now time.Time) bool {
+	// Any other failure costs only the order of eviction after a restart.
+	return !errors.Is(os.Chtimes(d.path("images", id), now, now), fs.ErrNotExist)
+}
+
+// stage is an image being built, inside a folder for whatever else its pull needs.
+type stage struct {
+	scratch string
+	handle  *os.File // syncfs reports only the write errors since this was opened
+}
+
+func (s stage) image() string  { return filepath.Join(s.scratch, "image") }
+func (s stage) rootfs() string { return filepath.Join(s.image(), "rootfs") }
+
+func (d disk) newStage() (s stage, err error) {
+	if s.scratch, err = os.MkdirTemp(d.path("tmp"), "pull"); err != nil {
+		return s, err
+	}
+	defer func() {
+		if err != nil {
+			s.discard()
+		}
+	}()
+	if s.handle, err = os.Open(s.scratch); err != nil {
+		return s, err
+	}
+	if err := os.MkdirAll(s.rootfs(), 0o700); err != nil {
+		return s, err
+	}
+	return s, os.Chmod(s.rootfs(), 0o755) // whatever the umask
+}
+
+func (s stage) discard() {
+	_ = s.handle.Close()
+	_ = os.RemoveAll(s.scratch) // the next Open sweeps what is left
+}
+
+func (d disk) commit(s stage, id string, rec *record) error {
+	data, err := json.Marshal(rec)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(s.image(), "image.json"), data, 0o600); err != nil {
+		return err
+	}
+	// One call for the file system is far quicker than one for each of 100,000 files.
+	if err := unix.Syncfs(int(s.handle.Fd())); err != nil {
+		return os.NewSyscallError("syncfs", err)
+	}
+	return os.Rename(s.image(), d.path("images", id))
+}
+
+// retire takes an image out of the cache in one step, which needs no free
+// space, and returns the folder to erase.
+func (d disk) retire(id string) (string, error) {
+	dir := d.path("tmp", fmt.Sprintf("%s.%d", id, time.Now().UnixNano()))
+	return dir, os.Rename(d.path("images", id), dir)
+}
+
+// erase first makes the retirement durable, or a crash could bring half an image back.
+func (d disk) erase(dir string) error {
+	images, err := os.Open(d.path("images"))
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(images.Sync(), images.Close()); err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
+}
+
+// readName returns "" for an unknown name.
+func (d disk) readName(name string) string {
+	id, _ := os.Readlink(d.path("names", name))
+	return id
+}
+
+func (d disk) writeName(name, id string) error {
+	if d.readName(name) == id {
+		return nil
+	}
+	return renameio.Symlink(id, d.path("names", name))
+}
+
+func (d disk) removeName(name string) error { return os.RemoveAll(d.path("names", name)) }
+
+func (d disk) sweepNames(images map[string]*record) error {
+	entries, err := os.ReadDir(d.path("names"))
+	for _, entry := range entries {
+		if images[d.readName(entry.Name())] == nil {
+			err = errors.Join(err, d.removeName(entry.Name()))
+		}
+	}
+	return err
+}

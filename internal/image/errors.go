@@ -1,0 +1,43 @@
+package image
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"syscall"
+	"unicode"
+)
+
+// failure gives an error new words and keeps its kind for errors.Is.
+type failure struct {
+	kind error
+	text string
+}
+
+func (f *failure) Error() string { return f.text }
+func (f *failure) Unwrap() error { return f.kind }
+
+func fail(kind error, format string, args ...any) error {
+	return &failure{kind, fmt.Sprintf(format, args...)}
+}
+
+// sentence words err for the job's owner. Parts of it come from the image or
+// its registry, so it is made safe to print.
+func sentence(ref string, err error) error {
+	text := err.Error()
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		text = "the node's disk is full: ask its operator to free space or to lower image_cache_size"
+	}
+	text = strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return ' '
+		}
+		return r
+	}, text)
+	return fail(err, "Cannot use image %.300q: %.800s.", ref, text)
+}
+
+// damaged is for content that is not what the image says it is.
+func damaged(format string, args ...any) error {
+	return fmt.Errorf("it is damaged (%.300s): build it and push or save it again", fmt.Sprintf(format, args...))
+}

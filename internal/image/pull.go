@@ -1,0 +1,172 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// source is an image that a request has proved its right to.
+type source interface {
+	// id depends on content that this process hashed, never on a digest that was only claimed.
+	id() string
+	// size is how many bytes fetch will count on the meter.
+	size() int64
+	// fetch hands each layer in order to u. It may keep files in scratch.
+	fetch(ctx context.Context, scratch string, m *meter, u *unpacker) (Config, error)
+}
+
+// pull is the work that equal requests share. Store.mu guards waiters and id.
+type pull struct {
+	key     requestKey
+	cancel  context.CancelFunc
+	meter   *meter
+	done    chan struct{}
+	waiters map[*waiter]struct{}
+	id      string // once known; kept from eviction until the waiters hold it
+}
+
+// waiter is one call of Get. Store.mu guards image and err.
+type waiter struct {
+	ctx   context.Context
+	req   Request
+	image Image
+	err   error
+}
+
+// join adds a waiter to the pull for key, starting it if need be. The caller holds s.mu.
+func (s *Store) join(ctx context.Context, key requestKey, ref reference, req Request) (*pull, *waiter) {
+	p, ok := s.pulls[key]
+	if !ok {
+		shared, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		p = &pull{key: key, cancel: cancel, meter: newMeter(), done: make(chan struct{}), waiters: map[*waiter]struct{}{}}
+		s.pulls[key] = p
+		go func() {
+			defer close(p.done)
+			s.finish(p, ref, s.run(shared, p, ref, req))
+			s.evict()
+		}()
+	}
+	w := &waiter{ctx: ctx, req: req}
+	p.waiters[w] = struct{}{}
+	return p, w
+}
+
+// leave gives a waiter its result. The last to leave stops the pull.
+func (s *Store) leave(p *pull, w *waiter) (Image, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(p.waiters, w)
+	if len(p.waiters) == 0 {
+		p.cancel()
+		if s.pulls[p.key] == p {
+			delete(s.pulls, p.key)
+		}
+	}
+	if w.image.ID == "" && w.err == nil {
+		return Image{}, w.ctx.Err()
+	}
+	return w.image, w.err
+}
+
+// finish records the registry's answer and passes it to the waiters.
+func (s *Store) finish(p *pull, ref reference, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.pulls[p.key] != p {
+		return // everyone left
+	}
+	delete(s.pulls, p.key)
+	switch {
+	case err == nil && !s.touch(p.id):
+		err = errors.New("it was deleted from the node's cache while the task started: start the task again")
+	case err == nil && !ref.moves():
+		err = s.grants.remember(p.key, p.id, time.Now())
+	case errors.Is(err, ErrUnauthorized), errors.Is(err, ErrNotFound):
+		err = errors.Join(err, s.grants.forget(p.key))
+	}
+	for w := range p.waiters {
+		switch {
+		case w.ctx.Err() != nil: // its Release may already have come
+		case err != nil:
+			w.err = sentence(w.req.Ref, err)
+		default:
+			w.image = s.hold(w.req.Holder, p.id)
+		}
+	}
+}
+
+// run finds out which image the request means, and sees that it is in the cache.
+func (s *Store) run(ctx context.Context, p *pull, ref reference, req Request) error {
+	if ref.remote != nil {
+		src, err := s.resolveRemote(ctx, ref.remote, req)
+		if err != nil {
+			return err
+		}
+		return s.ensure(ctx, p, src)
+	}
+	file, err := openInTaskDir(req.TaskDir, ref.archive)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	src, err := resolveArchive(ctx, file, s.limits)
+	if err != nil {
+		return err
+	}
+	return s.ensure(ctx, p, src)
+}
+
+// ensure unpacks src unless it is cached. Pulls that reach one image by different
+// tags, credentials or files take turns, so that one's failure is not another's.
+func (s *Store) ensure(ctx context.Context, p *pull, src source) error {
+	id, turn := src.id(), make(chan struct{})
+	for {
+		s.mu.Lock()
+		p.id = id
+		cached := s.touch(id)
+		other, busy := s.unpacking[id]
+		if !cached && !busy {
+			s.unpacking[id] = turn
+		}
+		s.mu.Unlock()
+		if cached {
+			return nil
+		}
+		p.meter.start(src.size())
+		if !busy {
+			break
+		}
+		select {
+		case <-other:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+
+	rec, err := s.build(ctx, src, p.meter)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil {
+		s.images[id] = rec
+	}
+	delete(s.unpacking, id)
+	close(turn)
+	return err
+}
+
+// build unpacks src out of sight and moves it into the cache once it is whole.
+func (s *Store) build(ctx context.Context, src source, m *meter) (*record, error) {
+	stage, err := s.disk.newStage()
+	if err != nil {
+		return nil, err
+	}
+	defer stage.discard()
+	u := &unpacker{root: stage.rootfs(), limits: s.limits}
+	config, err := src.fetch(ctx, stage.scratch, m, u)
+	if err != nil {
+		return nil, err
+	}
+	rec := &record{Config: config, Bytes: u.onDisk, used: time.Now()}
+	return rec, s.disk.commit(stage, src.id(), rec)
+}
