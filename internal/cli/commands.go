@@ -1,0 +1,93 @@
+package cli
+
+import (
+	"strings"
+
+	"github.com/gpushare/gpushare/internal/control"
+)
+
+type command struct {
+	name, synopsis string
+	arity          int      // words after the name
+	flags          []string // beside -state-dir
+	summary, about string
+	run            func(*invocation) error
+}
+
+func commands() []command {
+	return []command{{
+		name: "status", synopsis: "[-json] [-watch]", flags: []string{"json", "watch"}, run: status,
+		summary: "Show cards, tasks, the queue and verdicts",
+		about: "Shows each card with its use, the tasks that hold shares and any memory that is\n" +
+			"not theirs; then who waits and why, and the latest stops and reruns.",
+	}, {
+		name: "set", synopsis: "[-pool P] runs-per-card N", arity: 2, flags: []string{"pool"}, run: setRuns,
+		summary: "Make the default share 1/N of a card",
+		about: "Makes the pool's default share 1/N of a card, at once. Running tasks keep their\n" +
+			"shares. It survives restarts, until `gpushare unset` or until runs_per_card\n" +
+			"changes in the agent's config.",
+	}, {
+		name: "unset", synopsis: "[-pool P] runs-per-card", arity: 1, flags: []string{"pool"}, run: unsetRuns,
+		summary: "Return to the agent's config",
+		about:   "Undoes `gpushare set`: the pool takes runs_per_card from the agent's config.",
+	}, {
+		name: "drain", synopsis: "CARD", arity: 1, run: drain,
+		summary: "Start no new tasks on a card",
+		about:   "Starts no new tasks on a card; running ones finish. CARD is an index or a UUID.",
+	}, {
+		name: "undrain", synopsis: "CARD", arity: 1, run: undrain,
+		summary: "Open a drained card again",
+		about:   "Opens a drained card to new tasks. CARD is an index or a UUID.",
+	}, {
+		name: "doctor", synopsis: "[-config PATH]", flags: []string{"config"}, run: doctor,
+		summary: "Check this node and say what to mend",
+		about: "Checks root, cgroups, the agent's config, the plugin's files, NVML, device\n" +
+			"nodes, hard limits, reserved_memory and CDI, and says how to mend each. It\n" +
+			"changes nothing, needs no running driver, and exits with 1 if a check fails.",
+	}, {
+		name: "version", run: printVersion,
+		summary: "Print the version",
+		about:   "Prints the version of this program. `gpushare status` shows the running driver's.",
+	}}
+}
+
+func (c command) usage() string { return strings.TrimSpace(c.name + " " + c.synopsis) }
+
+func printOverview(out *screen) {
+	out.line(plain("gpushare lets Nomad tasks share NVIDIA cards. Run it as root on a client node."))
+	out.heading("Usage: gpushare COMMAND")
+	var rows []row
+	for _, c := range commands() {
+		rows = append(rows, row{plain("%s", c.usage()), plain("%s", c.summary)})
+	}
+	out.table(rows)
+	printFlags(out, nil)
+	out.line()
+	out.line(plain("Flags may come before or after the words. For more: gpushare COMMAND -help"))
+}
+
+func (c command) printHelp(out *screen) {
+	out.line(bold.of("Usage: gpushare %s", c.usage()))
+	out.line()
+	for line := range strings.SplitSeq(c.about, "\n") {
+		out.line(plain("%s", line))
+	}
+	printFlags(out, c.flags)
+}
+
+func printFlags(out *screen, names []string) {
+	help := map[string]row{
+		"json":   {plain("-json"), plain("Print JSON; with -watch, one line for each update")},
+		"watch":  {plain("-watch"), plain("Update every second, until Ctrl-C")},
+		"pool":   {plain("-pool P"), plain(`The pool to change (default: the one named "default")`)},
+		"config": {plain("-config PATH"), plain("Agent config file or folder; may repeat (default %s)", defaultConfig)},
+	}
+	var rows []row
+	for _, name := range names {
+		rows = append(rows, help[name])
+	}
+	out.heading("Flags")
+	out.table(append(rows,
+		row{plain("-state-dir DIR"), plain("The driver's state_dir")},
+		row{{}, plain("(default $GPUSHARE_STATE_DIR, else %s)", control.DefaultStateDir)}))
+}

@@ -1,0 +1,133 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/version"
+)
+
+type level int
+
+const (
+	fine    level = iota
+	warning       // tasks run, but something is worth a look
+	failure
+)
+
+// finding is the result of one check.
+type finding struct {
+	level             level
+	topic, text, mend string
+}
+
+// exam is what the doctor knows of the node, and what it has found so far.
+type exam struct {
+	uid        int
+	cgroupRoot string
+	config     agentConfig
+	driver     *control.Status // nil when none answers
+
+	// The settings in force: the running driver's, else the config's, else the defaults.
+	setup    control.Setup
+	reserved size.MiB
+
+	findings []finding
+}
+
+func (e *exam) ok(topic, format string, args ...any) {
+	e.findings = append(e.findings, finding{fine, topic, fmt.Sprintf(format, args...), ""})
+}
+
+func (e *exam) warn(topic, text, mend string) {
+	e.findings = append(e.findings, finding{warning, topic, text, mend})
+}
+
+func (e *exam) fail(topic, text, mend string) {
+	e.findings = append(e.findings, finding{failure, topic, text, mend})
+}
+
+func doctor(in *invocation) error {
+	paths := in.configs
+	if len(paths) == 0 {
+		paths = []string{defaultConfig}
+	}
+	config, configErr := readAgentConfig(paths)
+	in.stateDir = cmp.Or(in.stateDir, config.plugins[driverPlugin].StateDir)
+
+	e := &exam{uid: os.Geteuid(), cgroupRoot: "/sys/fs/cgroup", config: config}
+	e.checkRoot()
+	e.checkCgroups()
+	e.checkDriver(in.client())
+	e.checkConfig(configErr)
+	e.settle()
+	e.checkPlugins()
+	e.checkCards()
+	e.checkCDI()
+	return printFindings(in.out, e.findings)
+}
+
+func (e *exam) checkDriver(client control.Client) {
+	s, err := client.Status()
+	switch {
+	case errors.Is(err, control.ErrNotRunning), errors.Is(err, control.ErrPermission):
+		e.warn("driver", err.Error(), "")
+		return
+	case err != nil:
+		e.fail("driver", err.Error(), "")
+		return
+	case s.Version != version.Number:
+		e.warn("driver", fmt.Sprintf("version %s is running, but this is %s", s.Version, version.Number),
+			"restart the Nomad agent; running tasks carry on")
+	default:
+		e.ok("driver", "version %s is running, with state_dir %s", s.Version, client.StateDir)
+	}
+	e.driver = &s
+	for _, note := range s.Notes {
+		e.warn("driver", note, "")
+	}
+	if s.ReportOnly {
+		e.warn("driver", "the watchdog only reports tasks above their share", `remove action = "report" once the trial is over`)
+	}
+}
+
+// settle works out the settings in force.
+func (e *exam) settle() {
+	if e.driver != nil {
+		e.setup, e.reserved = e.driver.Setup, e.driver.Reserved
+		return
+	}
+	c := e.config.plugins[driverPlugin]
+	e.setup = control.Setup{
+		NVMLLibrary: cmp.Or(c.NVMLLibrary, "libnvidia-ml.so.1"),
+		DevRoot:     cmp.Or(c.DevRoot, "/dev"),
+		CDISpecDirs: c.CDISpecDirs,
+		PluginDir:   e.config.pluginDir,
+	}
+	var err error
+	if e.reserved, err = size.Parse(cmp.Or(c.Reserved, "256MiB")); err != nil {
+		e.fail("agent config", "reserved_memory: "+err.Error(), "")
+	}
+}
+
+func printFindings(out *screen, findings []finding) error {
+	marks := map[level]span{fine: green.of("ok"), warning: yellow.of("warn"), failure: red.of("FAIL")}
+	for _, f := range findings {
+		lead := marks[f.level].style.of("%-4s  %-15s  ", marks[f.level].text, f.topic)
+		out.paragraph(lead, plain("%s", f.text))
+		if f.mend != "" {
+			out.paragraph(spaces(cells(lead.text)), bold.of("Mend: %s", f.mend))
+		}
+	}
+	if slices.ContainsFunc(findings, func(f finding) bool { return f.level == failure }) {
+		return errors.New("this node is not ready: mend the lines marked FAIL")
+	}
+	out.line()
+	out.line(plain("No check failed."))
+	return nil
+}

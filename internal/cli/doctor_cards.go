@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"tags.cncf.io/container-device-interface/pkg/cdi"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+func (e *exam) checkCards() {
+	library := gpu.Open(e.setup.NVMLLibrary)
+	inventory, err := library.Discover()
+	if err != nil {
+		e.fail("NVML", err.Error(), "")
+		return
+	}
+	cards := slices.DeleteFunc(inventory.Cards, e.ignored)
+	if len(cards) == 0 {
+		e.fail("NVML", "there is no card to share", "check that nvidia-smi lists one, and that ignored_gpu_ids leaves it in")
+	} else {
+		e.ok("NVML", "NVIDIA driver %s, cards to share: %d", inventory.DriverVersion, len(cards))
+	}
+	if e.driver == nil { // else they are among the driver's notes
+		for _, note := range inventory.Notes {
+			e.warn("NVML", note, "")
+		}
+	}
+	if len(cards) > 0 {
+		e.checkDeviceNodes(cards)
+		e.checkHardLimit(cards)
+		e.checkReserve(e.outsideUse(library, cards))
+	}
+}
+
+func (e *exam) ignored(card gpu.Card) bool {
+	if e.driver != nil {
+		return !slices.ContainsFunc(e.driver.Cards, func(c control.Card) bool { return c.UUID == card.UUID })
+	}
+	ids := e.config.plugins[driverPlugin].Ignored
+	return slices.Contains(ids, card.UUID) || slices.Contains(ids, strconv.Itoa(card.Index))
+}
+
+func (e *exam) checkDeviceNodes(cards []gpu.Card) {
+	names := []string{"nvidiactl", "nvidia-uvm"}
+	for _, card := range cards {
+		names = append(names, fmt.Sprint("nvidia", card.Minor))
+	}
+	missing := slices.DeleteFunc(slices.Clone(names), func(name string) bool {
+		info, err := os.Stat(filepath.Join(e.setup.DevRoot, name))
+		return err == nil && info.Mode()&fs.ModeCharDevice != 0
+	})
+	if len(missing) > 0 {
+		e.fail("device nodes", fmt.Sprintf("%s lacks %s", e.setup.DevRoot, strings.Join(missing, ", ")),
+			"run `nvidia-modprobe -u -c 0` and `nvidia-smi`, which create them, or correct dev_root")
+		return
+	}
+	e.ok("device nodes", "%s has %s", e.setup.DevRoot, strings.Join(names, ", "))
+}
+
+func (e *exam) checkHardLimit(cards []gpu.Card) {
+	const topic, without = "hard limit", ", so framework caps and the watchdog enforce shares"
+	version, _ := e.controllers()
+	switch i := slices.IndexFunc(cards, func(card gpu.Card) bool { return !card.HardLimit }); {
+	case i >= 0:
+		e.warn(topic, fmt.Sprintf("card %d offers none", cards[i].Index)+without, "optional: NVIDIA driver 615 or later, on cgroup v2")
+	case version != 2:
+		e.warn(topic, "it needs cgroup v2"+without, "optional: boot with systemd.unified_cgroup_hierarchy=1")
+	case e.driver != nil && !e.driver.HardLimit:
+		e.warn(topic, "the cards offer it, but the driver does not use it"+without, "see the Nomad agent's log")
+	default:
+		e.ok(topic, "the NVIDIA driver holds each task to its share")
+	}
+}
+
+// outsideUse returns, by index, the memory on each card that is no task's. It
+// reports the cards that it cannot read.
+func (e *exam) outsideUse(library *gpu.Library, cards []gpu.Card) map[int]size.MiB {
+	const mend = "check nvidia-smi and the kernel log"
+	use := map[int]size.MiB{}
+	if e.driver == nil {
+		for _, card := range cards {
+			if used, err := library.Used(card.UUID); err != nil {
+				e.fail("NVML", fmt.Sprintf("card %d: %v", card.Index, err), mend)
+			} else {
+				use[card.Index] = used
+			}
+		}
+		return use
+	}
+	for _, card := range e.driver.Cards {
+		switch {
+		case !card.Healthy:
+			e.fail("NVML", fmt.Sprintf("card %d is unhealthy: %s", card.Index, card.Problem), mend)
+		case !card.Readable:
+			e.warn("NVML", fmt.Sprintf("card %d cannot be read just now", card.Index), mend)
+		default:
+			use[card.Index] = card.Unowned
+			for _, process := range card.Foreign {
+				use[card.Index] += process.Used
+			}
+		}
+	}
+	return use
+}
+
+func (e *exam) checkReserve(use map[int]size.MiB) {
+	const topic, step = "reserved_memory", 256
+	covered := len(use) > 0
+	for _, index := range slices.Sorted(maps.Keys(use)) {
+		if used := use[index]; used > e.reserved {
+			covered = false
+			e.warn(topic, fmt.Sprintf("card %d has %s in use outside tasks and only %s is reserved, so shares may shrink or wait", index, used, e.reserved),
+				fmt.Sprintf(`end what nvidia-smi lists there, or set reserved_memory = "%dMiB"`, (used/step+1)*step))
+		}
+	}
+	if covered {
+		e.ok(topic, "%s covers what is on each card outside tasks", e.reserved)
+	}
+}
+
+// checkCDI only warns, since tasks that run host programs need no spec.
+func (e *exam) checkCDI() {
+	const kind, mend = "nvidia.com/gpu", "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+	dirs := e.setup.CDISpecDirs
+	if len(dirs) == 0 {
+		dirs = cdi.DefaultSpecDirs
+	}
+	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
+	if err != nil {
+		e.warn("CDI", err.Error(), mend)
+		return
+	}
+	for _, name := range cache.ListDevices() {
+		if spec := cache.GetDevice(name).GetSpec(); spec.Kind == kind {
+			e.ok("CDI", "%s gives NVIDIA's libraries to images", spec.GetPath())
+			return
+		}
+	}
+	text := fmt.Sprintf("no spec for %s in %s, so tasks with an image get no NVIDIA libraries", kind, strings.Join(dirs, " or "))
+	problems := cache.GetErrors()
+	for _, path := range slices.Sorted(maps.Keys(problems)) {
+		text += fmt.Sprintf("; %s is unusable: %v", path, problems[path][0])
+	}
+	e.warn("CDI", text, mend)
+}

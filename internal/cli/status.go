@@ -1,0 +1,296 @@
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+const (
+	watchInterval = time.Second
+	// A terminal shows this many waiters and verdicts; a pipe gets them all.
+	listed = 10
+	// nameCells keeps one long name from pushing every figure off a terminal.
+	nameCells = 40
+)
+
+func status(in *invocation) error {
+	if in.watch {
+		return watch(in)
+	}
+	return showStatus(in)
+}
+
+// watch ends with a signal or a closed pipe. Once it has seen the driver it
+// outlasts a restart, except with -json, whose reader must learn of the gap.
+func watch(in *invocation) error {
+	for first := true; ; first = false {
+		if err := showStatus(in); err != nil {
+			if first || in.json || errors.Is(err, control.ErrPermission) {
+				return err
+			}
+			in.out.paragraph(red.of("Waiting: "), plain("%v", err))
+		}
+		show := in.out.flush
+		switch {
+		case in.json:
+		case in.out.terminal != nil:
+			show = in.out.repaint
+		default:
+			in.out.line()
+		}
+		if err := show(); err != nil {
+			return err
+		}
+		time.Sleep(watchInterval)
+	}
+}
+
+func showStatus(in *invocation) error {
+	s, err := in.client().Status()
+	if err != nil {
+		return err
+	}
+	if in.json {
+		return printJSON(in.out, s, in.watch)
+	}
+	printStatus(in.out, s)
+	return nil
+}
+
+func printJSON(out *screen, s control.Status, oneLine bool) error {
+	// Scripts can loop over [] but not over null.
+	s.Notes, s.Pools, s.Cards, s.Queue, s.Verdicts = list(s.Notes), list(s.Pools), list(s.Cards), list(s.Queue), list(s.Verdicts)
+	s.Setup.CDISpecDirs = list(s.Setup.CDISpecDirs)
+	for i, card := range s.Cards {
+		s.Cards[i].Holders, s.Cards[i].Foreign = list(card.Holders), list(card.Foreign)
+	}
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	if !oneLine {
+		encoder.SetIndent("", "  ")
+	}
+	if err := encoder.Encode(s); err != nil {
+		return err
+	}
+	// The encoder lets C1 controls and bidi overrides through.
+	for _, r := range text.String() {
+		if r == '\n' || unicode.IsGraphic(r) {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			_, _ = fmt.Fprintf(out, `\u%04x`, unit)
+		}
+	}
+	return nil
+}
+
+func list[T any](items []T) []T { return append([]T{}, items...) }
+
+func printStatus(out *screen, s control.Status) {
+	header := []span{bold.of("gpushare %s", s.Version)}
+	if s.DriverVersion != "" {
+		header = append(header, plain(", NVIDIA driver %s", s.DriverVersion))
+	}
+	if s.CUDAVersion != "" {
+		header = append(header, plain(", CUDA %s", s.CUDAVersion))
+	}
+	if s.HardLimit {
+		header = append(header, plain(", hard limits on"))
+	}
+	out.line(append(header, dim.of("  %s", s.Time.Format(time.DateTime)))...)
+	if s.ReportOnly {
+		out.line(yellow.of(`The watchdog only reports (action = "report"): it stops no task above its share.`))
+	}
+	for _, note := range s.Notes {
+		out.paragraph(yellow.of("Note: "), plain("%s", note))
+	}
+	for _, pool := range s.Pools {
+		source := ""
+		if pool.Overridden {
+			source = " (by gpushare set)"
+		}
+		out.line(plain("Pool %s: runs-per-card %d%s, unit %s, placement %s", pool.Name, pool.RunsPerCard, source, pool.Unit, pool.Placement))
+	}
+	if len(s.Cards) == 0 {
+		out.heading("No cards. `gpushare doctor` says why.")
+	}
+	for _, card := range s.Cards {
+		printCard(out, card)
+		printUsers(out, card, s.Time)
+	}
+	printQueue(out, s)
+	printVerdicts(out, s)
+}
+
+func printCard(out *screen, c control.Card) {
+	title := []span{bold.of("Card %d  %s", c.Index, c.Model), plain("  pool %s  ", c.Pool), green.of("healthy")}
+	if !c.Healthy {
+		title[2] = red.of("unhealthy")
+	}
+	if c.Drained {
+		title = append(title, yellow.of("  drained"))
+	}
+	out.line()
+	out.line(title...)
+	if c.Problem != "" {
+		out.paragraph(spaces(2), red.of("%s", c.Problem))
+	}
+	used := row{plain("used"), {}, yellow.of("not measured")}
+	if c.Readable {
+		used = row{plain("used"), out.bar(cyan, c.Used, c.Total, 24), plain("%s of %s", figure(c.Used), c.Total)}
+		if c.Utilization != nil {
+			used = append(used, plain("%d%% busy", *c.Utilization))
+		}
+	}
+	out.table([]row{used, {
+		plain("booked"), out.bar(normal, c.Booked, c.Usable, 24), plain("%s of %s", figure(c.Booked), c.Usable), plain("room for %s", c.Room),
+	}})
+	if c.Device != "" {
+		out.line(plain("  device  %s: %d of %d in use", c.Device, c.DevicesInUse, c.Devices))
+	}
+}
+
+// printUsers accounts for all of a card's used memory.
+func printUsers(out *screen, c control.Card, now time.Time) {
+	rows := []row{{
+		dim.of("TASK"), dim.of("ALLOC"), {}, dim.of("USED").toRight(), dim.of("PEAK").toRight(),
+		dim.of("SHARE MiB").toRight(), dim.of("TRY").toRight(), dim.of("AGE").toRight(),
+	}}
+	for _, h := range c.Holders {
+		var bar span
+		used := reading(nil)
+		if h.Used != nil && c.Readable {
+			used = reading(h.Used)
+			switch bar = out.bar(green, *h.Used, h.Share, 8); {
+			case *h.Used > h.Share:
+				bar.style, used.style = red, red
+			case *h.Used*10 >= h.Share*9:
+				bar.style = yellow
+			}
+		}
+		rows = append(rows, row{
+			out.name(taskName(h.Task)), dim.of("%.8s", h.Alloc), bar, used, reading(h.Peak), reading(&h.Share),
+			plain("%d", h.Attempt).toRight(), plain("%s", age(now, h.Since)).toRight(),
+		})
+	}
+	if c.Readable {
+		for _, p := range c.Foreign {
+			rows = append(rows, row{out.name("(foreign) " + p.Name), dim.of("pid %d", p.PID), {}, reading(&p.Used)})
+		}
+		if c.Unowned > 0 {
+			rows = append(rows, row{plain("(unowned)"), {}, {}, reading(&c.Unowned)})
+		}
+		if c.Lingering > 0 {
+			rows = append(rows, row{plain("(lingering)"), {}, {}, reading(&c.Lingering)})
+		}
+	}
+	if len(rows) > 1 {
+		out.table(rows)
+	}
+}
+
+func printQueue(out *screen, s control.Status) {
+	if len(s.Queue) == 0 {
+		out.heading("Queue: empty")
+		return
+	}
+	out.heading(fmt.Sprintf("Queue: %d waiting", len(s.Queue)))
+	for i, w := range s.Queue {
+		if out.enough(i, len(s.Queue)) {
+			break
+		}
+		needs := w.Needs.String()
+		if w.Cards > 1 {
+			needs = fmt.Sprintf("%d cards x %s", w.Cards, needs)
+		}
+		out.line(plain("%3d. ", i+1), out.name(taskName(w.Task)), dim.of("  %.8s", w.Alloc), plain("  %s in pool %s, waited %s", needs, w.Pool, age(s.Time, w.Since)))
+		if w.Reason != "" {
+			out.paragraph(spaces(5), dim.of("%s", w.Reason))
+		}
+	}
+}
+
+func printVerdicts(out *screen, s control.Status) {
+	if len(s.Verdicts) > 0 {
+		out.heading("Recent verdicts")
+	}
+	newestFirst := func(a, b control.Verdict) int { return b.Time.Compare(a.Time) }
+	for i, v := range slices.SortedStableFunc(slices.Values(s.Verdicts), newestFirst) {
+		if out.enough(i, len(s.Verdicts)) {
+			break
+		}
+		colour := red
+		if v.Kind == control.Rerun || v.Kind == control.Reported {
+			colour = yellow
+		}
+		out.line(plain("  %s ago  ", age(s.Time, v.Time)), colour.of("%s  ", v.Kind), out.name(taskName(v.Task)), dim.of("  %.8s", v.Alloc))
+		out.paragraph(spaces(5), plain("%s", v.Message))
+	}
+}
+
+// enough ends a long list on a terminal, saying so.
+func (s *screen) enough(shown, total int) bool {
+	if s.terminal == nil || shown < listed {
+		return false
+	}
+	s.line(dim.of("  and %d more: gpushare status | less", total-shown))
+	return true
+}
+
+// bar is empty when piped.
+func (s *screen) bar(colour style, part, whole size.MiB, length int) span {
+	if s.terminal == nil || whole <= 0 {
+		return span{}
+	}
+	filled := int((min(max(part, 0), whole)*size.MiB(length) + whole/2) / whole)
+	return colour.of("%s%s", strings.Repeat("█", filled), strings.Repeat("░", length-filled))
+}
+
+// name drops the middle of a long name on a terminal: dispatched jobs differ at the end.
+func (s *screen) name(text string) span {
+	runes := []rune(harmless(text))
+	if s.terminal != nil && len(runes) > nameCells {
+		runes = slices.Replace(runes, nameCells/2-1, len(runes)-nameCells/2, '…')
+	}
+	return plain("%s", string(runes))
+}
+
+func taskName(t control.Task) string {
+	name := t.Job + "/" + t.Name
+	if t.Namespace != "" && t.Namespace != "default" {
+		name = t.Namespace + ":" + name
+	}
+	return name
+}
+
+func figure(m size.MiB) string { return strings.TrimSuffix(m.String(), " MiB") }
+
+func reading(m *size.MiB) span {
+	if m == nil {
+		return plain("-").toRight()
+	}
+	return plain("%s", figure(*m)).toRight()
+}
+
+func age(now, since time.Time) string {
+	switch seconds := int(max(now.Sub(since), 0).Seconds()); {
+	case seconds < 60:
+		return fmt.Sprintf("%ds", seconds)
+	case seconds < 3600:
+		return fmt.Sprintf("%dm%02ds", seconds/60, seconds%60)
+	case seconds < 86400:
+		return fmt.Sprintf("%dh%02dm", seconds/3600, seconds%3600/60)
+	default:
+		return fmt.Sprintf("%dd%02dh", seconds/86400, seconds%86400/3600)
+	}
+}
