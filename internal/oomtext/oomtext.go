@@ -87,10 +87,9 @@ func (s *Scanner) Scan(chunk []byte) bool {
 
 // search looks for a text that ends after the window's first old bytes.
 func (s *Scanner) search(old int) bool {
-	suspects := sift(s.window)
-	found := (s.awaitsAllocator || suspects.has(tensorFlow)) && s.searchTensorFlow(old)
-	for i := tensorFlow + 1; i < len(texts) && !found; i++ {
-		found = suspects.has(i) && bytes.Contains(s.unseen(old, len(texts[i])), texts[i])
+	tensorFlows, found := findTexts(s.window, old)
+	if tensorFlows || s.awaitsAllocator {
+		found = s.searchTensorFlow(old) || found
 	}
 	for _, text := range s.extra {
 		found = found || bytes.Contains(s.unseen(old, len(text)), text)

@@ -1,0 +1,150 @@
+package oomtext
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test/must"
+)
+
+const tensorLine = "OOM when allocating tensor with shape[64,1024] and type float on " +
+	"/job:localhost/replica:0/task:0/device:GPU:0 by allocator "
+
+var literals = []string{
+	"CUDA out of memory", "CUDA error: out of memory", "TOutOfMemoryError",
+	"RESOURCE_EXHAUSTED: Out of memory", "Failed to allocate request", "Out of memory allocating",
+	"less than desired GPU memory utilization", "No available memory for the cache blocks",
+	"Memory allocation error on worker", "out_of_memory: ", "cudaMalloc failed",
+	"CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation",
+	"CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED",
+}
+
+func TestEveryTextIsReportedOnceAtAnyAlignmentAndSplit(t *testing.T) {
+	for _, text := range append(slices.Clone(literals), tensorLine+"GPU_0_bfc", tensorLine+"GPU_12_bfc") {
+		for indent := range word {
+			output := []byte(strings.Repeat(" ", indent) + text)
+			for split := range len(output) {
+				s, where := New(nil), must.Sprintf("%q split at %d", output, split)
+				must.False(t, s.Scan(output[:split]), where)
+				must.True(t, s.Scan(output[split:]), where)
+				must.False(t, s.Scan(nil), where)
+				must.False(t, s.Scan([]byte(" and more\n")), where)
+				must.True(t, s.Scan(output), where)
+			}
+		}
+	}
+}
+
+func TestOtherErrorsAreNotReported(t *testing.T) {
+	for _, output := range []string{
+		"java.lang.OutOfMemoryError: Java heap space",
+		"fatal error: runtime: out of memory",
+		"DefaultCPUAllocator: can't allocate memory",
+		"CUDA out of\nmemory",
+		tensorLine + "cpu",
+		tensorLine + "gpu_host_bfc",
+		tensorLine + "mklcpu\nAllocator GPU_0_bfc is idle",
+		"Allocator GPU_0_bfc is idle\n" + tensorLine + "cpu",
+	} {
+		must.False(t, New(nil).Scan([]byte(output)), must.Sprint(output))
+	}
+}
+
+func TestExtraPatternsAreLiteral(t *testing.T) {
+	s := New([]string{"", "vram.*(gone)"})
+	must.False(t, s.Scan([]byte("vram is gone\n")))
+	must.True(t, s.Scan([]byte("vram.*(gone)\n")))
+	must.True(t, s.Scan([]byte("CUDA out of memory\n")))
+}
+
+func TestAnEndlessLineIsFollowedInBoundedMemory(t *testing.T) {
+	s := New(nil)
+	must.False(t, s.Scan([]byte(tensorLine)))
+	must.False(t, s.Scan(make([]byte, 16<<20)))
+	must.True(t, s.Scan([]byte("GPU_0_bfc")))
+	must.Less(t, 4*piece, cap(s.window))
+}
+
+// ends returns where texts end in the whole output, found the slow, plain way.
+func ends(output string, literals []string) []int {
+	var ends []int
+	for _, text := range literals {
+		for from := 0; ; from++ {
+			at := strings.Index(output[from:], text)
+			if at < 0 {
+				break
+			}
+			from += at
+			ends = append(ends, from+len(text))
+		}
+	}
+	for _, at := range plainTensorFlow.FindAllStringIndex(output, -1) {
+		ends = append(ends, at[1])
+	}
+	return ends
+}
+
+var plainTensorFlow = regexp.MustCompile(`OOM when allocating tensor.*?GPU_\d{1,3}_bfc`)
+
+func TestAChunkIsReportedExactlyWhenATextEndsInIt(t *testing.T) {
+	extra := []string{"!", "abab", "<" + strings.Repeat("x", MaxPattern-1)}
+	fragments := append(slices.Concat(literals, extra), "\n", "\n", "\n", "ab", strings.Repeat(".", piece-20))
+	for range 4 {
+		fragments = append(fragments, tensorLine, "OOM when allocating tensor", "GPU_0_bfc", "GPU_127_bfc")
+	}
+	for seed := range uint64(2000) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		var text strings.Builder
+		for range random.IntN(20) {
+			fragment := fragments[random.IntN(len(fragments))]
+			if random.IntN(3) == 0 {
+				fragment = fragment[:random.IntN(len(fragment))]
+			}
+			text.WriteString(fragment)
+		}
+		output, own := text.String(), extra[:random.IntN(len(extra)+1)]
+		want := ends(output, slices.Concat(literals, own))
+
+		s, longest := New(own), []int{3, 40, 400, 3 * piece}[random.IntN(4)]
+		for from := 0; from < len(output); {
+			to := min(len(output), from+random.IntN(longest))
+			holdsEnd := slices.ContainsFunc(want, func(end int) bool { return from < end && end <= to })
+			if got := s.Scan([]byte(output[from:to])); got != holdsEnd {
+				t.Fatalf("seed %d: Scan of bytes %d to %d = %t, but texts end at %v", seed, from, to, got, want)
+			}
+			from = to
+		}
+	}
+}
+
+func BenchmarkScan(b *testing.B) {
+	const training = "12:00:07 INFO epoch 3 step %d loss=%.4f lr=3e-4 grad_norm=0.82 on cuda:0, 412 samples/s\n"
+	for _, bc := range []struct {
+		name, line string
+		extra      []string
+	}{
+		{"training log", training, nil},
+		{"training log, 2 extra patterns", training, []string{"ran out of VRAM", "Device OOM"}},
+		{"memory on every line", "step %d loss=%.4f GPU memory allocated 5120 MiB, CUDA memory reserved 5400 MiB\n", nil},
+		{"near misses", "%d %.4f CUDA out of time; Failed to allocate; No available memory; OOM when allocating tensor\n", nil},
+	} {
+		b.Run(bc.name, func(b *testing.B) {
+			var chunk []byte
+			for step := 0; len(chunk) < 64<<10; step++ {
+				chunk = fmt.Appendf(chunk, bc.line, step, 1/float64(step+1))
+			}
+			s := New(bc.extra)
+			b.SetBytes(int64(len(chunk)))
+			b.ReportAllocs()
+			for b.Loop() {
+				if s.Scan(chunk) {
+					b.Fatal("reported an error in output that has none")
+				}
+			}
+		})
+	}
+}
