@@ -1,0 +1,273 @@
+package ledger
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+const (
+	reserved = 256
+	usable   = 24000
+)
+
+var (
+	quarter = Request{Count: 1}
+	whole   = Request{Count: 1, Fraction: 1}
+)
+
+func fixed(m size.MiB) Request { return Request{Count: 1, Memory: m} }
+
+// node is a ledger with a clock, which admits after every step.
+type node struct {
+	*Ledger
+	now     time.Time
+	list    []Card
+	pools   map[string]Pool
+	running map[string]Grant
+}
+
+// newNode takes cards as "A" or "A:pool".
+func newNode(cards ...string) *node {
+	n := &node{
+		Ledger: New(reserved), now: time.Unix(1e9, 0), running: map[string]Grant{},
+		pools: map[string]Pool{"": {RunsPerCard: 4}, "class": {RunsPerCard: 1}},
+	}
+	for _, c := range cards {
+		uuid, pool, _ := strings.Cut(c, ":")
+		n.list = append(n.list, Card{UUID: uuid, Pool: pool, Usable: usable})
+		n.Observe(uuid, Pressure{})
+	}
+	n.pass(0)
+	return n
+}
+
+func (n *node) pass(d time.Duration) {
+	n.now = n.now.Add(d)
+	n.Configure(n.list, n.pools)
+	for _, a := range n.Admit(n.now) {
+		n.running[a.ID] = a.Grant
+	}
+}
+
+func (n *node) arrive(r Request, ids ...string) {
+	for _, id := range ids {
+		n.Enqueue(Ticket{ID: id, Lineage: strings.TrimRight(id, "'"), Arrived: n.now, Request: r})
+		n.pass(time.Millisecond)
+	}
+}
+
+func (n *node) exit(ids ...string) {
+	for _, id := range ids {
+		delete(n.running, id)
+		n.Remove(id, n.now)
+		n.pass(time.Millisecond)
+	}
+}
+
+func (n *node) see(uuid string, p Pressure) {
+	n.Observe(uuid, p)
+	n.pass(time.Millisecond)
+}
+
+func (n *node) rerun(id, offender string) {
+	delete(n.running, id)
+	n.Rerun(id, Bar{offender, n.now.Add(BarFor)}, n.now)
+	n.pass(time.Millisecond)
+}
+
+func (n *node) on(id string) string { return strings.Join(n.running[id].Cards, "") }
+
+func (n *node) obstacle(id string) Obstacle {
+	for _, w := range n.Queue(n.now) {
+		if w.ID == id {
+			return w.Obstacle
+		}
+	}
+	return -1
+}
+
+func TestSpreadAlternatesAndPackFills(t *testing.T) {
+	for pack, want := range map[bool]string{false: "ABA", true: "AAA"} {
+		n := newNode("A", "B")
+		n.pools[""] = Pool{RunsPerCard: 4, Pack: pack}
+		n.arrive(quarter, "a", "b", "c")
+		must.Eq(t, want, n.on("a")+n.on("b")+n.on("c"))
+	}
+}
+
+func TestWholeCardWaiterRunsBesideA900MiBDesktop(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 900})
+	n.arrive(quarter, "small")
+	n.arrive(whole, "big")
+	n.exit("small")
+	must.Eq(t, Grant{Cards: []string{"A"}, Share: usable + reserved - 900, Fraction: 1, Whole: true}, n.running["big"])
+}
+
+func TestFourQuartersFitBesideADesktopThatGrows(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 900})
+	n.arrive(quarter, "a", "b", "c")
+	n.see("A", Pressure{Steady: 1000})
+	n.arrive(quarter, "d")
+	must.Eq(t, 5839, n.running["a"].Share)
+	must.Eq(t, 5739, n.running["d"].Share)
+}
+
+func TestSizesInBytesNeverShrink(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 900})
+	n.arrive(fixed(usable), "big")
+	n.arrive(quarter, "small")
+	must.Eq(t, Foreign, n.obstacle("big"))
+	must.Eq(t, "A", n.on("small"))
+}
+
+func TestTwoCardWaiterFreezesNothingWhileOneCardIsDrained(t *testing.T) {
+	n := newNode("A", "B")
+	n.list[1].Closed = true
+	n.arrive(Request{Count: 2, Fraction: 1}, "pair")
+	n.arrive(quarter, "small")
+	must.Eq(t, Closed, n.obstacle("pair"))
+	must.Eq(t, "A", n.on("small"))
+
+	n.list[1].Closed = false
+	n.exit("small")
+	must.Eq(t, "AB", n.on("pair"))
+}
+
+func TestEarmarkMovesOffACardWithAService(t *testing.T) {
+	n := newNode("A", "B")
+	n.arrive(fixed(1024), "service")
+	n.arrive(quarter, "b1")
+	n.arrive(whole, "big")
+	n.arrive(quarter, "b2")
+	must.Eq(t, "ABB", n.on("service")+n.on("b1")+n.on("b2"))
+
+	n.pass(earmarkPeriod)
+	n.arrive(quarter, "a1")
+	must.Eq(t, "A", n.on("a1"))
+	n.exit("b1", "b2")
+	must.Eq(t, "B", n.on("big"))
+}
+
+func TestWaiterBehindAServiceOnTheOnlyCardLetsOthersPass(t *testing.T) {
+	n := newNode("A")
+	n.arrive(fixed(1024), "service")
+	n.arrive(whole, "big")
+	n.arrive(quarter, "a")
+	must.Eq(t, Behind, n.obstacle("a"))
+	n.pass(earmarkPeriod)
+	must.Eq(t, "A", n.on("a"))
+
+	n.exit("service")
+	n.arrive(quarter, "b")
+	n.pass(earmarkPeriod)
+	must.Eq(t, Behind, n.obstacle("b"), must.Sprint("the second period is twice as long"))
+	n.exit("a")
+	must.Eq(t, "A", n.on("big"))
+}
+
+func TestOldestWaiterStuckInAnotherPoolHoldsUpNoOne(t *testing.T) {
+	n := newNode("A", "B:class")
+	n.arrive(Request{Count: 1, Pool: "class"}, "lesson", "next lesson")
+	n.arrive(quarter, "submission")
+	must.Eq(t, Full, n.obstacle("next lesson"))
+	must.Eq(t, "BA", n.on("lesson")+n.on("submission"))
+}
+
+func TestThreeNeighbours104MiBOverKeepAVictimWaiting(t *testing.T) {
+	n := newNode("A")
+	n.arrive(quarter, "a", "b", "c", "victim", "newcomer")
+	n.see("A", Pressure{Excess: 3 * 104})
+	n.rerun("victim", "")
+	must.Eq(t, 0, n.Claims("A").Wanted)
+
+	n.pass(patience)
+	must.Eq(t, 3*104-reserved, n.Claims("A").Wanted)
+	n.Observe("A", Pressure{Excess: 2 * 104})
+	n.exit("a")
+	must.Eq(t, "A", n.on("victim"))
+}
+
+func TestVictimKeepsItsBookingThenTakesAnyCardFirst(t *testing.T) {
+	n := newNode("A", "B")
+	n.arrive(whole, "victim", "other", "earlier waiter")
+	n.see("A", Pressure{Steady: 9000})
+	n.rerun("victim", "")
+	must.Eq(t, usable, n.Claims("A").Booked)
+	n.pass(patience)
+	n.exit("other")
+	must.Eq(t, "B", n.on("victim"))
+}
+
+func TestRestartedOffenderStaysOffItsVictimsCardForTenMinutes(t *testing.T) {
+	n := newNode("A")
+	n.arrive(quarter, "victim", "hog")
+	n.exit("hog")
+	n.rerun("victim", "hog")
+	n.arrive(quarter, "hog'", "bystander")
+	must.Eq(t, Barred, n.obstacle("hog'"))
+	must.Eq(t, "AA", n.on("victim")+n.on("bystander"))
+	n.pass(BarFor)
+	must.Eq(t, "A", n.on("hog'"))
+}
+
+func TestLingeringMemoryDelaysTheNextTaskWithoutShrinkingIt(t *testing.T) {
+	for _, p := range []Pressure{{Lingering: 500}, {Fresh: 500}} {
+		n := newNode("A")
+		n.see("A", p)
+		n.arrive(whole, "next")
+		must.Eq(t, Settling, n.obstacle("next"))
+		n.see("A", Pressure{})
+		must.Eq(t, usable, n.running["next"].Share)
+	}
+}
+
+func TestWaitersFollowRunsPerCardAndHoldersDoNot(t *testing.T) {
+	n := newNode("A")
+	n.pools[""] = Pool{RunsPerCard: 1}
+	n.arrive(quarter, "old", "a", "b", "c", "d")
+	n.pools[""] = Pool{RunsPerCard: 4}
+	n.pass(time.Second)
+	must.MapLen(t, 1, n.running)
+	n.exit("old")
+	must.MapLen(t, 4, n.running)
+}
+
+func TestExclusiveCardTakesOneTaskAtATime(t *testing.T) {
+	n := newNode("A")
+	n.list[0].Exclusive = true
+	n.arrive(quarter, "a", "b")
+	must.Eq(t, Full, n.obstacle("b"))
+	n.exit("a")
+	must.Eq(t, "A", n.on("b"))
+}
+
+// The decision frees one share and admits the next of 1,000 waiters.
+func BenchmarkAdmitWith1000WaitersOn8Cards(b *testing.B) {
+	n := newNode(strings.Split("ABCDEFGH", "")...)
+	requests := []Request{quarter, fixed(3000), {Count: 2}, quarter, whole, {Count: 1, Pool: "class"}}
+	next := 0
+	for b.Loop() {
+		for ; len(n.queue) < 1000; next++ {
+			r := requests[next%len(requests)]
+			if r.Pool != "" && next > 3000 {
+				r = quarter // enough waiters that can never run
+			}
+			n.Enqueue(Ticket{ID: fmt.Sprint(next), Arrived: n.now.Add(time.Duration(next)), Request: r})
+		}
+		for id := range n.running {
+			delete(n.running, id)
+			n.Remove(id, n.now)
+			break
+		}
+		n.pass(time.Millisecond)
+	}
+}

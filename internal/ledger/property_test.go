@@ -1,0 +1,182 @@
+package ledger
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+	"pgregory.net/rapid"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+func init() {
+	// A -rapid.seed on the command line is parsed later, and wins.
+	_ = flag.Set("rapid.seed", "1")
+	_ = flag.Set("rapid.checks", "300")
+}
+
+// model keeps its own books, from the admissions alone.
+type model struct {
+	*node
+	asked    map[string]Request
+	paused   map[string]bool
+	pressure map[string]Pressure
+	arrivals int
+}
+
+func (m *model) anyCard(t *rapid.T) *Card {
+	return &m.list[rapid.IntRange(0, len(m.list)-1).Draw(t, "card")]
+}
+
+func (m *model) arrive(t *rapid.T) {
+	c := m.anyCard(t)
+	r := Request{Pool: c.Pool, Count: 1}
+	switch rapid.IntRange(0, 3).Draw(t, "kind") {
+	case 0:
+		r.Fraction = rapid.SampledFrom([]float64{0.1, 0.25, 1.0 / 3, 0.5, 1}).Draw(t, "fraction")
+	case 1:
+		r.Memory = size.MiB(rapid.Int64Range(1, int64(c.Usable)).Draw(t, "memory"))
+	case 2:
+		r.Cards, r.Memory = []string{c.UUID}, size.MiB(rapid.Int64Range(1, int64(c.Usable/size.GiB)).Draw(t, "gib"))*size.GiB
+	}
+	if sizes := m.Sizes(r); len(sizes) > 1 && sizes[1] >= r.Memory {
+		r.Count = rapid.IntRange(1, 2).Draw(t, "count")
+	}
+	m.arrivals++
+	id := fmt.Sprint(m.arrivals)
+	m.asked[id] = r
+	m.Enqueue(Ticket{ID: id, Lineage: id, Arrived: m.now, Request: r})
+}
+
+func (m *model) leave(id string) {
+	delete(m.asked, id)
+	delete(m.paused, id)
+	delete(m.running, id)
+	m.Remove(id, m.now)
+}
+
+func pick[V any](t *rapid.T, from map[string]V) string {
+	if len(from) == 0 {
+		t.Skip()
+	}
+	return rapid.SampledFrom(slices.Sorted(maps.Keys(from))).Draw(t, "task")
+}
+
+func (m *model) used(uuid string) (sum size.MiB) {
+	for _, g := range m.running {
+		if slices.Contains(g.Cards, uuid) {
+			sum += g.Share
+		}
+	}
+	return sum
+}
+
+// admit checks each grant against the request and against what is on the card.
+func (m *model) admit(t *rapid.T) {
+	m.now = m.now.Add(time.Millisecond)
+	m.Configure(m.list, m.pools)
+	for _, a := range m.Admit(m.now) {
+		r, g := m.asked[a.ID], a.Grant
+		must.MapContainsKey(t, m.asked, a.ID)
+		must.MapNotContainsKey(t, m.running, a.ID)
+		must.Len(t, r.Count, slices.Compact(slices.Sorted(slices.Values(g.Cards))))
+		must.True(t, r.Memory == 0 || g.Share == r.Memory)
+		m.running[a.ID] = g
+		delete(m.paused, a.ID)
+		for _, c := range m.list {
+			if p := m.pressure[c.UUID]; slices.Contains(g.Cards, c.UUID) {
+				must.False(t, c.Closed || p.Unreadable)
+				must.Eq(t, r.Pool, c.Pool)
+				must.True(t, r.Cards == nil || r.Cards[0] == c.UUID)
+				must.LessEq(t, c.Usable, m.used(c.UUID)+p.Lingering+max(0, p.Steady+p.Excess-reserved))
+			}
+		}
+	}
+	// The oldest waiter defers to no one, so it runs as soon as it plainly fits.
+	if len(m.queue) > 0 && len(m.paused) == 0 {
+		r, fitting := m.queue[0].Request, 0
+		for _, c := range m.list {
+			mine := c.Pool == r.Pool && (r.Cards == nil || r.Cards[0] == c.UUID)
+			if mine && !c.Closed && m.pressure[c.UUID] == (Pressure{}) && m.demand(&r).of(c.Usable) <= c.Usable-m.used(c.UUID) {
+				fitting++
+			}
+		}
+		must.Less(t, r.Count, fitting)
+	}
+}
+
+func (m *model) observe(uuid string, p Pressure) {
+	m.pressure[uuid] = p
+	m.Observe(uuid, p)
+}
+
+func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		m := &model{node: newNode("A", "B", "C", "D:class"), asked: map[string]Request{}, paused: map[string]bool{}, pressure: map[string]Pressure{}}
+		m.list[2].Usable = 7700
+		amounts := rapid.SampledFrom([]size.MiB{0, 0, 0, 104, 900, 5000})
+		t.Repeat(map[string]func(*rapid.T){
+			"":             m.admit,
+			"arrive":       m.arrive,
+			"arrive again": m.arrive,
+			"leave":        func(t *rapid.T) { m.leave(pick(t, m.asked)) },
+			"drain":        func(t *rapid.T) { m.anyCard(t).Closed = rapid.Bool().Draw(t, "closed") },
+			"pause":        func(t *rapid.T) { m.now = m.now.Add(time.Duration(rapid.IntRange(1, 200).Draw(t, "s")) * time.Second) },
+			"set": func(t *rapid.T) {
+				m.pools[m.anyCard(t).Pool] = Pool{rapid.IntRange(1, 8).Draw(t, "runs"), rapid.Bool().Draw(t, "pack")}
+			},
+			"sample": func(t *rapid.T) {
+				m.observe(m.anyCard(t).UUID, Pressure{
+					Unreadable: rapid.IntRange(0, 9).Draw(t, "unreadable") == 9,
+					Steady:     amounts.Draw(t, "steady"), Excess: amounts.Draw(t, "excess"), Lingering: amounts.Draw(t, "lingering"),
+				})
+			},
+			"rerun": func(t *rapid.T) {
+				id := pick(t, m.running)
+				delete(m.running, id)
+				m.paused[id] = true
+				m.Rerun(id, Bar{}, m.now)
+			},
+		})
+
+		// Once the cards are well again, everyone runs as the holders leave.
+		for i := range m.list {
+			m.list[i].Closed = false
+			m.observe(m.list[i].UUID, Pressure{})
+		}
+		for m.admit(t); len(m.asked) > 0; m.admit(t) {
+			must.MapNotEmpty(t, m.running, must.Sprintf("stranded: %v", m.asked))
+			m.leave(pick(t, m.running))
+		}
+		for _, c := range m.list {
+			must.Eq(t, Claims{Room: c.Usable}, m.Claims(c.UUID))
+		}
+	})
+}
+
+func TestStreamOfSmallTasksNeverStarvesAWholeCardWaiter(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		n := newNode("A", "B")
+		n.arrive(quarter, "0", "1", "2", "3", "4", "5", "6", "7")
+		n.arrive(whole, "big")
+		// Each task leaves after at most 8 others have, and another arrives at once.
+		born := map[string]int{}
+		for step := 1; n.on("big") == ""; step++ {
+			must.Less(t, 20, step)
+			id := pick(t, n.running)
+			for _, other := range slices.Sorted(maps.Keys(n.running)) {
+				if step-born[other] > 8 && born[other] <= born[id] {
+					id = other
+				}
+			}
+			n.exit(id)
+			born[fmt.Sprint("late", step)] = step
+			n.arrive(quarter, fmt.Sprint("late", step))
+		}
+	})
+}
