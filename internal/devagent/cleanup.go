@@ -1,0 +1,122 @@
+package devagent
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	cgroupRoot = "/sys/fs/cgroup"
+	// cgroupsBefore lists the top cgroups that predate the running clients. It is
+	// a file, as the last client to close may be in another process than the first.
+	cgroupsBefore = "/run/gpushare-devagent.cgroups"
+)
+
+// cgroupLease stands for one client's use of the top cgroups, which all
+// clients on a machine share. It is a shared lock on cgroupRoot.
+type cgroupLease struct{ root *os.File }
+
+func leaseCgroups() (*cgroupLease, error) {
+	root, err := os.Open(cgroupRoot)
+	if err != nil {
+		return nil, err
+	}
+	if err = unix.Flock(int(root.Fd()), unix.LOCK_SH); err == nil {
+		err = noteCgroups()
+	}
+	if err != nil {
+		return nil, errors.Join(err, root.Close())
+	}
+	return &cgroupLease{root}, nil
+}
+
+func noteCgroups() error {
+	// Look first: a client that wins the race below starts making cgroups.
+	before := topCgroups()
+	note, err := os.OpenFile(cgroupsBefore, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	_, err = note.WriteString(strings.Join(before, "\n"))
+	return errors.Join(err, note.Close())
+}
+
+// release removes the cgroups that the clients made, if this one is the last.
+func (l *cgroupLease) release() error {
+	defer func() { _ = l.root.Close() }()
+	// A failed upgrade drops the shared lock, so of two that close together one succeeds.
+	if err := unix.Flock(int(l.root.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	before, err := os.ReadFile(cgroupsBefore)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	for _, top := range topCgroups() {
+		if !slices.Contains(strings.Split(string(before), "\n"), top) {
+			err = errors.Join(err, removeCgroup(top))
+		}
+	}
+	return errors.Join(err, os.Remove(cgroupsBefore))
+}
+
+// topCgroups finds the trees of Nomad and the driver, on cgroup v2 and in each
+// hierarchy of v1.
+func topCgroups() []string {
+	var found []string
+	for _, pattern := range []string{"nomad.slice", "gpushare.slice", "gpushare", "*/nomad", "*/gpushare"} {
+		matches, _ := filepath.Glob(filepath.Join(cgroupRoot, pattern)) // The patterns are well formed.
+		found = append(found, matches...)
+	}
+	return found
+}
+
+// removeCgroup removes a tree, but for the cgroups that someone else's
+// processes are in.
+func removeCgroup(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, entry := range entries {
+		if entry.IsDir() {
+			err = errors.Join(err, removeCgroup(filepath.Join(dir, entry.Name())))
+		}
+	}
+	if err == nil {
+		err = os.Remove(dir)
+	}
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.EBUSY) {
+		return nil
+	}
+	return err
+}
+
+func unmountUnder(dir string) error {
+	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(dir))
+	if err != nil {
+		return err
+	}
+	for _, mount := range slices.Backward(mounts) {
+		if mount.Mountpoint == dir {
+			continue // The caller's own.
+		}
+		if failure := unix.Unmount(mount.Mountpoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); failure != nil {
+			err = errors.Join(err, fmt.Errorf("unmounting %s: %w", mount.Mountpoint, failure))
+		}
+	}
+	return err
+}
