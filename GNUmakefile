@@ -1,0 +1,136 @@
+# Tools are installed under .tools/ on first use. Only what needs root runs as root.
+
+PREFIX     ?= /usr/local
+PLUGIN_DIR ?= /opt/nomad/data/plugins
+
+NOMAD_VERSION := 1.11.3
+OLDER_NOMADS  := 1.6.3 1.9.7
+NFPM          := .tools/nfpm-2.45.2/nfpm
+GRPC_GEN      := .tools/protoc-gen-go-grpc-1.6.2/protoc-gen-go-grpc
+
+NOMAD      ?= $(or $(shell command -v nomad),.tools/nomad-$(NOMAD_VERSION)/bin/nomad)
+MICROMAMBA := $(shell command -v micromamba)
+AS_ROOT    := scripts/as-root.sh
+
+export CGO_ENABLED := 1
+TAGS := runc_nocriu
+# go-nvml's symbols do not exist until the library is loaded, and some
+# toolchains bind everything at start unless told otherwise.
+GO_LDFLAGS := -extldflags=-Wl,-z,lazy
+
+AGENT_ENV = GPUSHARE_PLUGIN_DIR="$(CURDIR)/build" GPUSHARE_NOMAD="$(abspath $(NOMAD))"
+GO_TEST   = go test -tags $(TAGS) -exec '"$(CURDIR)/$(AS_ROOT)"' -count=1 -timeout 30m
+# The e2e tests, compiled once, for the runs that must not depend on Go.
+E2E       = "$(CURDIR)/build/programs/e2e.test" -test.v -test.timeout 30m
+
+# A test that lacks something fails, unless this machine cannot be given it.
+LACKING := $(strip $(if $(MICROMAMBA),,micromamba) $(if $(shell command -v chromium),,chromium))
+export GPUSHARE_TEST_STRICT ?= $(if $(LACKING),,1)
+ifdef MICROMAMBA
+TEST_TOOLS := .tools/frameworks/.ready .tools/promtool/.ready
+TEST_ENV   := GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python" PATH="$(CURDIR)/.tools/promtool/bin:$$PATH"
+endif
+
+sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
+
+.DELETE_ON_ERROR:
+.PHONY: help build demo test test-all test-older test-cgroup2 test-dist lint bench install dist gpu-check proto clean FORCE
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
+
+build: ## Write the binary, under its three names, to build/
+	go build -tags $(TAGS) -ldflags '$(GO_LDFLAGS)' -o build/nomad-driver-gpushare .
+	@ln -sf nomad-driver-gpushare build/nomad-device-gpushare
+	@ln -sf nomad-driver-gpushare build/gpushare
+
+demo: build build/programs/demo $(NOMAD) ## Watch jobs share a card under Nomad (options: ARGS=-help)
+	@$(AGENT_ENV) exec $(AS_ROOT) build/programs/demo $(ARGS)
+
+bench: build build/programs/bench $(NOMAD) ## Measure against baselines (options: ARGS=-help)
+	@$(AGENT_ENV) exec $(AS_ROOT) build/programs/bench $(ARGS)
+
+gpu-check: build $(NOMAD) ## Build the bundle that checks gpushare on a real card
+	$(AGENT_ENV) scripts/gpu-check.sh $(ARGS)
+
+test: build $(NOMAD) $(TEST_TOOLS) ## Run the unit tests, then the tests through real Nomad agents
+	@$(AS_ROOT) true # Ask for the password once, not for each package.
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -race $$(go list ./... | grep -v /e2e) $(ARGS)
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 ./e2e/... $(ARGS)
+ifdef LACKING
+	@echo 'SKIPPED some tests, for want of: $(LACKING). `make test ARGS=-v` names them.'
+endif
+
+test-all: test test-older test-cgroup2 test-dist ## Run `test` and the three below
+
+test-older: $(OLDER_NOMADS:%=test-nomad-%) ## Run the main job on older Nomads
+
+test-nomad-%: build build/programs/e2e.test .tools/nomad-%/bin/nomad
+	cd e2e && $(AGENT_ENV) GPUSHARE_NOMAD="$(CURDIR)/.tools/nomad-$*/bin/nomad" \
+		../$(AS_ROOT) $(E2E) -test.parallel 4 -test.run '^TestMainJob'
+
+test-cgroup2: build build/programs/e2e.test $(NOMAD) .tools/guest/vmlinuz ## Run the main job and the sandbox on cgroup v2, in QEMU
+	cd e2e && $(AGENT_ENV) GPUSHARE_TEST_SLOW=1 \
+		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '^Test(MainJob|Sandbox|HardLimit)'
+
+test-dist: build/programs/e2e.test $(NOMAD) $(NFPM) ## Run the main job from the deb and from a fresh clone
+	$(DIST) $$(go env GOARCH)
+	cd e2e && $(AGENT_ENV) ../scripts/test-dist.sh $(E2E) -test.parallel 4 -test.run '^TestMainJob'
+
+lint: .tools/lint/.ready $(NOMAD) ## Check the Go, shell, Python and HCL
+	.tools/lint/bin/golangci-lint run ./...
+	.tools/lint/bin/shellcheck .ci/run $(call sources,'*.sh')
+	.tools/lint/bin/ruff check
+	.tools/lint/bin/ruff format --check
+	.tools/lint/bin/mypy $(call sources,'*.py' ':!*/testdata/*')
+	$(NOMAD) fmt -check $(call sources,'*.hcl' '*.nomad')
+
+install: build ## Install on this machine (PLUGIN_DIR, PREFIX, DESTDIR)
+	$(if $(DESTDIR),,$(AS_ROOT)) env DESTDIR="$(DESTDIR)" PREFIX="$(PREFIX)" PLUGIN_DIR="$(PLUGIN_DIR)" \
+		packaging/install.sh build/nomad-driver-gpushare
+
+DIST = NFPM=$(NFPM) TAGS='$(TAGS)' GO_LDFLAGS='$(GO_LDFLAGS)' scripts/dist.sh
+dist: $(NFPM) ## Write zip, deb and rpm packages for amd64 and arm64 to dist/
+	$(DIST) amd64 arm64
+
+proto: .tools/buf/.ready $(GRPC_GEN) ## Regenerate the Go code of Nomad's plugin protocol
+	go build -o $(dir $(GRPC_GEN)) google.golang.org/protobuf/cmd/protoc-gen-go
+	cd internal/nomadplugin/pb && PATH="$(CURDIR)/$(dir $(GRPC_GEN)):$$PATH" "$(CURDIR)/.tools/buf/bin/buf" generate
+
+clean: ## Remove build/ and dist/, but not the tools in .tools/
+	rm -rf build dist
+
+# These stay out of build/ itself, where Nomad would take them for plugins.
+build/programs/demo: FORCE
+	go build -tags $(TAGS) -o $@ ./example/demo
+build/programs/bench: FORCE
+	go build -tags $(TAGS) -o $@ ./e2e/bench
+build/programs/e2e.test: FORCE
+	go test -tags $(TAGS) -c -o $@ ./e2e
+
+# $(call conda,folder,packages)
+conda = $(or $(MICROMAMBA),$(error This target installs its tools with micromamba, which is not on PATH)) \
+	create --quiet --yes --override-channels --channel conda-forge --prefix "$(CURDIR)/$(1)" $(2)
+
+.PRECIOUS: .tools/nomad-%/bin/nomad
+.tools/nomad-%/bin/nomad:
+ifdef MICROMAMBA
+	$(call conda,.tools/nomad-$*,nomad=$*)
+else
+	go run ./scripts/getnomad $* $@
+endif
+
+.tools/%/.ready: scripts/tools/%.txt
+	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
+
+.tools/frameworks/.ready: internal/caps/testdata/frameworks.txt
+	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
+
+.tools/nfpm-%/nfpm:
+	GOBIN="$(CURDIR)/$(@D)" go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v$*
+
+.tools/protoc-gen-go-grpc-%/protoc-gen-go-grpc:
+	GOBIN="$(CURDIR)/$(@D)" go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v$*
+
+.tools/guest/vmlinuz: scripts/qemu-guest.sh scripts/qemu-init.sh
+	scripts/qemu-guest.sh $(@D)
