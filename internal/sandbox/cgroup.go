@@ -1,0 +1,151 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/opencontainers/cgroups"
+	"github.com/opencontainers/cgroups/manager"
+)
+
+const cgroupMount = "/sys/fs/cgroup"
+
+// Cgroup is a control group, on v1 or v2. It need not exist.
+type Cgroup struct {
+	// Path is the same in every hierarchy.
+	Path string `json:"path"`
+	// Nested is true inside a cgroup that Nomad made for this task alone.
+	Nested bool `json:"nested"`
+}
+
+// TaskCgroup picks the cgroup of the task with this key, given the path that
+// Nomad sent. On v1 that path is a cpuset shared by all tasks, and is left alone.
+func TaskCgroup(key, nomadPath string) Cgroup {
+	scope, inside := strings.CutPrefix(nomadPath, cgroupMount)
+	switch {
+	case !cgroups.IsCgroup2UnifiedMode():
+		return Cgroup{Path: "/nomad/gpushare-" + key}
+	case inside && strings.HasSuffix(scope, ".scope"):
+		return Cgroup{Path: path.Join(scope, "gpushare-"+key), Nested: true}
+	default:
+		return Cgroup{Path: "/nomad.slice/gpushare-" + key}
+	}
+}
+
+// HasCgroup2 reports whether tasks are in a v2 hierarchy, alone or beside v1.
+func HasCgroup2() bool { return cgroups.IsCgroup2UnifiedMode() || cgroups.IsCgroup2HybridMode() }
+
+func (c Cgroup) manager() (cgroups.Manager, error) {
+	if c.Path == "" {
+		return nil, errors.New("the cgroup has no path")
+	}
+	return manager.New(&cgroups.Cgroup{Path: c.Path, Resources: &cgroups.Resources{SkipDevices: true}})
+}
+
+func (c Cgroup) add(pid int) error {
+	m, err := c.manager()
+	if err != nil {
+		return err
+	}
+	return m.Apply(pid)
+}
+
+// Create makes the cgroup ahead of an attempt, and returns its v2 folder.
+func (c Cgroup) Create() (string, error) {
+	m, err := c.manager()
+	if err != nil {
+		return "", err
+	}
+	return m.Path(""), m.Apply(-1)
+}
+
+// Pids lists the cgroup's processes.
+func (c Cgroup) Pids() ([]int, error) {
+	dir := path.Join(cgroupMount, c.Path)
+	if !cgroups.IsCgroup2UnifiedMode() {
+		// The watchdog calls this often, and a manager would look up every controller.
+		dir = path.Join(cgroupMount, "devices", c.Path)
+	}
+	pids, err := cgroups.GetPids(dir)
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENODEV) {
+		return nil, nil
+	}
+	return pids, err
+}
+
+// Kill sends SIGKILL to the cgroup's processes. A child forked meanwhile dies
+// with the attempt's pid namespace, which ends with the main process.
+func (c Cgroup) Kill() error {
+	before, err := c.Pids()
+	if err != nil {
+		return err
+	}
+	// A handle pins a process, so a pid still listed afterwards has not been reused.
+	var handles []*os.Process
+	for _, pid := range before {
+		if p, err := os.FindProcess(pid); err == nil {
+			handles = append(handles, p)
+		}
+	}
+	after, err := c.Pids()
+	slices.Sort(after)
+	for _, p := range handles {
+		if _, listed := slices.BinarySearch(after, p.Pid); listed {
+			_ = p.Kill() // it may just have ended
+		}
+		_ = p.Release()
+	}
+	return err
+}
+
+// Remove kills what is in the cgroup and deletes it. It fails if a process will not die.
+func (c Cgroup) Remove() error {
+	m, err := c.manager()
+	if err != nil {
+		return err
+	}
+	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+		pids, err := c.Pids()
+		if err != nil {
+			return err
+		}
+		if len(pids) == 0 {
+			return m.Destroy()
+		}
+		if err := c.Kill(); err != nil {
+			return err
+		}
+	}
+	return fmt.Errorf("the processes of cgroup %s do not end", c.Path)
+}
+
+// Usage is CPU time so far, and RAM in bytes.
+type Usage struct {
+	User, System      time.Duration
+	RSS, Cache, Total uint64
+}
+
+// Usage is zero while no attempt runs.
+func (c Cgroup) Usage() Usage {
+	m, err := c.manager()
+	if err != nil {
+		return Usage{}
+	}
+	stats, err := m.GetStats()
+	if err != nil {
+		return Usage{}
+	}
+	cpu, memory := stats.CpuStats.CpuUsage, stats.MemoryStats
+	return Usage{
+		User: time.Duration(cpu.UsageInUsermode), System: time.Duration(cpu.UsageInKernelmode),
+		// v1 calls it rss, v2 anon.
+		RSS: memory.Stats["rss"] + memory.Stats["anon"], Cache: memory.Cache, Total: memory.Usage.Usage,
+	}
+}

@@ -1,0 +1,180 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// SupervisorName is the argv[0] under which the program must call Main.
+const SupervisorName = "gpushare-supervisor"
+
+// callTimeout only keeps a frozen supervisor from hanging the driver for ever.
+const callTimeout = time.Minute
+
+// Supervisor is the driver's end of one task's supervisor.
+type Supervisor struct {
+	dir string
+	// child is nil for a supervisor that an earlier driver started.
+	child *exec.Cmd
+}
+
+// Task is what a supervisor is told when it starts.
+type Task struct {
+	AllocDir, Name string
+	// Stdout and Stderr are Nomad's log FIFOs, inside AllocDir.
+	Stdout, Stderr string
+	Memo           json.RawMessage
+}
+
+// Attach returns the supervisor that has, or will have, this folder.
+func Attach(dir string) *Supervisor { return &Supervisor{dir: dir} }
+
+// cgroup keeps the supervisor out of the agent's, which systemd kills as a whole.
+func (s *Supervisor) cgroup() Cgroup {
+	return Cgroup{Path: "/gpushare-supervisor-" + filepath.Base(s.dir)}
+}
+
+// Start launches the supervisor. Requests queue up until it is ready for them.
+func (s *Supervisor) Start(task Task) error {
+	listener, err := atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", a) })
+	if err != nil {
+		return err
+	}
+	listener.SetUnlinkOnClose(false)
+	defer func() { _ = listener.Close() }()
+	socket, err := listener.File()
+	if err != nil {
+		return err
+	}
+	defer closeAll(socket)
+	stdout, err := openFIFO(task.AllocDir, task.Stdout)
+	if err != nil {
+		return err
+	}
+	defer closeAll(stdout)
+	stderr, err := openFIFO(task.AllocDir, task.Stderr)
+	if err != nil {
+		return err
+	}
+	defer closeAll(stderr)
+	brief, err := json.Marshal(task)
+	if err != nil {
+		return err
+	}
+
+	child := &exec.Cmd{
+		Path: "/proc/self/exe", Args: []string{SupervisorName, s.dir}, Dir: "/",
+		// It mostly sleeps, and each processor costs memory.
+		Env:        []string{"GOMAXPROCS=1"},
+		Stdin:      bytes.NewReader(brief),
+		ExtraFiles: []*os.File{socket, stdout, stderr},
+		// With a mount namespace of its own, no mount can outlive it.
+		SysProcAttr: &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWNS},
+	}
+	if err := child.Start(); err != nil {
+		return err
+	}
+	s.child = child
+	return s.cgroup().add(child.Process.Pid)
+}
+
+func (s *Supervisor) send(r request, files ...*os.File) (*net.UnixConn, error) {
+	conn, err := atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, a) })
+	if err != nil {
+		return nil, fmt.Errorf("reaching the task's supervisor: %w", err)
+	}
+	if err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), writeRequest(conn, r, files)); err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("writing to the task's supervisor: %w", err)
+	}
+	return conn, nil
+}
+
+func (s *Supervisor) call(r request) error {
+	conn, err := s.send(r)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	var answer reply
+	if err := json.NewDecoder(conn).Decode(&answer); err != nil {
+		return fmt.Errorf("the task's supervisor did not answer: %w", err)
+	}
+	return answer.err()
+}
+
+// Watch sends the status now and at each change. The channel closes when the
+// supervisor is gone, or the context ends.
+func (s *Supervisor) Watch(ctx context.Context) <-chan Status {
+	updates := make(chan Status)
+	go func() {
+		defer close(updates)
+		conn, err := s.send(request{Op: opWatch})
+		if err != nil {
+			return
+		}
+		defer func() { _ = conn.Close() }()
+		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+		_ = conn.SetDeadline(time.Time{}) // fails only once closed
+		for stream := json.NewDecoder(conn); ; {
+			var status Status
+			if stream.Decode(&status) != nil {
+				return
+			}
+			select {
+			case updates <- status:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return updates
+}
+
+// LastStatus is what a supervisor that is gone had written down, without the memo.
+func (s *Supervisor) LastStatus() (Status, error) {
+	return statefile.Read[Status](filepath.Join(s.dir, statusName))
+}
+
+// Remember stores a memo in the supervisor's memory, where a full disk or a
+// damaged file cannot reach it.
+func (s *Supervisor) Remember(memo json.RawMessage) error {
+	return s.call(request{Op: opRemember, Memo: memo})
+}
+
+// Launch starts an attempt, unless that attempt has been launched before. A
+// failure to start shows as the attempt's Exit.
+func (s *Supervisor) Launch(l Launch) error { return s.call(request{Op: opLaunch, Launch: &l}) }
+
+// Signal signals the main process of the running attempt, if there is one.
+func (s *Supervisor) Signal(signal syscall.Signal) error {
+	return s.call(request{Op: opSignal, Signal: signal})
+}
+
+// CloseLogs tells Nomad's log collector that no more output will come.
+func (s *Supervisor) CloseLogs() error { return s.call(request{Op: opCloseLogs}) }
+
+// Remove ends the supervisor, and with it any attempt, and deletes its folder.
+func (s *Supervisor) Remove() error {
+	err := s.cgroup().Remove()
+	if s.child != nil {
+		// It is outside its cgroup if Start failed half way.
+		_ = s.child.Process.Kill()
+		_ = s.child.Wait()
+	}
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(s.dir)
+}

@@ -1,0 +1,97 @@
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	securejoin "github.com/cyphar/filepath-securejoin"
+	"github.com/moby/sys/user"
+)
+
+// Home is the home folder of a task's user, unless an image brings its own.
+// It lasts as long as the allocation.
+const Home = "/home/task"
+
+// HomeOwner returns the uid that the task in this folder last ran as.
+func HomeOwner(taskDir string) (int, bool) {
+	info, err := os.Lstat(filepath.Join(taskDir, homeFolder))
+	if err != nil {
+		return 0, false
+	}
+	return int(info.Sys().(*syscall.Stat_t).Uid), true
+}
+
+// ImageUser resolves an image's USER against its own accounts.
+func ImageUser(image, spec string) (User, error) {
+	passwd := readEtc(image, "passwd")
+	u, err := user.GetExecUser(spec, &user.ExecUser{}, strings.NewReader(passwd), strings.NewReader(readEtc(image, "group")))
+	if err != nil {
+		return User{}, err
+	}
+	found := User{Name: "task", UID: u.Uid, GID: u.Gid, Home: cmp.Or(u.Home, Home)}
+	if named, _ := user.ParsePasswdFilter(strings.NewReader(passwd), func(e user.User) bool { return e.Uid == u.Uid }); len(named) > 0 {
+		found.Name = named[0].Name
+	}
+	return found, nil
+}
+
+// readEtc returns a small regular file from the /etc of an image or of the host, or nothing.
+func readEtc(image, name string) string {
+	path, err := securejoin.SecureJoin(cmp.Or(image, "/"), "/etc/"+name)
+	if err != nil {
+		return ""
+	}
+	if info, err := os.Lstat(path); err != nil || !info.Mode().IsRegular() || info.Size() > 16<<20 {
+		return ""
+	}
+	text, _ := os.ReadFile(path)
+	return string(text)
+}
+
+// etcFiles gives the task an account and its name resolution.
+func (a *attempt) etcFiles() ([]Mount, error) {
+	files := map[string]string{"resolv.conf": a.Network.resolvConf(), "hosts": readEtc("", "hosts")}
+	if n := a.Network; n.Hostname != "" && n.Address != "" {
+		files["hosts"] += fmt.Sprintf("\n%s %s\n", n.Address, n.Hostname)
+	}
+	if u := a.User; u.Home == Home {
+		// Lookups take the first match.
+		files["passwd"] = fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n%s", u.Name, u.UID, u.GID, Home, readEtc(a.Image, "passwd"))
+		files["group"] = fmt.Sprintf("%s\n%s:x:%d:\n", strings.TrimSpace(readEtc(a.Image, "group")), u.Name, u.GID)
+	}
+	var mounts []Mount
+	for name, text := range files {
+		m := Mount{Source: filepath.Join(a.dir, name), Target: "/etc/" + name, ReadOnly: true}
+		if _, err := os.Lstat(m.Target); err != nil && a.Image == "" {
+			continue // the host's /etc is read-only, so there is nothing to mount it on
+		}
+		if err := os.WriteFile(m.Source, []byte(text), 0o644); err != nil {
+			return nil, err
+		}
+		mounts = append(mounts, m)
+	}
+	return mounts, nil
+}
+
+// resolvConf is the host's, with each kind of line that the group sets replaced.
+func (n Network) resolvConf() string {
+	lines := strings.Split(strings.TrimSpace(readEtc("", "resolv.conf")), "\n")
+	replace := func(keyword string, values ...string) {
+		if len(values) == 0 || values[0] == "" {
+			return
+		}
+		lines = slices.DeleteFunc(lines, func(line string) bool { return strings.HasPrefix(line, keyword) })
+		for _, value := range values {
+			lines = append(lines, keyword+" "+value)
+		}
+	}
+	replace("nameserver", n.Servers...)
+	replace("search", strings.Join(n.Searches, " "))
+	replace("options", strings.Join(n.Options, " "))
+	return strings.Join(lines, "\n") + "\n"
+}

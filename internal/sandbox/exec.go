@@ -1,0 +1,180 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/opencontainers/runc/libcontainer/utils"
+	"golang.org/x/sys/unix"
+)
+
+// execDrain is how long output may stay silent after a command has ended. A
+// child that it left behind can hold the pipes open for ever.
+const execDrain = 200 * time.Millisecond
+
+// Exec is a command to run in the current attempt's container and cgroup.
+type Exec struct {
+	Command        []string
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	TTY            bool
+	// Resize carries the terminal's rows and columns.
+	Resize <-chan [2]uint16
+}
+
+// Exec runs the command until it ends, or kills it when the context does.
+func (s *Supervisor) Exec(ctx context.Context, e Exec) (Exit, error) {
+	ours, theirs, err := execFiles(e.TTY)
+	defer func() { closeAll(ours...) }()
+	if err != nil {
+		closeAll(theirs...)
+		return Exit{}, err
+	}
+	conn, err := s.send(request{Op: opExec, Command: e.Command}, theirs...)
+	closeAll(theirs...)
+	if err != nil {
+		return Exit{}, err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Time{}) // fails only once closed
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	context.AfterFunc(ctx, func() { _ = conn.CloseWrite() })
+
+	out := outputs{ended: make(chan struct{})}
+	if !e.TTY {
+		go func(stdin *os.File) {
+			_, _ = io.Copy(stdin, e.Stdin)
+			closeAll(stdin)
+		}(ours[0])
+		out.copy(e.Stdout, ours[1])
+		out.copy(e.Stderr, ours[2])
+	} else if terminal, err := receiveTerminal(ours[0]); err == nil { // else the reply says why
+		ours = append(ours, terminal)
+		go func() { _, _ = io.Copy(terminal, e.Stdin) }()
+		go resize(ctx, terminal, e.Resize)
+		out.copy(e.Stdout, terminal)
+	}
+
+	var answer reply
+	err = json.NewDecoder(conn).Decode(&answer)
+	out.drain()
+	if err != nil {
+		return Exit{}, fmt.Errorf("the task's supervisor did not answer: %w", err)
+	}
+	if answer.Exit == nil {
+		return Exit{}, answer.err()
+	}
+	return *answer.Exit, nil
+}
+
+// execFiles makes three pipes, or the socket on which the container sends its terminal.
+func execFiles(tty bool) (ours, theirs []*os.File, err error) {
+	if tty {
+		parent, child, err := utils.NewSockPair("console")
+		return []*os.File{parent}, []*os.File{child}, err
+	}
+	for i := range 3 {
+		r, w, err := os.Pipe()
+		if err != nil {
+			return ours, theirs, err
+		}
+		if i == 0 {
+			r, w = w, r
+		}
+		ours, theirs = append(ours, r), append(theirs, w)
+	}
+	return ours, theirs, nil
+}
+
+// receiveTerminal returns the terminal as a file that can have deadlines.
+func receiveTerminal(socket *os.File) (*os.File, error) {
+	received, err := utils.RecvFile(socket)
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll(received)
+	fd, err := unix.FcntlInt(received.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	_ = unix.SetNonblock(fd, true) // cannot fail on an open descriptor
+	return os.NewFile(uintptr(fd), "terminal"), nil
+}
+
+func resize(ctx context.Context, terminal *os.File, sizes <-chan [2]uint16) {
+	raw, err := terminal.SyscallConn()
+	for err == nil {
+		select {
+		case size := <-sizes:
+			err = raw.Control(func(fd uintptr) {
+				_ = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Row: size[0], Col: size[1]})
+			})
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// outputs copies a command's streams.
+type outputs struct {
+	copying sync.WaitGroup
+	sources []*os.File
+	ended   chan struct{}
+}
+
+func (o *outputs) copy(to io.Writer, from *os.File) {
+	o.sources = append(o.sources, from)
+	o.copying.Go(func() {
+		// A pipe holds at most this much of what the command itself wrote.
+		left := pipeSize
+		for buffer := make([]byte, 32<<10); left > 0; {
+			n, err := from.Read(buffer)
+			if err != nil {
+				return
+			}
+			if _, err := to.Write(buffer[:n]); err != nil {
+				return
+			}
+			select {
+			case <-o.ended:
+				left -= n
+				_ = from.SetReadDeadline(time.Now().Add(execDrain))
+			default:
+			}
+		}
+	})
+}
+
+func (o *outputs) drain() {
+	close(o.ended)
+	for _, from := range o.sources {
+		_ = from.SetReadDeadline(time.Now().Add(execDrain))
+	}
+	o.copying.Wait()
+}
+
+// exec is the supervisor's half. The files are those of execFiles.
+func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan struct{}) *Exit {
+	p := a.process(command)
+	if len(files) == 1 {
+		p.ConsoleSocket, p.Env = files[0], append([]string{"TERM=xterm"}, p.Env...)
+	} else {
+		p.Stdin, p.Stdout, p.Stderr = files[0], files[1], files[2]
+	}
+	err := a.container.Run(p)
+	closeAll(files...)
+	if err != nil {
+		return startFailure(err)
+	}
+	go func() {
+		<-cancelled
+		_ = p.Signal(unix.SIGKILL) // a no-op once it has been waited for
+	}()
+	return waitFor(p)
+}

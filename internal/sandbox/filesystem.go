@@ -1,0 +1,237 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	securejoin "github.com/cyphar/filepath-securejoin"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/caps"
+)
+
+// systemFolders are what a task without an image sees of the host.
+var systemFolders = []string{"bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"}
+
+// These are in the task's folder, whose top no task can reach.
+const (
+	// layerFolder holds what the latest attempt wrote outside its mounts.
+	layerFolder = "rootfs"
+	workFolder  = ".overlay-work"
+	homeFolder  = "home"
+)
+
+// keptOut are names at the top of the task's folder that are not shown at the top of its filesystem.
+var keptOut = slices.Concat(systemFolders, []string{
+	layerFolder, workFolder, homeFolder, "private", "alloc", "local", "secrets", "tmp", "proc", "sys", "dev",
+})
+
+func (a *attempt) rootfs() string { return filepath.Join(a.dir, "rootfs") }
+
+// inTask gives a path relative to the allocation's folder.
+func (a *attempt) inTask(name string) string { return filepath.Join(a.task.Name, name) }
+
+// prepareFilesystem mounts a fresh root and returns what to mount in it.
+func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
+	if err := os.MkdirAll(a.dir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := unix.Mount("gpushare", a.dir, "tmpfs", 0, "mode=700"); err != nil {
+		return nil, err
+	}
+	if err := a.mountRoot(); err != nil {
+		return nil, err
+	}
+	var mounts []specs.Mount
+	for _, part := range []func() ([]Mount, error){a.hostFolders, a.taskFolders, a.etcFiles, a.pythonHook} {
+		more, err := part()
+		if err != nil {
+			return nil, err
+		}
+		for _, m := range more {
+			mounts = append(mounts, bind(m))
+		}
+	}
+	return mounts, nil
+}
+
+// ownFolder opens a folder of the task's, which it makes if need be.
+func (a *attempt) ownFolder(name string, fresh bool) (*os.File, error) {
+	taskDir, err := os.OpenRoot(filepath.Join(a.task.AllocDir, a.task.Name))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = taskDir.Close() }()
+	if fresh {
+		if err := taskDir.RemoveAll(name); err != nil {
+			return nil, err
+		}
+	}
+	if err := taskDir.Mkdir(name, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, err
+	}
+	folder, err := openInside(a.task.AllocDir, a.inTask(name), unix.O_DIRECTORY)
+	if err != nil {
+		return nil, err
+	}
+	if err := folder.Chown(a.User.UID, a.User.GID); err != nil {
+		closeAll(folder)
+		return nil, err
+	}
+	return folder, nil
+}
+
+func (a *attempt) mountRoot() error {
+	layer, err := a.ownFolder(layerFolder, true)
+	if err != nil {
+		return err
+	}
+	defer closeAll(layer)
+	if err := os.Mkdir(a.rootfs(), 0o755); err != nil {
+		return err
+	}
+	if a.Image == "" {
+		return unix.Mount(pinned(layer), a.rootfs(), "", unix.MS_BIND, "")
+	}
+
+	work, err := a.ownFolder(workFolder, true)
+	if err != nil {
+		return err
+	}
+	defer closeAll(work)
+	image, err := os.Open(a.Image)
+	if err != nil {
+		return err
+	}
+	defer closeAll(image)
+	// Descriptors also keep a comma in a task's name out of the options.
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", pinned(image), pinned(layer), pinned(work))
+	if err := unix.Mount("overlay", a.rootfs(), "overlay", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		return fmt.Errorf("mounting the image's overlay in Nomad's data_dir: %w", err)
+	}
+	// Images expect to write in their working directory, and most were built for root.
+	workDir, err := securejoin.SecureJoin(a.rootfs(), a.WorkDir)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(workDir, 0o755); err != nil {
+		return err
+	}
+	return os.Lchown(workDir, a.User.UID, a.User.GID)
+}
+
+func (a *attempt) hostFolders() ([]Mount, error) {
+	if a.Image != "" {
+		return nil, nil
+	}
+	var mounts []Mount
+	for _, name := range systemFolders {
+		if _, err := os.Stat("/" + name); err == nil {
+			mounts = append(mounts, Mount{Source: "/" + name, Target: "/" + name, ReadOnly: true})
+		}
+	}
+	// Templates and artifacts may land at the top of the task's folder, which is `exec`'s root.
+	entries, err := os.ReadDir(filepath.Join(a.task.AllocDir, a.task.Name))
+	if err != nil {
+		return nil, err
+	}
+	a.findCommand()
+	for _, e := range entries {
+		if !slices.Contains(keptOut, e.Name()) && (e.IsDir() || e.Type().IsRegular()) {
+			m, err := a.stage(Mount{Source: a.inTask(e.Name()), Target: "/" + e.Name()})
+			if err != nil {
+				return nil, err
+			}
+			mounts = append(mounts, m)
+		}
+	}
+	return mounts, nil
+}
+
+// findCommand looks among the task's own files first and makes what it finds
+// executable, as `exec` does: templates and artifacts arrive without that bit.
+func (a *attempt) findCommand() {
+	command := path.Join("/", a.Args[0])
+	candidates := []string{command}
+	if !path.IsAbs(a.Args[0]) {
+		candidates = []string{path.Join(a.WorkDir, a.Args[0]), path.Join("/local", command), command}
+	}
+	for _, candidate := range candidates {
+		if top, _, _ := strings.Cut(candidate[1:], "/"); top != "local" && slices.Contains(keptOut, top) {
+			continue
+		}
+		f, err := openInside(a.task.AllocDir, a.inTask(candidate), unix.O_RDONLY|unix.O_NONBLOCK)
+		if err != nil {
+			continue
+		}
+		info, err := f.Stat()
+		// Whoever may read it may run it.
+		found := err == nil && info.Mode().IsRegular() && f.Chmod(info.Mode().Perm()|info.Mode().Perm()&0o444>>2) == nil
+		closeAll(f)
+		if found {
+			a.Args[0] = candidate
+			return
+		}
+	}
+}
+
+func (a *attempt) taskFolders() ([]Mount, error) {
+	home, err := a.ownFolder(homeFolder, false)
+	if err != nil {
+		return nil, err
+	}
+	closeAll(home)
+	mounts := []Mount{
+		{Source: "alloc", Target: "/alloc"},
+		{Source: "alloc/logs", Target: "/alloc/logs", ReadOnly: true},
+		{Source: a.inTask("local"), Target: "/local"},
+		{Source: a.inTask("secrets"), Target: "/secrets"},
+		{Source: a.inTask("tmp"), Target: "/tmp"},
+		{Source: a.inTask(homeFolder), Target: Home},
+	}
+	for i := range mounts {
+		if mounts[i], err = a.stage(mounts[i]); err != nil {
+			return nil, err
+		}
+	}
+	return mounts, nil
+}
+
+// stage binds a source inside the allocation to a place that only root can
+// change. libcontainer mounts by path, and a task could swap in a symlink.
+func (a *attempt) stage(m Mount) (Mount, error) {
+	source, err := openInside(a.task.AllocDir, m.Source, unix.O_PATH)
+	if err != nil {
+		return m, err
+	}
+	defer closeAll(source)
+	info, err := source.Stat()
+	if err != nil {
+		return m, err
+	}
+	if m.Source, err = os.MkdirTemp(a.dir, "mount"); err != nil {
+		return m, err
+	}
+	if !info.IsDir() {
+		m.Source = filepath.Join(m.Source, "file")
+		if err := os.WriteFile(m.Source, nil, 0o600); err != nil {
+			return m, err
+		}
+	}
+	return m, unix.Mount(pinned(source), m.Source, "", unix.MS_BIND|unix.MS_REC, "")
+}
+
+func (a *attempt) pythonHook() ([]Mount, error) {
+	dir := filepath.Join(a.dir, "python")
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return nil, err
+	}
+	return []Mount{{Source: dir, Target: caps.HookDir, ReadOnly: true}}, caps.WriteHook(dir)
+}

@@ -1,0 +1,119 @@
+package sandbox
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// protocol is the version of what follows, and of the types in launch.go.
+//
+// A connection carries one request: a byte that holds the version and brings
+// any file descriptors along, then JSON. The answer is one reply, or for
+// "watch" a Status at every change.
+const protocol = 1
+
+const (
+	socketName = "supervisor.sock"
+	statusName = "status.json"
+)
+
+type request struct {
+	Op      string          `json:"op"`
+	Memo    json.RawMessage `json:"memo,omitempty"`
+	Launch  *Launch         `json:"launch,omitempty"`
+	Signal  unix.Signal     `json:"signal,omitempty"`
+	Command []string        `json:"command,omitempty"`
+}
+
+const (
+	opWatch     = "watch"
+	opRemember  = "remember"
+	opLaunch    = "launch"
+	opSignal    = "signal"
+	opExec      = "exec"
+	opCloseLogs = "close-logs"
+)
+
+type reply struct {
+	Error string `json:"error,omitempty"`
+	Exit  *Exit  `json:"exit,omitempty"`
+}
+
+func replyTo(err error) reply {
+	if err != nil {
+		return reply{Error: err.Error()}
+	}
+	return reply{}
+}
+
+func (r reply) err() error {
+	if r.Error != "" {
+		return errors.New(r.Error)
+	}
+	return nil
+}
+
+// atSocket calls use with the address of a task's socket. It goes through a
+// descriptor because an address holds only 108 bytes of path.
+func atSocket[T any](dir string, use func(*net.UnixAddr) (T, error)) (T, error) {
+	folder, err := os.Open(dir)
+	if err != nil {
+		var none T
+		return none, err
+	}
+	defer func() { _ = folder.Close() }()
+	return use(&net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", folder.Fd(), socketName)})
+}
+
+func writeRequest(conn *net.UnixConn, r request, files []*os.File) error {
+	var rights []byte
+	if len(files) > 0 {
+		fds := make([]int, len(files))
+		for i, f := range files {
+			fds[i] = int(f.Fd())
+		}
+		rights = unix.UnixRights(fds...)
+	}
+	if _, _, err := conn.WriteMsgUnix([]byte{protocol}, rights, nil); err != nil {
+		return err
+	}
+	// No newline follows, so that the next thing the supervisor reads is the hang-up.
+	text, err := json.Marshal(r)
+	if err == nil {
+		_, err = conn.Write(text)
+	}
+	return err
+}
+
+func readRequest(conn *net.UnixConn) (r request, files []*os.File, err error) {
+	version, control := make([]byte, 1), make([]byte, unix.CmsgSpace(3*4))
+	_, n, _, _, err := conn.ReadMsgUnix(version, control)
+	if err != nil {
+		return r, nil, err
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:n])
+	if err != nil {
+		return r, nil, err
+	}
+	for _, m := range messages {
+		fds, _ := unix.ParseUnixRights(&m) // other kinds of message carry no files
+		for _, fd := range fds {
+			files = append(files, os.NewFile(uintptr(fd), "passed"))
+		}
+	}
+	if version[0] != protocol {
+		return r, files, fmt.Errorf("this supervisor speaks protocol %d, not %d", protocol, version[0])
+	}
+	return r, files, json.NewDecoder(conn).Decode(&r)
+}
+
+func closeAll(files ...*os.File) {
+	for _, f := range files {
+		_ = f.Close()
+	}
+}

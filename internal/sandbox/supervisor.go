@@ -1,0 +1,209 @@
+package sandbox
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	_ "github.com/opencontainers/cgroups/devices" // enables device rules
+	"github.com/opencontainers/runc/libcontainer"
+	_ "github.com/opencontainers/runc/libcontainer/nsenter" // enters namespaces before Go starts
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// Main runs a supervisor, or the first stage of a container that one launches.
+// It returns only on failure.
+func Main(args []string) error {
+	if len(args) != 1 {
+		return errors.New("only the driver starts a supervisor")
+	}
+	if args[0] == "init" {
+		runtime.LockOSThread()
+		if err := installSeccomp(); err != nil {
+			return err
+		}
+		libcontainer.Init()
+	}
+	return supervise(args[0])
+}
+
+type supervisor struct {
+	dir  string
+	task Task
+	logs [2]*os.File
+
+	// launching makes signals and execs wait for an attempt that is starting.
+	launching sync.Mutex
+	running   *attempt
+
+	mu      sync.Mutex
+	status  Status
+	changed chan struct{}
+}
+
+func supervise(dir string) error {
+	_ = os.WriteFile("/proc/self/comm", []byte(SupervisorName), 0) // only a label for ps
+	// Catching these also resets them for the task, should the agent have ignored them.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
+	unix.Umask(0o022)
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return fmt.Errorf("detaching from the host's mounts: %w", err)
+	}
+
+	s := &supervisor{dir: dir, changed: make(chan struct{})}
+	if err := json.NewDecoder(os.Stdin).Decode(&s.task); err != nil {
+		return err
+	}
+	s.status = Status{Protocol: protocol, Memo: s.task.Memo}
+	for i := range s.logs {
+		// Non-blocking files can have deadlines.
+		if err := unix.SetNonblock(4+i, true); err != nil {
+			return err
+		}
+		unix.CloseOnExec(4 + i)
+		s.logs[i] = os.NewFile(uintptr(4+i), "log")
+	}
+	socket := os.NewFile(3, socketName)
+	listener, err := net.FileListener(socket)
+	if err != nil {
+		return err
+	}
+	closeAll(socket)
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			// Such as too many open files. Giving up would kill the task.
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		go s.serve(conn.(*net.UnixConn))
+	}
+}
+
+func (s *supervisor) serve(conn *net.UnixConn) {
+	defer func() { _ = conn.Close() }()
+	r, files, err := readRequest(conn)
+	defer closeAll(files...)
+	answer := replyTo(err)
+	if err == nil {
+		answer = s.answer(conn, r, files)
+	}
+	_ = json.NewEncoder(conn).Encode(answer) // the driver may be gone
+}
+
+func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) reply {
+	switch r.Op {
+	case opWatch:
+		s.watch(conn)
+	case opRemember:
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.status.Memo = r.Memo
+	case opLaunch:
+		return replyTo(s.launch(*r.Launch))
+	case opSignal:
+		if a := s.attempt(); a != nil {
+			_ = a.main.Signal(r.Signal) // it may just have ended
+		}
+	case opExec:
+		if a := s.attempt(); a != nil {
+			return reply{Exit: a.exec(r.Command, files, hangUp(conn))}
+		}
+		return reply{Error: "the task is not running"}
+	case opCloseLogs:
+		closeAll(s.logs[:]...)
+	default:
+		return reply{Error: fmt.Sprintf("this supervisor does not know %q", r.Op)}
+	}
+	return reply{}
+}
+
+// hangUp closes when the driver closes its end, or dies.
+func hangUp(conn *net.UnixConn) <-chan struct{} {
+	gone := make(chan struct{})
+	go func() {
+		_, _ = conn.Read(make([]byte, 1))
+		close(gone)
+	}()
+	return gone
+}
+
+func (s *supervisor) watch(conn *net.UnixConn) {
+	for gone, stream := hangUp(conn), json.NewEncoder(conn); ; {
+		status, changed := s.snapshot()
+		if stream.Encode(status) != nil {
+			return
+		}
+		select {
+		case <-changed:
+		case <-gone:
+			return
+		}
+	}
+}
+
+func (s *supervisor) snapshot() (Status, <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.status, s.changed
+}
+
+func (s *supervisor) publish(attempt int, exit *Exit) {
+	status := Status{Protocol: protocol, Attempt: attempt, Exit: exit}
+	// The file matters only if this process dies, so a full disk is no reason to stop.
+	_ = statefile.Write(filepath.Join(s.dir, statusName), status)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	status.Memo = s.status.Memo
+	s.status = status
+	close(s.changed)
+	s.changed = make(chan struct{})
+}
+
+func (s *supervisor) attempt() *attempt {
+	s.launching.Lock()
+	defer s.launching.Unlock()
+	return s.running
+}
+
+func (s *supervisor) launch(l Launch) error {
+	s.launching.Lock()
+	defer s.launching.Unlock()
+	if status, _ := s.snapshot(); l.Attempt <= status.Attempt {
+		return nil
+	}
+	if s.running != nil {
+		return errors.New("the last attempt is still running")
+	}
+	s.publish(l.Attempt, nil)
+
+	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, "run")}
+	if err := a.start(s.logs); err != nil {
+		a.cleanUp()
+		s.publish(l.Attempt, startFailure(err))
+		return nil
+	}
+	s.running = a
+	go func() {
+		// Launching is the only busy moment in what may be a month.
+		trim := time.AfterFunc(time.Second, debug.FreeOSMemory)
+		defer trim.Stop()
+		exit := a.wait()
+		s.launching.Lock()
+		defer s.launching.Unlock()
+		s.running = nil
+		s.publish(l.Attempt, exit)
+	}()
+	return nil
+}
