@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"slices"
 
@@ -65,10 +66,13 @@ func doctor(in *invocation) error {
 	e.checkCgroups()
 	e.checkDriver(in.client())
 	e.checkConfig(configErr)
-	e.settle()
-	e.checkPlugins()
-	e.checkCards()
-	e.checkCDI()
+	// With a config that is there but unreadable, checking the defaults would mislead.
+	if e.driver != nil || configErr == nil || errors.Is(configErr, fs.ErrNotExist) {
+		e.settle()
+		e.checkPlugins()
+		e.checkCards()
+		e.checkCDI()
+	}
 	return printFindings(in.out, e.findings)
 }
 
@@ -104,13 +108,13 @@ func (e *exam) settle() {
 	}
 	c := e.config.plugins[driverPlugin]
 	e.setup = control.Setup{
-		NVMLLibrary: cmp.Or(c.NVMLLibrary, "libnvidia-ml.so.1"),
-		DevRoot:     cmp.Or(c.DevRoot, "/dev"),
+		NVMLLibrary: cmp.Or(c.NVMLLibrary, control.DefaultNVMLLibrary),
+		DevRoot:     cmp.Or(c.DevRoot, control.DefaultDevRoot),
 		CDISpecDirs: c.CDISpecDirs,
 		PluginDir:   e.config.pluginDir,
 	}
 	var err error
-	if e.reserved, err = size.Parse(cmp.Or(c.Reserved, "256MiB")); err != nil {
+	if e.reserved, err = size.Parse(cmp.Or(c.Reserved, control.DefaultReservedMemory)); err != nil {
 		e.fail("agent config", "reserved_memory: "+err.Error(), "")
 	}
 }

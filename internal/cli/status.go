@@ -18,8 +18,8 @@ const (
 	watchInterval = time.Second
 	// A terminal shows this many waiters and verdicts; a pipe gets them all.
 	listed = 10
-	// nameCells keeps one long name from pushing every figure off a terminal.
-	nameCells = 40
+	// A name gets what a terminal has left beside the figures, but at least minName.
+	figureCells, minName = 60, 20
 )
 
 func status(in *invocation) error {
@@ -259,8 +259,9 @@ func (s *screen) bar(colour style, part, whole size.MiB, length int) span {
 // name drops the middle of a long name on a terminal: dispatched jobs differ at the end.
 func (s *screen) name(text string) span {
 	runes := []rune(harmless(text))
-	if s.terminal != nil && len(runes) > nameCells {
-		runes = slices.Replace(runes, nameCells/2-1, len(runes)-nameCells/2, '…')
+	columns, _ := s.size()
+	if room := max(columns-figureCells, minName); columns > 0 && len(runes) > room {
+		runes = slices.Replace(runes, room/4, len(runes)-(room-room/4-1), '…')
 	}
 	return plain("%s", string(runes))
 }

@@ -22,7 +22,7 @@ func (t timeline) at(moment time.Time) int { return t.x(moment.UnixMilli()) }
 func (t timeline) tick() int64 {
 	const s, m, h = time.Second, time.Minute, time.Hour
 	least := (t.until - t.from) / 8
-	for _, d := range []time.Duration{s / 5, s / 2, s, 2 * s, 5 * s, 10 * s, 15 * s, 30 * s, m, 2 * m, 5 * m, 10 * m, 15 * m, 30 * m, h, 2 * h, 3 * h, 6 * h, 12 * h} {
+	for _, d := range []time.Duration{s / 10, s / 5, s / 2, s, 2 * s, 5 * s, 10 * s, 15 * s, 30 * s, m, 2 * m, 5 * m, 10 * m, 15 * m, 30 * m, h, 2 * h, 3 * h, 6 * h, 12 * h} {
 		if d.Milliseconds() > least {
 			return d.Milliseconds()
 		}
@@ -32,16 +32,16 @@ func (t timeline) tick() int64 {
 
 // span writes milliseconds in the largest unit that unit, also in milliseconds, reaches.
 func span(millis, unit int64) string {
-	size, name := time.Second, " s"
+	one, name := time.Second, " s"
 	switch {
 	case unit >= day.Milliseconds():
-		size, name = day, " d"
+		one, name = day, " d"
 	case unit >= time.Hour.Milliseconds():
-		size, name = time.Hour, " h"
+		one, name = time.Hour, " h"
 	case unit >= time.Minute.Milliseconds():
-		size, name = time.Minute, " min"
+		one, name = time.Minute, " min"
 	}
-	tenths := (millis*10 + size.Milliseconds()/2) / size.Milliseconds()
+	tenths := (millis*10 + one.Milliseconds()/2) / one.Milliseconds()
 	return strconv.FormatFloat(float64(tenths)/10, 'f', -1, 64) + name
 }
 

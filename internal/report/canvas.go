@@ -32,11 +32,11 @@ const (
 	green
 	inks
 
-	shades = 16
+	shades     = 16
+	hatchPitch = 6
 )
 
 func palette() color.Palette {
-	// Blue, red, amber and green differ in lightness too, for colour-blind readers.
 	full := [inks]int{0x1f2328, 0x59636e, 0xb4bcc6, 0xe9ecef, 0x2b76d2, 0xc4231c, 0xa86400, 0x1a7f4b}
 	var p color.Palette
 	for _, rgb := range full {
@@ -83,6 +83,22 @@ func (c *canvas) fill(x0, y0, x1, y1 int, k ink) {
 			row[x] = uint8(k)*shades + shades - 1
 		}
 	}
+}
+
+// hatch shades a rectangle in a way that cannot be taken for an amount.
+func (c *canvas) hatch(x0, y0, x1, y1 int) {
+	for x := x0; x < x1; x++ {
+		for y := y0; y < y1; y++ {
+			if (x+y)%hatchPitch == 0 {
+				c.img.SetColorIndex(x, y, uint8(silver)*shades+shades-1)
+			}
+		}
+	}
+}
+
+// erase makes a rectangle white.
+func (c *canvas) erase(x0, y0, x1, y1 int) {
+	draw.Draw(&c.img, image.Rect(x0, y0, x1, y1), image.White, image.Point{}, draw.Src)
 }
 
 // text draws s on the baseline y, and returns the x at which it ends.

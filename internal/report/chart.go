@@ -2,12 +2,10 @@ package report
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -35,6 +33,7 @@ const silence = 3 * time.Second
 type chart struct {
 	*canvas
 	*history
+	now        time.Time // a moment after the last record, so that it has a width
 	time       timeline
 	task, card panel
 }
@@ -62,11 +61,11 @@ func newChart(c *canvas, h *history) chart {
 	for _, p := range h.Points {
 		own, all = max(own, p.Task, p.Share), max(all, p.Card)
 	}
-	from := h.From.UnixMilli()
+	from, now := h.From.UnixMilli(), h.Until.Add(firstStep)
 	// The margin keeps a burst at the very end clear of its verdict's line and the edge.
-	length := max(h.Until.UnixMilli()-from, time.Second.Milliseconds())
+	length := max(now.UnixMilli()-from, 2*firstStep.Milliseconds())
 	return chart{
-		canvas: c, history: h,
+		canvas: c, history: h, now: now,
 		time: timeline{from, from + length + length/50},
 		task: panel{taskTop, taskBottom, own + own/8},
 		card: panel{cardTop, cardBottom, all},
@@ -91,7 +90,8 @@ func (c chart) heading() {
 	x = c.key(x, 92, 12, blue, "in use")
 	x = c.key(x, 92, 12, red, "above its share")
 	x = c.key(x, 92, 2, black, share)
-	c.key(x, 92, 12, faint, "not measured")
+	c.hatch(x+24, 81, x+42, 93)
+	c.text(x+48, 92, c.body, grey, "not measured")
 	x = c.text(left, cardTop-12, c.bold, black, "Whole card")
 	x = c.key(x, cardTop-12, 12, blue, "this task")
 	x = c.key(x, cardTop-12, 12, silver, "other tasks and programs")
@@ -125,7 +125,7 @@ type column struct {
 func (c chart) columns() []column {
 	columns := make([]column, right+2)
 	for i, a := range c.Attempts {
-		for x, end := c.time.at(a.Started), c.time.at(c.endOf(i)); x <= end; x++ {
+		for x, end := c.time.at(a.Started), c.time.at(c.endOf(i)); x < end; x++ {
 			columns[x] = column{running: true, point: point{Share: a.Share}}
 		}
 	}
@@ -146,7 +146,7 @@ func (c chart) columns() []column {
 // attempt's end, whichever is first, if that comes soon enough.
 func (c chart) extent(i int) (from, until int64) {
 	p := c.Points[i]
-	next := c.Until.UnixMilli()
+	next := c.now.UnixMilli()
 	if i+1 < len(c.Points) {
 		next = c.Points[i+1].From
 	}
@@ -169,7 +169,7 @@ func (c chart) endOf(i int) time.Time {
 	case i+1 < len(c.Attempts):
 		return c.Attempts[i+1].Started
 	}
-	return c.Until
+	return c.now
 }
 
 func (c chart) readings() {
@@ -183,8 +183,8 @@ func (c chart) readings() {
 			c.fill(x, c.card.y(col.Card), x+1, cardBottom, silver)
 			c.fill(x, c.card.y(col.Task), x+1, cardBottom, blue)
 		case col.running:
-			c.fill(x, taskTop, x+1, taskBottom, faint)
-			c.fill(x, cardTop, x+1, cardBottom, faint)
+			c.hatch(x, taskTop, x+1, taskBottom)
+			c.hatch(x, cardTop, x+1, cardBottom)
 		}
 		if col.Share > 0 {
 			c.fill(x, c.task.y(col.Share)-1, x+1, c.task.y(col.Share)+1, black)
@@ -192,7 +192,9 @@ func (c chart) readings() {
 	}
 	if len(c.Points) == 0 {
 		const note = "No memory was measured"
-		c.text((left+right-c.bold.width(note))/2, (taskTop+taskBottom)/2, c.bold, grey, note)
+		x, y := (left+right-c.bold.width(note))/2, (taskTop+taskBottom)/2
+		c.erase(x-10, y-20, x+c.bold.width(note)+10, y+10)
+		c.text(x, y, c.bold, grey, note)
 	}
 }
 
@@ -243,82 +245,4 @@ func (c chart) timeAxis() {
 		note += fmt.Sprintf(" The last %d of %d attempts are marked.", len(c.Attempts), c.AttemptCount)
 	}
 	c.text(left, axisY+42, c.body, grey, note)
-}
-
-// number counts verdicts from the task's first, which may have been dropped.
-func (c chart) number(i int) string { return strconv.Itoa(c.VerdictCount - len(c.Verdicts) + i + 1) }
-
-// markVerdicts draws a line for each verdict, and a label above it. The latest
-// have first call on the room, and a crowded one keeps only its number.
-func (c chart) markVerdicts() {
-	free := right
-	for i, v := range slices.Backward(c.Verdicts) {
-		name, k := describe(v.Kind)
-		x := c.time.at(v.Time)
-		for y := taskTop - 8; y < cardBottom; y += 8 {
-			if y < taskBottom || y >= cardTop {
-				c.fill(x+2, y, x+4, y+5, k)
-			}
-		}
-		earlier := margin
-		if i > 0 {
-			earlier = c.time.at(c.Verdicts[i-1].Time) + 24
-		}
-		label := "[" + c.number(i) + "] " + name
-		end := min(free, x+c.bold.width(label)/2)
-		if end-c.bold.width(label) < earlier {
-			label = "[" + c.number(i) + "]"
-			end = min(free, x+c.bold.width(label)/2+3)
-		}
-		if start := end - c.bold.width(label); end > x-40 {
-			c.text(start, taskTop-14, c.bold, k, label)
-			free = start - 6
-		}
-	}
-}
-
-// listVerdicts spells out the latest verdicts from y down, and returns the picture's height.
-func (c chart) listVerdicts(y int) int {
-	first := max(0, len(c.Verdicts)-listedVerdicts)
-	if c.VerdictCount > listedVerdicts {
-		c.text(left, y, c.body, grey, fmt.Sprintf("The last %d of %d verdicts. The JSON file beside this one has the last %d.", listedVerdicts, c.VerdictCount, len(c.Verdicts)))
-		y += lineHeight + 8
-	}
-	for i := first; i < len(c.Verdicts); i++ {
-		v := c.Verdicts[i]
-		name, k := describe(v.Kind)
-		number, after := "["+c.number(i)+"]", v.Time.Sub(c.From).Milliseconds()
-		c.text(left-8-c.bold.width(number), y, c.bold, k, number)
-		x := c.text(left, y, c.bold, k, name)
-		c.text(x, y, c.body, grey, fmt.Sprintf("   at %s, %s UTC", span(after, after), v.Time.Format(time.DateTime)))
-		for _, line := range c.body.wrap(v.Message, right-left, linesPerVerdict) {
-			y += lineHeight
-			c.text(left, y, c.body, black, line)
-		}
-		y += lineHeight + 8
-	}
-	return y - lineHeight + 4
-}
-
-// describe names a verdict: in red if it ended the task, else in amber.
-func describe(kind control.VerdictKind) (string, ink) {
-	switch kind {
-	case control.ShareExceeded:
-		return "Stopped: above its share", red
-	case control.Reported:
-		return "Above its share, left running", amber
-	case control.Rerun:
-		return "Rerun: a neighbour took its memory", amber
-	case control.OutOfMemory:
-		return "Out of GPU memory", red
-	case control.Unreadable:
-		return "Stopped: card unreadable", red
-	case control.Fault:
-		return "Stopped: card fault", red
-	case control.TimeLimit:
-		return "Stopped: time limit", red
-	case control.WaitedTooLong:
-		return "Waited too long", red
-	}
-	return string(kind), amber
 }

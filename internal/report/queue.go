@@ -15,7 +15,7 @@ import (
 const (
 	// routineGap paces charts that bring only new readings. It is for the
 	// whole node, so their cost does not grow with the number of tasks.
-	routineGap = 2 * time.Second
+	routineGap = 5 * time.Second
 	// niceness stops short of 19: the garbage collector's pauses wait for every
 	// running thread, so a starved one would hold up the watchdog.
 	niceness = 10

@@ -19,7 +19,7 @@ import (
 const (
 	// eventDelay lets a verdict, an exit and a rerun share one write.
 	eventDelay = time.Second
-	// Readings alone are written after a quarter of the task's age, within
+	// Readings alone are written after half of the task's age, within
 	// these bounds. The upper one is the most that a killed driver loses.
 	minDelay, maxDelay = 2 * time.Second, 30 * time.Second
 )
@@ -73,7 +73,7 @@ func (r *Recorder) Sample(at time.Time, own, others size.MiB) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.history.sample(at, own, others)
-	r.saveWithin(min(max(at.Sub(r.history.From)/4, minDelay), maxDelay))
+	r.saveWithin(min(max(at.Sub(r.history.From)/2, minDelay), maxDelay))
 }
 
 // Verdict notes a decision, with the sentence that the task's owner saw.

@@ -1,0 +1,134 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/version"
+)
+
+type fakeDriver struct {
+	status control.Status
+	calls  chan string
+}
+
+func (d fakeDriver) Status() control.Status { return d.status }
+
+func (d fakeDriver) SetRunsPerCard(pool string, runs int) error {
+	d.calls <- fmt.Sprintf("runs %s %d", pool, runs)
+	return nil
+}
+
+func (d fakeDriver) SetDrained(card string, drained bool) error {
+	if card != "0" {
+		return errors.New("no card " + card)
+	}
+	d.calls <- fmt.Sprintf("drained %s %t", card, drained)
+	return nil
+}
+
+// serve starts a driver, and points GPUSHARE_STATE_DIR at it.
+func serve(t *testing.T, status control.Status) (stateDir string, calls chan string) {
+	stateDir, calls = t.TempDir(), make(chan string, 1)
+	server, err := control.Serve(stateDir, fakeDriver{status, calls})
+	must.NoError(t, err)
+	t.Cleanup(func() { must.NoError(t, server.Close()) })
+	t.Setenv("GPUSHARE_STATE_DIR", stateDir)
+	return stateDir, calls
+}
+
+func run(args ...string) (code int, stdout, stderr string) {
+	var out, errs strings.Builder
+	code = Run(args, &out, &errs)
+	return code, out.String(), errs.String()
+}
+
+func TestChangesReachTheDriverWithFlagsAnywhere(t *testing.T) {
+	_, calls := serve(t, control.Status{})
+	for line, want := range map[string]string{
+		"set runs-per-card 4":              "runs default 4",
+		"-pool class set runs-per-card 2":  "runs class 2",
+		"set --pool=class runs_per_card 2": "runs class 2",
+		"set runs-per-card -pool class 2":  "runs class 2",
+		"set runs-per-card 2 -pool class":  "runs class 2",
+		"unset runs-per-card":              "runs default 0",
+		"drain 0":                          "drained 0 true",
+		"undrain 0":                        "drained 0 false",
+	} {
+		code, _, stderr := run(strings.Fields(line)...)
+		must.Zero(t, code, must.Sprint(line, ": ", stderr))
+		must.Eq(t, want, <-calls)
+	}
+}
+
+func TestMistakesAreNamedAndChangeNothing(t *testing.T) {
+	_, calls := serve(t, control.Status{})
+	for line, want := range map[string]string{
+		"stats":                   `unknown command "stats"`,
+		"help stats":              `unknown command "stats"`,
+		"status -jsn":             "-jsn",
+		"status now":              "usage: gpushare status",
+		"drain":                   "usage: gpushare drain CARD",
+		"drain -pool class 0":     "drain has no -pool flag",
+		"set runs-per-card":       "usage: gpushare set",
+		"set runs-per-card 0":     "gpushare unset",
+		"set runs-per-card -2":    `runs-per-card is "-2"`,
+		"set runs-per-card 2.5":   "whole number",
+		"set placement pack":      `unknown setting "placement"`,
+		"unset placement":         `unknown setting "placement"`,
+		"set runs-per-card -pool": "needs an argument",
+	} {
+		code, stdout, stderr := run(strings.Fields(line)...)
+		must.Eq(t, exitUsage, code, must.Sprint(line))
+		must.Eq(t, "", stdout)
+		must.StrContains(t, stderr, want)
+	}
+	must.Zero(t, len(calls))
+}
+
+func TestTheDriversRefusalIsShownHarmlessly(t *testing.T) {
+	serve(t, control.Status{})
+	code, _, stderr := run("drain", "7\x1b[2J")
+	must.Eq(t, exitFailed, code)
+	must.Eq(t, "gpushare: no card 7\\x1b[2J\n", stderr)
+}
+
+func TestTheStateDirFlagBeatsTheEnvironment(t *testing.T) {
+	serve(t, control.Status{})
+	empty := t.TempDir()
+	for _, args := range [][]string{{"status"}, {"status", "-watch"}, {"drain", "0"}} {
+		code, _, stderr := run(append(args, "-state-dir", empty)...)
+		must.Eq(t, exitFailed, code)
+		must.StrContains(t, stderr, "no driver is running with state_dir "+empty)
+	}
+}
+
+func TestVersionNeedsNoDriver(t *testing.T) {
+	for _, word := range []string{"version", "-version"} {
+		code, stdout, _ := run(word, "-state-dir", t.TempDir())
+		must.Zero(t, code)
+		must.Eq(t, "gpushare "+version.Number+"\n", stdout)
+	}
+}
+
+func TestHelpAndTheManualCoverEveryCommand(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/command-line.md")
+	must.NoError(t, err)
+	_, overview, _ := run("-help")
+	for _, c := range commands() {
+		must.StrContains(t, overview, c.usage())
+		must.StrContains(t, string(manual), "`gpushare "+c.usage()+"`")
+		code, help, _ := run(c.name, "-h")
+		must.Zero(t, code)
+		must.StrContains(t, help, c.about)
+		for _, name := range append(c.flags, "state-dir") {
+			must.StrContains(t, help, "\n  -"+name)
+		}
+	}
+}

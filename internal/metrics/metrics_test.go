@@ -1,0 +1,156 @@
+package metrics
+
+import (
+	"io"
+	"maps"
+	"net/http"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testenv"
+)
+
+const (
+	rules     = "../../example/prometheus/alerts.yml"
+	manual    = "../../docs/metrics.md"
+	ruleTests = "../../example/prometheus/alerts_test.yml"
+)
+
+func busyNode() *control.Status {
+	now := time.Now()
+	return &control.Status{
+		Time:  now,
+		Pools: []control.Pool{{Name: "default", RunsPerCard: 4}, {Name: "class", RunsPerCard: 1}},
+		Cards: []control.Card{{
+			UUID: "GPU-1", Model: "RTX", Pool: "default", Healthy: true, Readable: true, Used: 7, Utilization: new(63),
+			Foreign: []control.Process{{Used: 1}, {Used: 2}},
+			Holders: []control.Holder{{
+				Task:  control.Task{Namespace: "ml", Job: "resnet", Name: "train", Alloc: "a1"},
+				Share: 6, Used: new(size.MiB(4)), Peak: new(size.MiB(5)),
+			}},
+		}},
+		Queue: []control.Waiter{{Pool: "default", Since: now.Add(-time.Second)}, {Pool: "default", Since: now.Add(-time.Minute)}},
+	}
+}
+
+// serve returns metrics that have seen one event of each sort, and a way to scrape them.
+func serve(t *testing.T, status *control.Status) (m *Metrics, scrape func() string) {
+	m = New(func() control.Status { return *status })
+	m.Verdict(control.Rerun)
+	m.Waited("default", 2*time.Second)
+	m.Sampled("GPU-1", 5*time.Millisecond)
+	m.Stopped(60 * time.Millisecond)
+	server, err := m.Serve("127.0.0.1:0")
+	must.NoError(t, err)
+	t.Cleanup(func() { must.NoError(t, server.Close()) })
+	return m, func() string {
+		response, err := http.Get("http://" + server.(endpoint).Addr().String() + "/metrics")
+		must.NoError(t, err)
+		defer func() { _ = response.Body.Close() }()
+		must.Eq(t, http.StatusOK, response.StatusCode)
+		body, err := io.ReadAll(response.Body)
+		must.NoError(t, err)
+		return string(body)
+	}
+}
+
+func TestAScrapeGivesTheStatusAndTheEventsInBaseUnits(t *testing.T) {
+	_, scrape := serve(t, busyNode())
+	const card = `{card="0",model="RTX",pool="default",uuid="GPU-1"}`
+	must.SliceContainsSubset(t, strings.Split(scrape(), "\n"), []string{
+		`gpushare_card_healthy` + card + ` 1`,
+		`gpushare_card_used_bytes` + card + ` 7.340032e+06`,
+		`gpushare_card_foreign_bytes` + card + ` 3.145728e+06`,
+		`gpushare_card_utilization_ratio` + card + ` 0.63`,
+		`gpushare_task_used_bytes{alloc_id="a1",card="0",nomad_job="resnet",nomad_namespace="ml",task="train",uuid="GPU-1"} 4.194304e+06`,
+		`gpushare_queue_length{pool="default"} 2`,
+		`gpushare_queue_length{pool="class"} 0`,
+		`gpushare_queue_oldest_wait_seconds{pool="default"} 60`,
+		`gpushare_verdicts_total{kind="rerun"} 1`,
+		`gpushare_verdicts_total{kind="fault"} 0`,
+		`gpushare_wait_duration_seconds_sum{pool="default"} 2`,
+		`gpushare_sample_duration_seconds_sum{uuid="GPU-1"} 0.005`,
+		`gpushare_stop_latency_seconds_sum 0.06`,
+	})
+}
+
+func TestWhatIsNotMeasuredIsAbsent(t *testing.T) {
+	status := busyNode()
+	status.Cards[0].Readable, status.Cards[0].Holders[0].Peak = false, nil
+	_, scrape := serve(t, status)
+	text := scrape()
+	must.StrContains(t, text, "gpushare_task_share_bytes")
+	for _, absent := range []string{"_used_bytes", "_peak_bytes", "_utilization_ratio"} {
+		must.StrNotContains(t, text, absent)
+	}
+}
+
+func TestOddAndRepeatedNamesDoNotBreakAScrape(t *testing.T) {
+	status := busyNode()
+	for _, job := range []string{"a\xff", "a\xfe", "quote\"\nline"} {
+		status.Cards[0].Holders = append(status.Cards[0].Holders, control.Holder{Task: control.Task{Job: job}})
+	}
+	m, scrape := serve(t, status)
+	m.Waited("\xff", 0)
+	m.Sampled("\xff", 0)
+	text := scrape()
+	for _, job := range []string{"resnet", "a\uFFFD", `quote\"\nline`} {
+		must.StrContains(t, text, `nomad_job="`+job+`"`)
+	}
+}
+
+func TestATakenPortIsAnErrorThatNamesTheKey(t *testing.T) {
+	m := New(func() control.Status { return control.Status{} })
+	first, err := m.Serve("127.0.0.1:0")
+	must.NoError(t, err)
+	defer func() { _ = first.Close() }()
+	_, err = m.Serve(first.(endpoint).Addr().String())
+	must.ErrorContains(t, err, "metrics_address")
+}
+
+func matches(pattern, text string) []string {
+	found := map[string]bool{}
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found[match[1]] = true
+	}
+	return slices.Sorted(maps.Keys(found))
+}
+
+func read(t *testing.T, path string) string {
+	data, err := os.ReadFile(path)
+	must.NoError(t, err)
+	return string(data)
+}
+
+func TestTheManualAndTheRulesKeepInStepWithTheMetrics(t *testing.T) {
+	_, scrape := serve(t, busyNode())
+	text, manual, rules := scrape(), read(t, manual), read(t, rules)
+	const metric, alert = `(gpushare_\w+)`, `(GPUShare\w+)`
+	must.Eq(t, matches("# TYPE "+metric, text), matches(metric, manual))
+	must.SliceContainsSubset(t, matches("(?m)^"+metric, text), matches(metric, rules))
+	must.Eq(t, matches(alert, rules), matches(alert, manual))
+	must.Eq(t, matches(alert, rules), matches(alert, read(t, ruleTests)))
+	must.SliceContainsSubset(t, matches("`(\\w+)`", manual), matches(`kind="(\w+)"`, text))
+}
+
+func TestPromtoolAcceptsTheMetricsAndTheRules(t *testing.T) {
+	if _, err := exec.LookPath("promtool"); err != nil {
+		testenv.Missing(t, "promtool on PATH, from Debian's prometheus package")
+	}
+	_, scrape := serve(t, busyNode())
+	for _, args := range [][]string{{"check", "metrics"}, {"check", "rules", rules}, {"test", "rules", ruleTests}} {
+		promtool := exec.CommandContext(t.Context(), "promtool", args...)
+		promtool.Stdin = strings.NewReader(scrape())
+		output, err := promtool.CombinedOutput()
+		must.NoError(t, err, must.Sprintf("promtool %v:\n%s", args, output))
+	}
+}
