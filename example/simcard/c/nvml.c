@@ -1,0 +1,311 @@
+// The simulated NVML library. LEVEL says how much of it to export; see Variant in kit.go.
+#include "state.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ANCIENT 0
+#define BARE 1
+#define OLD 2
+#define CURRENT 3
+
+#define API __attribute__((visibility("default")))
+#define TRY(call) do { status failed = (call); if (failed) return failed; } while (0)
+
+typedef enum {
+	SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
+	INSUFFICIENT_SIZE = 7, NO_DRIVER = 9, TIMEOUT = 10, GPU_IS_LOST = 15, OPERATING_SYSTEM = 17,
+	VERSION_MISMATCH = 18, NO_MEMORY = 20, ARGUMENT_VERSION_MISMATCH = 25, UNKNOWN = 999,
+} status;
+
+typedef unsigned long long bytes;
+
+enum { POLL = 5000000, LIVES = 64 };
+
+// A card has a new handle after each loss.
+typedef const struct handle { char unused; } *device;
+static struct handle handles[MAX_CARDS * LIVES];
+
+static atomic_bool initialised;
+
+static int index_of(device d) { return (d - handles) / LIVES; }
+static struct card *card_of(device d) { return &state->cards[index_of(d)]; }
+static device handle_of(int index) { return &handles[index * LIVES + state->cards[index].losses % LIVES]; }
+static bool has(device d, enum fault fault) { return card_of(d)->faults & fault; }
+static bool lost(device d) { return has(d, LOST) || d != handle_of(index_of(d)); }
+static bytes to_bytes(int64_t mib) { return (bytes)mib << 20; }
+
+// Every call on a card starts here.
+static status reach(device d) {
+	if (!initialised) return UNINITIALIZED;
+	if (!d) return INVALID_ARGUMENT;
+	if (has(d, HANG)) {
+		card_of(d)->hanging++;
+		while (has(d, HANG)) nap(POLL);
+		card_of(d)->hanging--;
+	}
+	return lost(d) ? GPU_IS_LOST : has(d, ERRORS) ? UNKNOWN : SUCCESS;
+}
+
+static status text(char *out, unsigned room, const char *value) {
+	return (unsigned)snprintf(out, room, "%s", value) < room ? SUCCESS : INSUFFICIENT_SIZE;
+}
+
+API status nvmlInit_v2(void) {
+	Dl_info self;
+	if (!dladdr(handles, &self) || !state_open(self.dli_fname)) return NO_DRIVER;
+	while (state->driver == DRIVER_HUNG) nap(POLL);
+	if (state->driver != DRIVER_LOADED) return state->driver == DRIVER_MISMATCHED ? VERSION_MISMATCH : NO_DRIVER;
+	initialised = true;
+	return SUCCESS;
+}
+
+API const char *nvmlErrorString(status code) {
+	switch (code) {
+	case SUCCESS: return "Success";
+	case UNINITIALIZED: return "Uninitialized";
+	case INVALID_ARGUMENT: return "Invalid Argument";
+	case NOT_SUPPORTED: return "Not Supported";
+	case NOT_FOUND: return "Not Found";
+	case GPU_IS_LOST: return "GPU is lost";
+	case OPERATING_SYSTEM: return "The operating system has blocked the request";
+	default: return "Unknown Error";
+	}
+}
+
+API status nvmlSystemGetDriverVersion(char *out, unsigned room) {
+	return initialised ? text(out, room, LEVEL == CURRENT ? "615.00" : "470.00") : UNINITIALIZED;
+}
+
+API status nvmlDeviceGetCount_v2(unsigned *count) {
+	if (!initialised) return UNINITIALIZED;
+	*count = state->count;
+	return SUCCESS;
+}
+
+API status nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) {
+	if (!initialised) return UNINITIALIZED;
+	if (index >= state->count) return INVALID_ARGUMENT;
+	return reach(*out = handle_of(index));
+}
+
+API status nvmlDeviceGetHandleByUUID(const char *uuid, device *out) {
+	if (!initialised) return UNINITIALIZED;
+	for (int i = 0; i < state->count; i++)
+		if (strcmp(uuid, state->cards[i].uuid) == 0) return reach(*out = handle_of(i));
+	return NOT_FOUND;
+}
+
+API status nvmlDeviceGetUUID(device d, char *out, unsigned room) {
+	TRY(reach(d));
+	return text(out, room, card_of(d)->uuid);
+}
+
+API status nvmlDeviceGetName(device d, char *out, unsigned room) {
+	TRY(reach(d));
+	return text(out, room, card_of(d)->model);
+}
+
+API status nvmlDeviceGetMinorNumber(device d, unsigned *minor) {
+	TRY(reach(d));
+	*minor = card_of(d)->minor;
+	return SUCCESS;
+}
+
+struct memory_v1 { bytes total, free, used; };
+struct memory_v2 { unsigned version; bytes total, reserved, free, used; };
+
+static status read_memory(device d, struct memory_v2 *out) {
+	TRY(reach(d));
+	if (has(d, UNIFIED_MEMORY)) return NOT_SUPPORTED;
+	struct card *card = card_of(d);
+	card->memory_reads++;
+	nap(card->memory_latency);
+	struct snapshot seen;
+	memory_read(index_of(d), &seen);
+	*out = (struct memory_v2){out->version, to_bytes(card->total), to_bytes(card->reserve), to_bytes(seen.free), to_bytes(seen.used)};
+	return SUCCESS;
+}
+
+API status nvmlDeviceGetMemoryInfo(device d, struct memory_v1 *out) {
+	struct memory_v2 memory = {0};
+	TRY(read_memory(d, &memory));
+	*out = (struct memory_v1){memory.total, memory.free, memory.used + memory.reserved};
+	return SUCCESS;
+}
+
+#if LEVEL >= BARE
+static pthread_mutex_t global_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct process {
+	unsigned pid;
+	bytes used;
+#if LEVEL == CURRENT
+	unsigned gpu_instance, compute_instance;
+#endif
+};
+
+enum list { COMPUTE, GRAPHICS, MPS };
+
+static unsigned gather(device d, enum list list, struct process *found) {
+	if (list == MPS || (list == GRAPHICS && !has(d, TWO_LISTS))) return 0;
+	struct card *card = card_of(d);
+	struct snapshot seen;
+	memory_read(index_of(d), &seen);
+	unsigned count = 0;
+	for (struct holding *h = seen.alive; h < seen.alive + seen.count; h++) {
+		if (h->managed) continue;
+		bytes used = has(d, UNKNOWN_USAGE) ? ULLONG_MAX : to_bytes(h->size + (has(d, GARBLED_USAGE) ? card->total : 0));
+		found[count++] = (struct process){.pid = h->pid, .used = used};
+	}
+	uint64_t invented = card->invented;
+	if (list == COMPUTE && invented >> 32)
+		found[count++] = (struct process){.pid = invented >> 32, .used = to_bytes((uint32_t)invented)};
+	return count;
+}
+
+static status read_list(device d, enum list list, unsigned *count, struct process *out) {
+	TRY(reach(d));
+	if (has(d, NO_PROCESS_LIST)) return NOT_SUPPORTED;
+	if (has(d, BAD_LIST_SIZE)) {
+		*count = 0;
+		return INSUFFICIENT_SIZE;
+	}
+	pthread_mutex_lock(&global_lock);
+	nap(card_of(d)->list_latency);
+	pthread_mutex_unlock(&global_lock);
+
+	struct process found[MAX_SLOTS + 1];
+	unsigned room = *count;
+	*count = gather(d, list, found);
+	if (*count > room) return INSUFFICIENT_SIZE;
+	if (*count) memcpy(out, found, *count * sizeof *out);
+	card_of(d)->list_reads += list == COMPUTE;
+	return SUCCESS;
+}
+
+#define LIST(name, list) \
+	API status name(device d, unsigned *count, struct process *out) { return read_list(d, list, count, out); }
+
+#if LEVEL == CURRENT
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
+#else
+LIST(nvmlDeviceGetComputeRunningProcesses, COMPUTE)
+#endif
+#if LEVEL == OLD
+LIST(nvmlDeviceGetGraphicsRunningProcesses, GRAPHICS)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS)
+#endif
+#endif // BARE
+
+#if LEVEL >= OLD
+API status nvmlSystemGetCudaDriverVersion(int *version) {
+	*version = LEVEL == CURRENT ? 13040 : 11040;
+	return initialised ? SUCCESS : UNINITIALIZED;
+}
+
+API status nvmlDeviceGetCudaComputeCapability(device d, int *major, int *minor) {
+	TRY(reach(d));
+	*major = card_of(d)->capability_major;
+	*minor = card_of(d)->capability_minor;
+	return SUCCESS;
+}
+
+struct pci { char short_id[16]; unsigned domain, bus, device, product, subsystem; char id[32]; };
+
+API status nvmlDeviceGetPciInfo_v3(device d, struct pci *out) {
+	TRY(reach(d));
+	*out = (struct pci){.bus = index_of(d) + 1};
+	snprintf(out->id, sizeof out->id, "00000000:%02X:00.0", out->bus);
+	return text(out->short_id, sizeof out->short_id, out->id + 4);
+}
+
+API status nvmlDeviceGetComputeMode(device d, int *mode) {
+	TRY(reach(d));
+	*mode = has(d, PROHIBITED) ? 2 : has(d, EXCLUSIVE) ? 3 : 0;
+	return SUCCESS;
+}
+
+API status nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
+	TRY(reach(d));
+	*current = *pending = has(d, MIG);
+	return has(d, MIG) ? SUCCESS : NOT_SUPPORTED;
+}
+
+struct utilization { unsigned gpu, memory; };
+
+API status nvmlDeviceGetUtilizationRates(device d, struct utilization *out) {
+	TRY(reach(d));
+	struct snapshot seen;
+	memory_read(index_of(d), &seen);
+	out->gpu = out->memory = seen.processes < 4 ? 25 * seen.processes : 100;
+	return SUCCESS;
+}
+#endif // OLD
+
+#if LEVEL >= CURRENT
+API status nvmlDeviceGetMemoryInfo_v2(device d, struct memory_v2 *out) {
+	return out->version == (sizeof *out | 2 << 24) ? read_memory(d, out) : ARGUMENT_VERSION_MISMATCH;
+}
+
+struct limits { const char *cgroup_dir; bytes soft, hard; };
+
+API status nvmlDeviceSetMemoryLimits_v1(device d, const struct limits *limits) {
+	TRY(reach(d));
+	if (!card_of(d)->hard_limits) return NOT_SUPPORTED;
+	if (limits->soft > limits->hard || limits->hard > to_bytes(card_of(d)->total)) return INVALID_ARGUMENT;
+	pthread_mutex_lock(&global_lock);
+	limits_sweep(index_of(d));
+	bool set = !has(d, LIMITS_FAIL) && limit_set(index_of(d), limits->cgroup_dir, limits->hard >> 20);
+	pthread_mutex_unlock(&global_lock);
+	return set ? SUCCESS : OPERATING_SYSTEM;
+}
+
+// Enough to tell whether a card has limits. Reading one back is not modelled.
+API status nvmlDeviceGetMemoryLimits_v1(device d, struct limits *out __attribute__((unused))) {
+	TRY(reach(d));
+	return card_of(d)->hard_limits ? NOT_FOUND : NOT_SUPPORTED;
+}
+
+enum { XID_EVENT = 8 };
+
+struct event { device d; unsigned long long type, xid; unsigned gpu_instance, compute_instance; };
+struct event_set { struct watch { device d; int64_t next; } cards[MAX_CARDS]; };
+
+API status nvmlEventSetCreate(struct event_set **set) {
+	return (*set = calloc(1, sizeof **set)) ? SUCCESS : NO_MEMORY;
+}
+
+API status nvmlEventSetFree(struct event_set *set) {
+	free(set);
+	return SUCCESS;
+}
+
+API status nvmlDeviceRegisterEvents(device d, unsigned long long types, struct event_set *set) {
+	TRY(reach(d));
+	if (types != XID_EVENT) return NOT_SUPPORTED;
+	set->cards[index_of(d)] = (struct watch){d, card_of(d)->xids_raised};
+	card_of(d)->registrations++;
+	return SUCCESS;
+}
+
+API status nvmlEventSetWait_v2(struct event_set *set, struct event *out, unsigned milliseconds) {
+	for (int64_t end = now() + milliseconds * INT64_C(1000000);; nap(4 * POLL)) {
+		for (struct watch *w = set->cards; w < set->cards + MAX_CARDS; w++) {
+			if (!w->d) continue;
+			if (w->next < card_of(w->d)->xids_raised) {
+				*out = (struct event){w->d, XID_EVENT, card_of(w->d)->xids[w->next++ % MAX_XIDS], UINT_MAX, UINT_MAX};
+				return SUCCESS;
+			}
+			if (lost(w->d)) return GPU_IS_LOST;
+		}
+		if (now() >= end) return TIMEOUT;
+	}
+}
+#endif // CURRENT

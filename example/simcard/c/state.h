@@ -1,0 +1,115 @@
+// The state that all processes of one simulated node share, through a mapped file.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, STATE_BYTES = 2 << 20 };
+enum { NO_LIMIT = -1, NO_SLOT = -1 };
+
+// The two enums and struct card below, and the start of struct state, are mirrored in state.go.
+
+enum driver { DRIVER_LOADED, DRIVER_NOT_LOADED, DRIVER_MISMATCHED, DRIVER_HUNG };
+
+enum fault {
+	ERRORS = 1 << 0,
+	HANG = 1 << 1,
+	LOST = 1 << 2,
+	UNKNOWN_USAGE = 1 << 3,
+	GARBLED_USAGE = 1 << 4,
+	TWO_LISTS = 1 << 5,
+	NO_PROCESS_LIST = 1 << 6,
+	BAD_LIST_SIZE = 1 << 7,
+	LIMITS_FAIL = 1 << 8,
+	EXCLUSIVE = 1 << 9,
+	PROHIBITED = 1 << 10,
+	MIG = 1 << 11,
+	UNIFIED_MEMORY = 1 << 12,
+};
+
+// Sizes are in MiB and times in nanoseconds.
+struct card {
+	char uuid[48], model[64];
+	int64_t minor, capability_major, capability_minor, hard_limits;
+	int64_t total, reserve, context, unowned;
+	int64_t linger, list_latency, memory_latency;
+
+	_Atomic int64_t faults;
+	_Atomic int64_t losses;   // how often the card has been lost
+	_Atomic int64_t invented; // pid << 32 | size
+	_Atomic int64_t xids_raised, xids[MAX_XIDS];
+
+	_Atomic int64_t failed_allocations, most_processes;
+	_Atomic int64_t memory_reads, list_reads, registrations, hanging;
+};
+
+// A slot is one process's ordinary or managed memory on one card.
+struct slot {
+	_Atomic uint64_t change; // see memory.c
+	_Atomic int64_t seen_alive, limit;
+	_Atomic bool managed;
+};
+
+struct limit {
+	_Atomic int64_t size; // 0 while the entry is free or being written
+	uint64_t inode;       // tells a cgroup from a later one of the same name
+	int64_t mount_length; // how much of dir is the mount point
+	char dir[488];
+};
+
+struct memory {
+	_Atomic uint64_t latest; // the newest change to any slot
+	struct slot slots[MAX_SLOTS];
+	struct limit limits[MAX_LIMITS];
+};
+
+struct state {
+	int64_t card_bytes; // sizeof(struct card) as Go has it
+	int64_t count;
+	_Atomic int64_t driver, most_processes;
+	struct card cards[MAX_CARDS];
+	struct memory memory[MAX_CARDS];
+};
+
+_Static_assert(sizeof(struct state) <= STATE_BYTES, "the state outgrew its file");
+
+// A card's memory at one moment.
+struct snapshot {
+	uint64_t latest;
+	int64_t used, free; // neither includes the reserve
+	int processes;      // those alive with a context
+	int count;
+	struct holding {
+		int slot;
+		pid_t pid; // in the caller's namespace, or 0
+		int64_t size, limit;
+		bool managed;
+	} alive[MAX_SLOTS];
+};
+
+// state.c
+
+extern struct state *state;
+
+bool state_open(const char *beside); // maps the state in that file's folder, or sets errno
+int64_t now(void);
+void nap(int64_t nanoseconds);
+void raise_to(_Atomic int64_t *value, int64_t least);
+bool lock_byte(off_t byte);
+void unlock_byte(off_t byte);
+bool byte_locked(off_t byte, pid_t *by);
+
+// memory.c
+
+void memory_read(int card, struct snapshot *out);
+int memory_claim(int card, bool managed); // a slot that is the caller's until it dies, or NO_SLOT
+bool memory_commit(int card, const struct snapshot *seen, int slot, int64_t size); // false if seen is out of date
+
+// limits.c
+
+bool limit_set(int card, const char *cgroup_dir, int64_t size); // one caller at a time
+void limits_sweep(int card);                                    // likewise
+int limit_of_self(int card);                                    // an index into limits, or NO_LIMIT

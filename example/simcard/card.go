@@ -1,0 +1,86 @@
+package simcard
+
+import (
+	"fmt"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// A Card is one simulated card. Its fields only describe it.
+type Card struct {
+	Spec
+	UUID         string
+	Index, Minor int
+
+	node    *Node
+	state   *cardState
+	raising sync.Mutex
+}
+
+// Calls counts what NVML has been asked about a card, by all processes.
+type Calls struct {
+	MemoryReads   int
+	ProcessLists  int // compute lists read in full
+	Registrations int // for events
+	Hanging       int // calls blocked by Hang now
+}
+
+// Command is a workload on this card that runs on the host, as a foreign process would.
+func (c *Card) Command(steps ...string) *exec.Cmd {
+	return exec.Command(c.node.Workload(), append([]string{"-card", strconv.Itoa(c.Index)}, steps...)...)
+}
+
+// Set switches faults on.
+func (c *Card) Set(faults Fault) {
+	if before := Fault(c.state.faults.Or(int64(faults))); faults&^before&Lost != 0 {
+		c.state.losses.Add(1)
+	}
+}
+
+// Clear switches faults off.
+func (c *Card) Clear(faults Fault) { c.state.faults.And(^int64(faults)) }
+
+// RaiseXID sends an XID error to those registered for the card's events.
+func (c *Card) RaiseXID(xid int) {
+	c.raising.Lock()
+	defer c.raising.Unlock()
+	c.state.xids[c.state.xidsRaised.Load()%maxXIDs].Store(int64(xid))
+	c.state.xidsRaised.Add(1)
+}
+
+// Invent puts one made-up entry in the compute list, in place of any earlier
+// one. It takes no memory. Pid 0 removes it.
+func (c *Card) Invent(pid int, used size.MiB) {
+	c.state.invented.Store(int64(pid)<<32 | int64(uint32(used)))
+}
+
+// Used is the truth whatever the faults: all memory in use, less the reserve.
+// It starts a workload to ask, and counts as no NVML call.
+func (c *Card) Used() (size.MiB, error) {
+	output, err := c.Command("used").CombinedOutput()
+	if err != nil {
+		return 0, fmt.Errorf("reading simulated card %d: %w: %s", c.Index, err, output)
+	}
+	used, err := strconv.ParseInt(strings.TrimSpace(string(output)), 10, 64)
+	return size.MiB(used), err
+}
+
+// FailedAllocations counts the out-of-memory errors that workloads have had.
+func (c *Card) FailedAllocations() int { return int(c.state.failedAllocations.Load()) }
+
+// MostProcesses is the most processes that have had a context at once.
+func (c *Card) MostProcesses() int { return int(c.state.mostProcesses.Load()) }
+
+// Calls returns the counts so far.
+func (c *Card) Calls() Calls {
+	return Calls{
+		MemoryReads:   int(c.state.memoryReads.Load()),
+		ProcessLists:  int(c.state.listReads.Load()),
+		Registrations: int(c.state.registrations.Load()),
+		Hanging:       int(c.state.hanging.Load()),
+	}
+}

@@ -1,0 +1,112 @@
+// Package simcard simulates NVIDIA cards for tests, benchmarks and the demo:
+// an NVML library, a workload that allocates from it, and faults to switch on.
+// docs/simulated-card.md describes the model and the workload's steps.
+package simcard
+
+import (
+	"debug/elf"
+	"embed"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+)
+
+//go:embed c
+var sources embed.FS
+
+// A Variant is a build of the library. Each has all the functions of the one before.
+type Variant int
+
+const (
+	// AncientLibrary cannot list processes, so the plugin refuses it.
+	AncientLibrary Variant = iota
+	// BareLibrary has only what the plugin requires.
+	BareLibrary
+	// OldLibrary lacks v2 memory info, v3 lists, events and hard limits.
+	OldLibrary
+	// CurrentLibrary has every function that the plugin uses.
+	CurrentLibrary
+)
+
+func (v Variant) file() string { return fmt.Sprintf("nvml-%d.so", v) }
+
+const workloadFile = "workload"
+
+// A Kit is the compiled library and workload, from which nodes are made.
+type Kit struct {
+	// Static is false where the machine had no static libc. The workload then
+	// runs only beside the host's libraries, and not in just any image.
+	Static bool
+
+	dir string
+}
+
+// Build compiles a kit into dir with cc.
+func Build(dir string) (*Kit, error) {
+	dir, err := makeDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	scratch, err := os.MkdirTemp("", "simcard")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = os.RemoveAll(scratch) }()
+	if err := os.CopyFS(scratch, sources); err != nil {
+		return nil, err
+	}
+	cc := func(args ...string) error { return compile(filepath.Join(scratch, "c"), args) }
+
+	if err := cc("-c", "state.c", "memory.c", "limits.c", "cuda.c", "workload.c"); err != nil {
+		return nil, err
+	}
+	for variant := range CurrentLibrary + 1 {
+		// Never unloaded, or a second load would map the state a second time.
+		if err := cc("-shared", "-Wl,-z,nodelete", fmt.Sprintf("-DLEVEL=%d", variant), "-o", filepath.Join(dir, variant.file()),
+			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread", "-ldl"); err != nil {
+			return nil, err
+		}
+	}
+	link := []string{"-o", filepath.Join(dir, workloadFile), "workload.o", "cuda.o", "state.o", "memory.o", "limits.o"}
+	// Not every distribution installs a static libc with its compiler.
+	if cc(append(link, "-static")...) != nil {
+		if err := cc(link...); err != nil {
+			return nil, err
+		}
+	}
+	return OpenKit(dir)
+}
+
+func compile(dir string, args []string) error {
+	cmd := exec.Command("cc", append([]string{"-std=gnu11", "-D_GNU_SOURCE", "-O1", "-fPIC", "-fvisibility=hidden"}, args...)...)
+	cmd.Dir = dir
+	output, err := cmd.CombinedOutput()
+	if errors.Is(err, exec.ErrNotFound) {
+		return fmt.Errorf("the simulated card needs a C compiler, so install gcc: %w", err)
+	}
+	if err != nil {
+		return fmt.Errorf("compiling the simulated card: %w\n%s", err, output)
+	}
+	return nil
+}
+
+// OpenKit uses what Build left in dir, and needs no compiler.
+func OpenKit(dir string) (*Kit, error) {
+	workload, err := elf.Open(filepath.Join(dir, workloadFile))
+	if err != nil {
+		return nil, fmt.Errorf("no simulated card has been built in %q: %w", dir, err)
+	}
+	dynamic := slices.ContainsFunc(workload.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP })
+	return &Kit{Static: !dynamic, dir: dir}, workload.Close()
+}
+
+// makeDir returns the folder's absolute path.
+func makeDir(dir string) (string, error) {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	return filepath.Abs(dir)
+}

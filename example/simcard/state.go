@@ -1,0 +1,110 @@
+package simcard
+
+import (
+	"errors"
+	"os"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file mirrors the start of c/state.h. The rest of the state is C's alone.
+
+const (
+	maxCards   = 16
+	maxXIDs    = 64
+	modelBytes = 64
+	stateBytes = 2 << 20
+	maxTotal   = size.MiB(1<<22 - 1) // SIZE_BITS in c/memory.c
+)
+
+// A DriverState decides how NVML's start goes.
+type DriverState int64
+
+// The states of the NVIDIA driver.
+const (
+	DriverLoaded DriverState = iota
+	DriverNotLoaded
+	DriverMismatched // its version is not the library's
+	DriverHung       // the start blocks until the state changes
+)
+
+// A Fault is a way for a card to misbehave or to be set up. Several can be ORed.
+type Fault int64
+
+// The faults of a card.
+const (
+	Errors        Fault = 1 << iota // every call fails
+	Hang                            // every call blocks until this is cleared
+	Lost                            // off the bus; handles from before stay dead
+	UnknownUsage                    // lists give no figures
+	GarbledUsage                    // lists give more than the card has
+	TwoLists                        // every process is also in the graphics list
+	NoProcessList                   // lists are not supported
+	BadListSize                     // lists ask for room for 0 entries
+	LimitsFail                      // setting a hard limit fails
+	Exclusive                       // compute mode: one process at a time
+	Prohibited                      // compute mode: none
+	MIG                             // MIG mode is on
+	UnifiedMemory                   // memory info is not supported
+)
+
+type cardState struct {
+	uuid  [48]byte
+	model [modelBytes]byte
+
+	minor                              int64
+	capability                         [2]int64
+	hardLimits                         int64
+	total, reserve, context, unowned   size.MiB
+	linger, listLatency, memoryLatency time.Duration
+
+	faults, losses, invented, xidsRaised atomic.Int64
+	xids                                 [maxXIDs]atomic.Int64
+
+	failedAllocations, mostProcesses               atomic.Int64
+	memoryReads, listReads, registrations, hanging atomic.Int64
+}
+
+type nodeState struct {
+	cardBytes, count      int64
+	driver, mostProcesses atomic.Int64
+	cards                 [maxCards]cardState
+}
+
+// createState makes the shared file and maps it.
+func createState(path string) (*nodeState, error) {
+	// Written in full: a hole in a mapped file is a SIGBUS on a full disk.
+	if err := place(path, make([]byte, stateBytes), 0o666); err != nil {
+		return nil, err
+	}
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	mapped, err := unix.MmapPtr(int(file.Fd()), 0, nil, stateBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err := errors.Join(err, file.Close()); err != nil {
+		return nil, err
+	}
+	state := (*nodeState)(mapped)
+	state.cardBytes = int64(unsafe.Sizeof(cardState{}))
+	return state, nil
+}
+
+func (s *nodeState) unmap() error { return unix.MunmapPtr(unsafe.Pointer(s), stateBytes) }
+
+func (c *cardState) fill(uuid string, minor int, spec Spec) {
+	copy(c.uuid[:], uuid)
+	copy(c.model[:], spec.Model)
+	c.minor = int64(minor)
+	c.capability = [2]int64{int64(spec.Capability[0]), int64(spec.Capability[1])}
+	if spec.HardLimits {
+		c.hardLimits = 1
+	}
+	c.total, c.reserve, c.context, c.unowned = spec.Total, spec.Reserve, spec.Context, spec.Unowned
+	c.linger, c.listLatency, c.memoryLatency = spec.Linger, spec.ListLatency, spec.MemoryLatency
+}
