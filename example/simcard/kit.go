@@ -64,8 +64,7 @@ func Build(dir string) (*Kit, error) {
 		return nil, err
 	}
 	for variant := range CurrentLibrary + 1 {
-		// Never unloaded, or a second load would map the state a second time.
-		if err := cc("-shared", "-Wl,-z,nodelete", fmt.Sprintf("-DLEVEL=%d", variant), "-o", filepath.Join(dir, variant.file()),
+		if err := cc("-shared", fmt.Sprintf("-DLEVEL=%d", variant), "-o", filepath.Join(dir, variant.file()),
 			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread", "-ldl"); err != nil {
 			return nil, err
 		}
