@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -139,7 +138,7 @@ func harmless(hdr *tar.Header) (*tar.Header, error) {
 	name := path.Clean(strings.TrimLeft(hdr.Name, "/"))
 	hidden, whiteout := strings.CutPrefix(path.Base(name), archive.WhiteoutPrefix)
 	switch {
-	case !filepath.IsLocal(name), whiteout && (hidden == "." || !fs.ValidPath(hidden)):
+	case !filepath.IsLocal(name), whiteout && (hidden == "" || hidden == "." || hidden == ".."):
 		return nil, fmt.Errorf("a layer's entry %.200q climbs out of the image's root: rebuild the image without it", hdr.Name)
 	case len(name) > maxPath || len(hdr.Linkname) > maxPath || strings.Count(name, "/") > maxDepth:
 		return nil, fmt.Errorf("a layer's entry %.100q has too long or deep a path: rebuild the image without it", hdr.Name)
