@@ -83,7 +83,7 @@ func TestArchiveMustBeARegularFileReachedWithoutSymlinks(t *testing.T) {
 	}
 	for _, name := range []string{"local/y.tar", "fifo/x.tar"} {
 		req.Ref = "docker-archive:" + name
-		must.ErrorIs(t, refused(t, s, req, "not found"), ErrNotFound)
+		must.ErrorIs(t, refusal(t, s, req, "not found"), ErrNotFound)
 	}
 }
 

@@ -53,7 +53,13 @@ func get(t testing.TB, s *Store, req Request) Image {
 }
 
 // refused expects an error with the given words, and nothing new left on disk.
-func refused(t *testing.T, s *Store, req Request, words string) error {
+func refused(t *testing.T, s *Store, req Request, words string) {
+	t.Helper()
+	_ = refusal(t, s, req, words)
+}
+
+// refusal is refused for a test that looks further at the error.
+func refusal(t *testing.T, s *Store, req Request, words string) error {
 	t.Helper()
 	before := list(t, s.disk.path("images"))
 	_, err := s.Get(t.Context(), req)

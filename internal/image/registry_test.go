@@ -119,7 +119,7 @@ func TestOnlyUnreachableIsRetried(t *testing.T) {
 			}
 			_, _ = fmt.Fprint(w, "hunter2")
 		})
-		err := refused(t, s, Request{Ref: reg.Host + "/app:1", Username: "me", Password: "hunter2"}, c.words)
+		err := refusal(t, s, Request{Ref: reg.Host + "/app:1", Username: "me", Password: "hunter2"}, c.words)
 		must.Eq(t, c.tries, int(tries.Load()))
 		must.StrNotContains(t, err.Error(), "hunter2")
 		for _, kind := range []error{ErrNotFound, ErrUnauthorized, ErrUnreachable} {
@@ -144,7 +144,7 @@ func TestSilentRegistryIsUnreachable(t *testing.T) {
 	s, reg := setup(t)
 	s.transport = newTransport(50 * time.Millisecond)
 	reg.StallBlobs()
-	err := refused(t, s, Request{Ref: reg.Push(t, "app:1", saying("one")).Ref}, "unreachable")
+	err := refusal(t, s, Request{Ref: reg.Push(t, "app:1", saying("one")).Ref}, "unreachable")
 	must.ErrorIs(t, err, ErrUnreachable)
 }
 
@@ -158,8 +158,8 @@ func TestCachedPrivateImageNeedsCredentialsThatAllowIt(t *testing.T) {
 		before := reg.Counts()
 		get(t, s, owner)
 		must.Eq(t, before, reg.Counts())
-		must.ErrorIs(t, refused(t, s, Request{Ref: ref}, "give the task an `auth` block"), ErrUnauthorized)
-		must.ErrorIs(t, refused(t, s, Request{Ref: ref, Username: "me", Password: "wrong"}, `user "me"`), ErrUnauthorized)
+		must.ErrorIs(t, refusal(t, s, Request{Ref: ref}, "give the task an `auth` block"), ErrUnauthorized)
+		must.ErrorIs(t, refusal(t, s, Request{Ref: ref, Username: "me", Password: "wrong"}, `user "me"`), ErrUnauthorized)
 	}
 	refused(t, open(t, o), Request{Ref: pushed.Ref}, "not authorised")
 
@@ -214,7 +214,7 @@ func TestCredentialsAreTradedForAToken(t *testing.T) {
 	})
 	ref := reg.Push(t, "app:1", saying("secret")).Ref
 	must.Eq(t, "secret", says(t, get(t, s, Request{Ref: ref, Username: "me", Password: "hunter2"})))
-	must.ErrorIs(t, refused(t, s, Request{Ref: ref, Username: "me", Password: "wrong"}, "not authorised"), ErrUnauthorized)
-	err := refused(t, s, Request{Ref: ref, Username: "me", Password: "echoed"}, "does not answer as a registry")
+	must.ErrorIs(t, refusal(t, s, Request{Ref: ref, Username: "me", Password: "wrong"}, "not authorised"), ErrUnauthorized)
+	err := refusal(t, s, Request{Ref: ref, Username: "me", Password: "echoed"}, "does not answer as a registry")
 	must.StrNotContains(t, err.Error(), "echoed")
 }

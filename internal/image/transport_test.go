@@ -75,7 +75,7 @@ func TestLoopbackMayUsePlainHTTP(t *testing.T) {
 
 func TestPrivateAddressThatIsDownIsUnreachable(t *testing.T) {
 	s, _, network := onFakeNetwork(t, nil)
-	must.ErrorIs(t, refused(t, s, Request{Ref: "10.1.2.3:5000/app:1"}, "connection refused"), ErrUnreachable)
+	must.ErrorIs(t, refusal(t, s, Request{Ref: "10.1.2.3:5000/app:1"}, "connection refused"), ErrUnreachable)
 	must.SliceEmpty(t, network.plain)
 }
 

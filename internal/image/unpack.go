@@ -92,7 +92,7 @@ func explainUnpack(err error) error {
 			return fmt.Errorf("the node could not store it (%w): tell its operator", nodeFault)
 		}
 	}
-	return fmt.Errorf("a layer cannot be unpacked inside the image's root (%.300s): rebuild the image without that entry", err)
+	return fmt.Errorf("a layer cannot be unpacked inside the image's root (%.300s): rebuild the image without that entry", err.Error())
 }
 
 // screen copies a layer's entries, made harmless and within the limits.
