@@ -26,7 +26,7 @@ func fail(kind error, format string, args ...any) error {
 func sentence(ref string, err error) error {
 	text := err.Error()
 	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		text = "the node's disk is full: ask its operator to free space or to lower image_cache_size"
+		text = "the node's disk is full: ask its operator to free space or to lower images.cache_size"
 	}
 	text = strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {

@@ -207,7 +207,7 @@ func TestOpenRefusesAnotherFormatAndBadOptions(t *testing.T) {
 	_, err = Open(o)
 	must.ErrorContains(t, err, "write only a host")
 	_, err = Open(Options{Dir: o.Dir})
-	must.ErrorContains(t, err, "max_image_size above zero")
+	must.ErrorContains(t, err, "images.max_size above zero")
 }
 
 func TestFullDiskLeavesNothingBehind(t *testing.T) {

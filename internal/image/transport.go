@@ -92,7 +92,7 @@ func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
 type plainHTTPError struct{ host string }
 
 func (e plainHTTPError) Error() string {
-	return fmt.Sprintf("the pull would use plain HTTP with %.100q: serve it over HTTPS, or ask the node's operator to list it in insecure_registries", e.host)
+	return fmt.Sprintf("the pull would use plain HTTP with %.100q: serve it over HTTPS, or ask the node's operator to list it in images.insecure_registries", e.host)
 }
 
 // networkError marks a failure on the wire, as against one in the content or on the disk.

@@ -58,7 +58,7 @@ func onFakeNetwork(t *testing.T, insecure []string, origins ...string) (*Store, 
 func TestPlainHTTPNeedsTheOperatorsWord(t *testing.T) {
 	for _, host := range []string{"10.1.2.3:5000", "192.168.7.7", "registry.local", "registry.localhost:5000", "localhost.example:5000"} {
 		s, _, network := onFakeNetwork(t, []string{"10.1.2.3:5001"}, "http://"+host)
-		refused(t, s, Request{Ref: host + "/app:1"}, "list it in insecure_registries")
+		refused(t, s, Request{Ref: host + "/app:1"}, "list it in images.insecure_registries")
 		must.SliceEmpty(t, network.plain)
 
 		s, _, _ = onFakeNetwork(t, []string{host}, "http://"+host)

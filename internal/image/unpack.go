@@ -36,7 +36,7 @@ type limits struct {
 }
 
 func (l limits) tooLarge() error {
-	return fmt.Errorf("it unpacks to more than this node's limit of %s: use a smaller image, or ask the node's operator to raise max_image_size", l.size)
+	return fmt.Errorf("it unpacks to more than this node's limit of %s: use a smaller image, or ask the node's operator to raise images.max_size", l.size)
 }
 
 // unpacker applies one image's layers to a folder. go-archive confines paths and

@@ -146,13 +146,13 @@ func TestStatedSizeIsRefusedBeforeItsBytesAreRead(t *testing.T) {
 	s, reg := setup(t)
 	manifest := reg.Push(t, "app:1", saying("one")).Manifest
 	manifest.Layers[0].Size = 1<<63 - 1
-	refused(t, s, Request{Ref: reg.PushManifest(t, "app:1", manifest).Ref}, "raise max_image_size")
+	refused(t, s, Request{Ref: reg.PushManifest(t, "app:1", manifest).Ref}, "raise images.max_size")
 	must.Eq(t, 0, reg.Counts().Blobs)
 
 	var header strings.Builder
 	must.NoError(t, tar.NewWriter(&header).WriteHeader(&tar.Header{Name: "huge", Size: 1<<63 - 1}))
 	u := &unpacker{root: t.TempDir(), limits: s.limits}
-	must.ErrorContains(t, u.apply(t.Context(), strings.NewReader(header.String()), manifest.Config.Digest), "raise max_image_size")
+	must.ErrorContains(t, u.apply(t.Context(), strings.NewReader(header.String()), manifest.Config.Digest), "raise images.max_size")
 	must.SliceEmpty(t, list(t, u.root))
 }
 
