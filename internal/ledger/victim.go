@@ -36,6 +36,14 @@ func (l *Ledger) Rerun(id string, bar Bar, now time.Time) {
 	l.entries[id].victim, l.entries[id].pausedAt = true, now
 }
 
+// EnqueueVictim puts a victim that was waiting before a restart at the head of the queue.
+func (l *Ledger) EnqueueVictim(t Ticket, bar Bar) {
+	e := &entry{Ticket: t, victim: true}
+	l.entries[t.ID] = e
+	l.Protect(t.ID, bar)
+	l.wait(e)
+}
+
 func (l *Ledger) resumeVictims(now time.Time) []Admission {
 	var admitted []Admission
 	for _, e := range l.victims {

@@ -40,9 +40,9 @@ type Task struct {
 // Attach returns the supervisor that has, or will have, this folder.
 func Attach(dir string) *Supervisor { return &Supervisor{dir: dir} }
 
-// cgroup keeps the supervisor out of the agent's, which systemd kills as a whole.
-func (s *Supervisor) cgroup() Cgroup {
-	return Cgroup{Path: "/gpushare-supervisor-" + filepath.Base(s.dir)}
+// supervisorCgroup keeps a supervisor out of the agent's, which systemd kills as a whole.
+func supervisorCgroup(dir string) Cgroup {
+	return Cgroup{Path: "/gpushare-supervisor-" + filepath.Base(dir)}
 }
 
 // Start launches the supervisor. Requests queue up until it is ready for them.
@@ -68,6 +68,11 @@ func (s *Supervisor) Start(task Task) error {
 		return err
 	}
 	defer closeAll(stderr)
+	log, err := os.Create(filepath.Join(s.dir, logName))
+	if err != nil {
+		return err
+	}
+	defer closeAll(log)
 	brief, err := json.Marshal(task)
 	if err != nil {
 		return err
@@ -78,6 +83,7 @@ func (s *Supervisor) Start(task Task) error {
 		// It mostly sleeps, and each processor costs memory.
 		Env:        []string{"GOMAXPROCS=1"},
 		Stdin:      bytes.NewReader(brief),
+		Stderr:     log,
 		ExtraFiles: []*os.File{socket, stdout, stderr},
 		// With a mount namespace of its own, no mount can outlive it.
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWNS},
@@ -86,11 +92,15 @@ func (s *Supervisor) Start(task Task) error {
 		return err
 	}
 	s.child = child
-	return s.cgroup().add(child.Process.Pid)
+	return nil
+}
+
+func (s *Supervisor) dial() (*net.UnixConn, error) {
+	return atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, a) })
 }
 
 func (s *Supervisor) send(r request, files ...*os.File) (*net.UnixConn, error) {
-	conn, err := atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, a) })
+	conn, err := s.dial()
 	if err != nil {
 		return nil, fmt.Errorf("reaching the task's supervisor: %w", err)
 	}
@@ -112,6 +122,15 @@ func (s *Supervisor) call(r request) error {
 		return fmt.Errorf("the task's supervisor did not answer: %w", err)
 	}
 	return answer.err()
+}
+
+// Alive reports whether the supervisor still has its socket open.
+func (s *Supervisor) Alive() bool {
+	conn, err := s.dial()
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
 }
 
 // Watch sends the status now and at each change. The channel closes when the
@@ -147,6 +166,13 @@ func (s *Supervisor) LastStatus() (Status, error) {
 	return statefile.Read[Status](filepath.Join(s.dir, statusName))
 }
 
+// LastWords is the first line that a supervisor printed, which it does only when it fails.
+func (s *Supervisor) LastWords() string {
+	text, _ := os.ReadFile(filepath.Join(s.dir, logName))
+	line, _, _ := bytes.Cut(text, []byte("\n"))
+	return string(line)
+}
+
 // Remember stores a memo in the supervisor's memory, where a full disk or a
 // damaged file cannot reach it.
 func (s *Supervisor) Remember(memo json.RawMessage) error {
@@ -167,13 +193,12 @@ func (s *Supervisor) CloseLogs() error { return s.call(request{Op: opCloseLogs})
 
 // Remove ends the supervisor, and with it any attempt, and deletes its folder.
 func (s *Supervisor) Remove() error {
-	err := s.cgroup().Remove()
 	if s.child != nil {
-		// It is outside its cgroup if Start failed half way.
+		// It may not have joined its cgroup yet.
 		_ = s.child.Process.Kill()
 		_ = s.child.Wait()
 	}
-	if err != nil {
+	if err := supervisorCgroup(s.dir).Remove(); err != nil {
 		return err
 	}
 	return os.RemoveAll(s.dir)

@@ -19,6 +19,7 @@ const protocol = 1
 
 const (
 	socketName = "supervisor.sock"
+	logName    = "supervisor.log"
 	statusName = "status.json"
 )
 
@@ -39,6 +40,9 @@ const (
 	opCloseLogs = "close-logs"
 )
 
+// ErrNotRunning is the answer to an exec between attempts. Its text is part of the protocol.
+var ErrNotRunning = errors.New("the task is not running")
+
 type reply struct {
 	Error string `json:"error,omitempty"`
 	Exit  *Exit  `json:"exit,omitempty"`
@@ -52,10 +56,13 @@ func replyTo(err error) reply {
 }
 
 func (r reply) err() error {
-	if r.Error != "" {
-		return errors.New(r.Error)
+	switch r.Error {
+	case "":
+		return nil
+	case ErrNotRunning.Error():
+		return ErrNotRunning
 	}
-	return nil
+	return errors.New(r.Error)
 }
 
 // atSocket calls use with the address of a task's socket. It goes through a

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/signal"
@@ -16,6 +17,7 @@ import (
 	_ "github.com/opencontainers/cgroups/devices" // enables device rules
 	"github.com/opencontainers/runc/libcontainer"
 	_ "github.com/opencontainers/runc/libcontainer/nsenter" // enters namespaces before Go starts
+	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/statefile"
@@ -64,6 +66,10 @@ func supervise(dir string) error {
 	if err := json.NewDecoder(os.Stdin).Decode(&s.task); err != nil {
 		return err
 	}
+	if err := supervisorCgroup(dir).add(os.Getpid()); err != nil {
+		return fmt.Errorf("joining its cgroup: %w", err)
+	}
+	logrus.SetOutput(io.Discard) // libcontainer's warnings; its errors are returned
 	s.status = Status{Protocol: protocol, Memo: s.task.Memo}
 	for i := range s.logs {
 		// Non-blocking files can have deadlines.
@@ -119,7 +125,7 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 		if a := s.attempt(); a != nil {
 			return reply{Exit: a.exec(r.Command, files, hangUp(conn))}
 		}
-		return reply{Error: "the task is not running"}
+		return replyTo(ErrNotRunning)
 	case opCloseLogs:
 		closeAll(s.logs[:]...)
 	default:

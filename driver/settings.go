@@ -1,0 +1,121 @@
+package driver
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// settings are the operator's live changes. They outlast restarts and reboots.
+type settings struct {
+	Version int `json:"version"`
+	// Runs is by pool.
+	Runs    map[string]override `json:"runs_per_card"`
+	Drained []string            `json:"drained"`
+}
+
+// override holds only while the agent's config has the value that it replaced.
+type override struct {
+	Value    int `json:"value"`
+	Replaces int `json:"replaces"`
+}
+
+func settingsPath(stateDir string) string { return filepath.Join(stateDir, "settings.json") }
+
+// loadSettings returns usable settings even with an error.
+func loadSettings(c agentConfig) (settings, error) {
+	s, err := statefile.Read[settings](settingsPath(c.stateDir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return settings{}, nil
+	} else if err != nil {
+		return settings{}, err
+	}
+	before := len(s.Runs)
+	maps.DeleteFunc(s.Runs, func(name string, o override) bool {
+		return !slices.ContainsFunc(c.pools, func(p fingerprint.Pool) bool { return p.Name == name && p.RunsPerCard == o.Replaces })
+	})
+	if len(s.Runs) < before {
+		err = s.save(c.stateDir)
+	}
+	return s, err
+}
+
+func (s settings) save(stateDir string) error {
+	s.Version = formatVersion
+	text, err := json.Marshal(s)
+	if err != nil {
+		return err
+	}
+	return renameio.WriteFile(settingsPath(stateDir), text, 0o600, renameio.WithTempDir(stateDir))
+}
+
+func (s settings) applyTo(pools []fingerprint.Pool) []fingerprint.Pool {
+	pools = slices.Clone(pools)
+	for i, p := range pools {
+		if o, set := s.Runs[p.Name]; set {
+			pools[i].RunsPerCard = o.Value
+		}
+	}
+	return pools
+}
+
+// SetRunsPerCard is `gpushare set` and, with 0, `gpushare unset`.
+func (n *node) SetRunsPerCard(pool string, runs int) error {
+	i := slices.IndexFunc(n.config.pools, func(p fingerprint.Pool) bool { return p.Name == pool })
+	if i < 0 {
+		return errNoSuchPool(pool, n.config.pools)
+	}
+	if runs < 0 || runs > maxRunsPerCard {
+		return fmt.Errorf("runs-per-card must be from 1 to %d, not %d", maxRunsPerCard, runs)
+	}
+	return n.change(func(s *settings) error {
+		s.Runs[pool] = override{Value: runs, Replaces: n.config.pools[i].RunsPerCard}
+		if runs == 0 {
+			delete(s.Runs, pool)
+		}
+		return nil
+	})
+}
+
+// SetDrained is `gpushare drain` and `gpushare undrain`.
+func (n *node) SetDrained(card string, drained bool) error {
+	return n.change(func(s *settings) error {
+		i := slices.IndexFunc(n.found.Cards, func(c gpu.Card) bool { return fingerprint.Names(card, c) })
+		if i < 0 {
+			return fmt.Errorf("this node has no card %q; its cards are %s", card, fingerprint.List(n.found.Cards))
+		}
+		uuid := n.found.Cards[i].UUID
+		if s.Drained = slices.DeleteFunc(s.Drained, func(other string) bool { return other == uuid }); drained {
+			s.Drained = append(s.Drained, uuid)
+		}
+		return nil
+	})
+}
+
+// change applies an edit only once it is on disk.
+func (n *node) change(edit func(*settings) error) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	next := settings{Runs: map[string]override{}, Drained: slices.Clone(n.settings.Drained)}
+	maps.Copy(next.Runs, n.settings.Runs)
+	if err := edit(&next); err != nil {
+		return err
+	}
+	if err := next.save(n.config.stateDir); err != nil {
+		return fmt.Errorf("nothing was changed, as the setting could not be saved: %w", err)
+	}
+	n.settings = next
+	n.log.Info("settings changed", "runs_per_card", next.Runs, "drained", next.Drained)
+	n.rearrange()
+	return nil
+}

@@ -1,0 +1,131 @@
+// Package fingerprint turns cards and pools into Nomad's node attributes and
+// scheduler devices, and holds the device plugin.
+package fingerprint
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/version"
+)
+
+// DefaultPool has every card that no other pool names.
+const DefaultPool = "default"
+
+// The units in which a pool offers its cards to the scheduler.
+const (
+	UnitGiB   = "gib"
+	UnitShare = "share"
+)
+
+// Pool is a set of cards with one way of sharing.
+type Pool struct {
+	Name string
+	// Cards are indexes or UUIDs.
+	Cards       []string
+	RunsPerCard int
+	Unit        string
+	Placement   string
+}
+
+// Card is a card in its pool.
+type Card struct {
+	gpu.Card
+	Pool   Pool
+	Usable size.MiB
+	// Problem says why the card is unhealthy.
+	Problem string
+	Drained bool
+}
+
+// Node is what the cluster is told about one machine.
+type Node struct {
+	DriverVersion, CUDAVersion string
+	Cards                      []Card
+	Pools                      []Pool
+}
+
+// Names reports whether an operator who typed this index or UUID meant the card.
+func Names(typed string, card gpu.Card) bool {
+	typed = strings.TrimSpace(typed)
+	return typed == strconv.Itoa(card.Index) || strings.EqualFold(typed, card.UUID)
+}
+
+// List names the cards for an error message.
+func List(cards []gpu.Card) string {
+	names := make([]string, len(cards))
+	for i, c := range cards {
+		names[i] = fmt.Sprintf("%d (%s)", c.Index, c.UUID)
+	}
+	return cmp.Or(strings.Join(names, ", "), "none")
+}
+
+// Assign puts each card in its pool. The first pool is the default.
+func Assign(cards []gpu.Card, pools []Pool, reserved size.MiB) ([]Card, error) {
+	assigned := make([]Card, len(cards))
+	for i, c := range cards {
+		assigned[i] = Card{Card: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
+		if assigned[i].Usable <= 0 {
+			return nil, fmt.Errorf("reserved_memory (%s) leaves nothing of card %d (%s): lower it, or list the card in ignored_gpu_ids", reserved, c.Index, c.Total)
+		}
+	}
+	for _, pool := range pools[1:] {
+		for _, typed := range pool.Cards {
+			i := slices.IndexFunc(cards, func(c gpu.Card) bool { return Names(typed, c) })
+			if i < 0 {
+				return nil, fmt.Errorf("pool %q names card %q, which this node does not have; its cards are %s", pool.Name, typed, List(cards))
+			}
+			if other := assigned[i].Pool.Name; other != DefaultPool && other != pool.Name {
+				return nil, fmt.Errorf("card %d is in pools %q and %q: keep it in one; this node's cards are %s", cards[i].Index, other, pool.Name, List(cards))
+			}
+			assigned[i].Pool = pool
+		}
+	}
+	return assigned, nil
+}
+
+// HardLimit reports whether every card can hold a task to its share.
+func (n Node) HardLimit() bool {
+	return len(n.Cards) > 0 && !slices.ContainsFunc(n.Cards, func(c Card) bool { return !c.HardLimit })
+}
+
+// Attributes holds no live reading, since each change is a write to the cluster.
+func (n Node) Attributes() map[string]nomadplugin.Attribute {
+	const prefix = "driver.gpushare."
+	attributes := map[string]nomadplugin.Attribute{}
+	var (
+		healthy int
+		largest size.MiB
+		pools   []string
+	)
+	for _, c := range n.Cards {
+		if c.Problem == "" {
+			healthy++
+		}
+		largest, pools = max(largest, c.Usable), append(pools, c.Pool.Name)
+		card := fmt.Sprintf("card.%d.", c.Index)
+		attributes[prefix+card+"model"] = c.Model
+		attributes[prefix+card+"memory_mib"] = int(c.Total)
+		attributes[prefix+card+"usable_mib"] = int(c.Usable)
+		attributes[prefix+card+"compute_capability"] = c.ComputeCapability
+		attributes[prefix+card+"pool"] = c.Pool.Name
+		attributes["unique.gpushare."+card+"uuid"] = c.UUID
+	}
+	slices.Sort(pools)
+	attributes[prefix+"version"] = version.Number
+	attributes[prefix+"cards"] = len(n.Cards)
+	// Nomad retries blocked jobs only when an attribute changes, as this one does on recovery.
+	attributes[prefix+"healthy_cards"] = healthy
+	attributes[prefix+"pools"] = strings.Join(slices.Compact(pools), ",")
+	attributes[prefix+"max_share_mib"] = int(largest)
+	attributes[prefix+"driver_version"] = n.DriverVersion
+	attributes[prefix+"cuda_version"] = n.CUDAVersion
+	attributes[prefix+"hard_limit"] = n.HardLimit()
+	return attributes
+}
