@@ -120,7 +120,7 @@ func TestMainJob25SubmissionsShareTwoCards(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: twoCards})
 	var runs []run
 	for range 25 {
-		runs = append(runs, n.share("", "use $GPUSHARE_MEMORY_MIBMiB await "+n.signal("go")+" sleep 300ms"))
+		runs = append(runs, n.share("", "use "+quarter+" await "+n.signal("go")+" sleep 300ms"))
 	}
 	n.awaitLoad(8, 17)
 	eventually(t, func() error { return expect(n.Sim.MostProcesses() >= 8, "fewer than 8 have run at once") })
