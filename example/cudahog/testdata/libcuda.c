@@ -1,0 +1,58 @@
+// A stand-in for libcuda.so.1: one card of 8 GiB, which prints each allocation and release.
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { NOT_INITIALIZED = 3, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201 };
+
+static const size_t total = (size_t)8 << 30;
+static size_t used;
+static int started;
+static void *current;
+
+int cuInit(unsigned flags) {
+	const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+	started = !visible || *visible;
+	return started ? 0 : NO_DEVICE;
+}
+
+int cuDeviceGet(int *device, int ordinal) {
+	*device = ordinal;
+	return started ? 0 : NOT_INITIALIZED;
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+	*context = &started;
+	return 0;
+}
+
+int cuCtxSetCurrent(void *context) {
+	current = context;
+	return 0;
+}
+
+// A block's address is its size.
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+	if (current != &started) return INVALID_CONTEXT;
+	if (bytes > total - used) return OUT_OF_MEMORY;
+	used += *address = bytes;
+	printf("+%zu\n", bytes >> 20);
+	return 0;
+}
+
+int cuMemFree_v2(uint64_t address) {
+	used -= address;
+	printf("-%zu\n", (size_t)address >> 20);
+	return 0;
+}
+
+int cuMemGetInfo_v2(size_t *left, size_t *all) {
+	*left = total - used;
+	*all = total;
+	return 0;
+}
+
+int cuGetErrorName(int error, const char **name) {
+	*name = error == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : NULL;
+	return !*name;
+}
