@@ -2,11 +2,16 @@ package driver
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 )
+
+// stopSpread covers the time between the stops of one job's tasks, which Nomad sends one by one.
+const stopSpread = 2 * time.Second
 
 // book changes the ledger, and wakes the tasks that can then start.
 func (n *node) book(change func(l *ledger.Ledger, now time.Time)) {
@@ -21,6 +26,28 @@ func (n *node) admit() {
 	for _, a := range n.ledger.Admit(time.Now()) {
 		n.tasks[a.ID].granted <- a.Grant
 	}
+}
+
+// release ends a task's wait or frees its share. If Nomad stopped it, the
+// job's waiters may be next, and must not start in the moment between.
+func (n *node) release(t *task) {
+	n.book(func(l *ledger.Ledger, now time.Time) {
+		if t.stopped.Err() != nil {
+			for key, other := range n.tasks {
+				if sameJob(&t.Task, &other.view.Load().Task) {
+					l.Delay(key, now.Add(stopSpread))
+				}
+			}
+		}
+		l.Remove(t.key, now)
+	})
+}
+
+// sameJob counts a parameterized job's children as one job.
+func sameJob(a, b *nomadplugin.Task) bool {
+	parentA, _, _ := strings.Cut(a.Job, "/dispatch-")
+	parentB, _, _ := strings.Cut(b.Job, "/dispatch-")
+	return a.Namespace == b.Namespace && parentA == parentB
 }
 
 // fit refuses a request that this node can never meet. With clamp it cuts the
@@ -52,8 +79,8 @@ func (n *node) fit(j job) (r ledger.Request, clamped string, err error) {
 	}
 	clamped = clampedTo(j.Request, r)
 	if r.Memory < j.Request.Memory && r.Memory == sizes[0] {
-		// As a whole card, it also makes way for a desktop.
-		r.Memory, r.Fraction = 0, 1
+		// As the whole of a largest card, it also makes way for a desktop.
+		r.Memory, r.Fraction, r.MinCard = 0, 1, sizes[0]
 	}
 	return r, clamped, nil
 }

@@ -103,7 +103,7 @@ func (n *node) rearrange() {
 		c := &layout.Cards[i]
 		c.Problem, c.Drained = n.readings[c.UUID].Problem, slices.Contains(n.settings.Drained, c.UUID)
 		cards = append(cards, ledger.Card{
-			UUID: c.UUID, Pool: c.Pool.Name, Usable: c.Usable, Closed: c.Drained || c.Problem != "", Exclusive: c.Exclusive,
+			UUID: c.UUID, Pool: c.Pool.Name, Usable: c.Usable, Closed: c.Problem != "", Drained: c.Drained, Exclusive: c.Exclusive,
 		})
 	}
 	pools := map[string]ledger.Pool{}

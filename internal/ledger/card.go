@@ -15,8 +15,10 @@ const shrinkLimit = 2 * size.GiB
 type Card struct {
 	UUID, Pool string
 	Usable     size.MiB
-	// Closed cards are drained or unhealthy, and take no new task.
+	// Closed cards are unhealthy or gone, and start nothing.
 	Closed bool
+	// Drained cards take no new task, but a victim that has its booking may rerun.
+	Drained bool
 	// Exclusive cards allow one CUDA context, and so one task.
 	Exclusive bool
 }
@@ -43,13 +45,21 @@ type card struct {
 
 	holders []*entry
 	booked  size.MiB
-	// changed is when a holder last came or left.
-	changed time.Time
+	// stalledSince is since when the card has been earmarked, by anyone, with no holder coming or leaving.
+	stalledSince time.Time
 	// earmarkedBy is the waiter that later ones must leave this card to.
 	earmarkedBy *entry
 }
 
-func (c *card) open() bool { return !c.Closed && c.observed && !c.Unreadable }
+func (c *card) working() bool { return !c.Closed && c.observed && !c.Unreadable }
+
+func (c *card) open() bool { return c.working() && !c.Drained }
+
+// taken reports whether a holder has the card to itself, whatever room there is.
+// A whole card that shrank for a desktop stays whole when the desktop leaves.
+func (c *card) taken() bool {
+	return len(c.holders) > 0 && (c.Exclusive || c.holders[0].grant.Whole)
+}
 
 // spill is the part of some unbooked memory that the reserve does not absorb.
 func (c *card) spill(outside size.MiB) size.MiB { return max(0, outside-c.reserved) }
@@ -63,7 +73,7 @@ func (c *card) serves(r *Request) bool {
 	if r.Cards != nil {
 		return c.Usable > 0 && slices.Contains(r.Cards, c.UUID)
 	}
-	return c.Usable > 0 && c.Pool == r.Pool
+	return c.Usable >= max(1, r.MinCard) && c.Pool == r.Pool
 }
 
 // demand is a request's size once the pool's default is filled in.
@@ -90,11 +100,11 @@ func (d demand) of(amount size.MiB) size.MiB {
 // share is what the demand comes to on this card. Fractions are taken of what
 // a desktop leaves, so that four quarters still fit beside it.
 func (c *card) share(d demand) size.MiB {
-	nominal, taken := d.of(c.Usable), c.spill(c.Steady)
-	if taken == 0 || c.Steady > shrinkLimit {
+	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)
+	if desktop == 0 || c.Steady > shrinkLimit {
 		return nominal
 	}
-	share, left := d.of(c.Usable-taken), c.Usable-c.booked-taken
+	share, left := d.of(c.Usable-desktop), c.Usable-c.booked-desktop
 	// If the desktop grew after the neighbours were sized, the last one in takes what is left.
 	if nominal <= c.Usable-c.booked && left >= d.of(c.Usable-c.spill(shrinkLimit)) {
 		return min(share, left)
@@ -102,9 +112,7 @@ func (c *card) share(d demand) size.MiB {
 	return share
 }
 
-func (c *card) fits(d demand) bool {
-	return c.share(d) <= c.room() && (!c.Exclusive || len(c.holders) == 0)
-}
+func (c *card) fits(d demand) bool { return c.share(d) <= c.room() && !c.taken() }
 
 // fitsWhenEmpty reports whether waiting for the holders to leave would be enough.
 func (c *card) fitsWhenEmpty(d demand) bool { return c.share(d) <= c.Usable-c.spill(c.Steady) }

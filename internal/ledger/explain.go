@@ -93,13 +93,15 @@ func (l *Ledger) explain(e *entry, now time.Time) Waiter {
 		whenEmpty += one(c.fitsWhenEmpty(d))
 		fit += one(c.fits(d))
 		unbarred += one(c.fits(d) && !l.barred(c, e, now))
-		onPaper += one(!c.Exclusive && c.share(d) <= c.Usable-c.booked-c.spill(c.Steady))
+		onPaper += one(!c.taken() && c.share(d) <= c.Usable-c.booked-c.spill(c.Steady))
 	}
 	switch need := e.Request.Count; {
 	case open < need:
 		w.Obstacle = Closed
 	case whenEmpty < need:
 		w.Obstacle = Foreign
+	case unbarred >= need && now.Before(e.notBefore):
+		w.Obstacle = Settling
 	case unbarred >= need:
 		w.Obstacle = Behind
 	case fit >= need:

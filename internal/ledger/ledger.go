@@ -26,6 +26,8 @@ type Request struct {
 	Fraction float64  `json:"fraction"`
 	// Cards are the ones that Nomad's scheduler picked. They replace Pool.
 	Cards []string `json:"cards"`
+	// MinCard rules out cards with less usable memory than this.
+	MinCard size.MiB `json:"min_card_mib,omitempty"`
 }
 
 // Grant is the same share on each of some cards.
@@ -60,7 +62,9 @@ type entry struct {
 	pausedAt time.Time
 	bar      Bar
 
-	earmarks []earmark
+	// notBefore keeps a waiter from starting, but not from its place.
+	notBefore time.Time
+	earmarks  []*card
 	// lapsed holds the newest serial at the time each card's earmark lapsed.
 	lapsed map[*card]int
 	lapses int
@@ -119,6 +123,13 @@ func (l *Ledger) Enqueue(t Ticket) {
 	l.wait(e)
 }
 
+// Delay keeps a waiter from starting before this time. It loses no place to later ones.
+func (l *Ledger) Delay(id string, until time.Time) {
+	if e := l.entries[id]; e != nil {
+		e.notBefore = until
+	}
+}
+
 // Restore books a share that was granted before a restart, whether or not it fits.
 func (l *Ledger) Restore(t Ticket, g Grant, now time.Time) {
 	e := &entry{Ticket: t}
@@ -155,14 +166,14 @@ func (l *Ledger) book(e *entry, g Grant, now time.Time) {
 	e.grant, e.serial, e.earmarks, e.lapsed, e.lapses = g, l.serial, nil, nil, 0
 	for _, uuid := range g.Cards {
 		c := l.card(uuid)
-		c.holders, c.booked, c.changed = append(c.holders, e), c.booked+g.Share, now
+		c.holders, c.booked, c.stalledSince = append(c.holders, e), c.booked+g.Share, now
 	}
 }
 
 func (l *Ledger) unbook(e *entry, now time.Time) {
 	for _, uuid := range e.grant.Cards {
 		c := l.card(uuid)
-		c.holders, c.booked, c.changed = without(c.holders, e), c.booked-e.grant.Share, now
+		c.holders, c.booked, c.stalledSince = without(c.holders, e), c.booked-e.grant.Share, now
 	}
 	e.grant = Grant{}
 }

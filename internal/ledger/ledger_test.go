@@ -131,13 +131,13 @@ func TestSizesInBytesNeverShrink(t *testing.T) {
 
 func TestTwoCardWaiterFreezesNothingWhileOneCardIsDrained(t *testing.T) {
 	n := newNode("A", "B")
-	n.list[1].Closed = true
+	n.list[1].Drained = true
 	n.arrive(Request{Count: 2, Fraction: 1}, "pair")
 	n.arrive(quarter, "small")
 	must.Eq(t, Closed, n.obstacle("pair"))
 	must.Eq(t, "A", n.on("small"))
 
-	n.list[1].Closed = false
+	n.list[1].Drained = false
 	n.exit("small")
 	must.Eq(t, "AB", n.on("pair"))
 }
@@ -172,6 +172,47 @@ func TestWaiterBehindAServiceOnTheOnlyCardLetsOthersPass(t *testing.T) {
 	must.Eq(t, Behind, n.obstacle("b"), must.Sprint("the second period is twice as long"))
 	n.exit("a")
 	must.Eq(t, "A", n.on("big"))
+}
+
+func TestRowOfWaitersBehindAServiceCostsOthersOnePeriodInAll(t *testing.T) {
+	n := newNode("A")
+	n.arrive(fixed(1024), "service")
+	n.arrive(whole, "big1", "big2", "big3")
+	n.arrive(quarter, "small")
+	n.pass(earmarkPeriod)
+	must.Eq(t, "A", n.on("small"))
+
+	n.exit("small", "service")
+	must.Eq(t, "A", n.on("big1"))
+}
+
+func TestWholeCardStaysWholeWhenTheDesktopLeaves(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 2000})
+	n.arrive(whole, "big")
+	n.see("A", Pressure{})
+	n.arrive(fixed(1024), "small")
+	must.Eq(t, Full, n.obstacle("small"))
+}
+
+func TestVictimRerunsOnItsDrainedCard(t *testing.T) {
+	n := newNode("A")
+	n.arrive(quarter, "victim")
+	n.list[0].Drained = true
+	n.arrive(quarter, "newcomer")
+	n.rerun("victim", "")
+	must.Eq(t, "A", n.on("victim"))
+	must.Eq(t, Closed, n.obstacle("newcomer"))
+}
+
+func TestDelayedWaiterKeepsItsPlace(t *testing.T) {
+	n := newNode("A")
+	n.arrive(whole, "holder", "delayed", "later")
+	n.Delay("delayed", n.now.Add(time.Second))
+	n.exit("holder")
+	must.MapEmpty(t, n.running)
+	n.pass(time.Second)
+	must.Eq(t, "A", n.on("delayed"))
 }
 
 func TestOldestWaiterStuckInAnotherPoolHoldsUpNoOne(t *testing.T) {

@@ -52,7 +52,7 @@ func (l *Ledger) resumeVictims(now time.Time) []Admission {
 		}
 		short := slices.ContainsFunc(e.grant.Cards, func(uuid string) bool {
 			c := l.card(uuid)
-			return !c.open() || c.room() < 0
+			return !c.working() || c.room() < 0
 		})
 		switch {
 		case !short:
@@ -92,10 +92,10 @@ func (l *Ledger) Claims(uuid string) Claims {
 	claims := Claims{Booked: c.booked, Room: c.room()}
 	if e := c.earmarkedBy; e != nil && e.victim && l.entries[e.ID] == e {
 		d := l.demand(&e.Request)
-		otherObstacle := slices.ContainsFunc(e.earmarks, func(m earmark) bool {
-			withoutExcess := *m.card
+		otherObstacle := slices.ContainsFunc(e.earmarks, func(marked *card) bool {
+			withoutExcess := *marked
 			withoutExcess.Excess = 0
-			return m.card.Lingering > 0 || !withoutExcess.fits(d)
+			return marked.Lingering > 0 || !withoutExcess.fits(d)
 		})
 		if !otherObstacle {
 			claims.Wanted = max(0, c.share(d)-c.room())

@@ -1,0 +1,71 @@
+package ledger
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// earmarkPeriod is how long a waiter keeps a card from others while none of
+// its holders leaves. It doubles at each lapse, so long tasks are outwaited in
+// the end, while a service costs the tasks behind one period.
+const earmarkPeriod = time.Minute
+
+// earmark keeps later waiters off the cards that e will run on, if there are
+// enough that would fit it.
+func (l *Ledger) earmark(e *entry, d demand, candidates []*card, now time.Time) {
+	for _, c := range l.cards {
+		if l.available(c, e, now) && c.fitsWhenEmpty(d) && l.worthWaitingFor(c, e, d, now) {
+			candidates = append(candidates, c)
+		}
+	}
+	if len(candidates) < e.Request.Count {
+		e.earmarks = e.earmarks[:0]
+		return
+	}
+	// Earmarks stay put: one that chased the emptiest card would never see it drain.
+	e.earmarks = slices.DeleteFunc(e.earmarks, func(c *card) bool { return !slices.Contains(candidates, c) })
+	for _, c := range e.earmarks {
+		c.earmarkedBy = e
+	}
+	slices.SortStableFunc(candidates, byMostRoom)
+	for _, c := range candidates {
+		if len(e.earmarks) < e.Request.Count && c.earmarkedBy == nil {
+			e.earmarks, c.earmarkedBy = append(e.earmarks, c), e
+		}
+	}
+}
+
+// worthWaitingFor gives up on a card whose holders look like services. The time
+// is the card's and not the waiter's, or a row of waiters would each stall it in turn.
+func (l *Ledger) worthWaitingFor(c *card, e *entry, d demand, now time.Time) bool {
+	if e.gaveUpOn(c, d) {
+		return false
+	}
+	// Twenty doublings are two years, and far from overflow.
+	if now.Sub(c.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || c.fits(d) {
+		return true
+	}
+	if e.lapsed == nil {
+		e.lapsed = map[*card]int{}
+	}
+	e.lapsed[c] = l.serial
+	e.lapses++
+	return !e.gaveUpOn(c, d)
+}
+
+// gaveUpOn reports whether the holders that outlasted e's earmark still keep it off the card.
+func (e *entry) gaveUpOn(c *card, d demand) bool {
+	serial, lapsed := e.lapsed[c]
+	if !lapsed {
+		return false
+	}
+	var stayed size.MiB
+	for _, h := range c.holders {
+		if h.serial <= serial {
+			stayed += h.grant.Share
+		}
+	}
+	return stayed > 0 && (c.taken() || c.share(d) > c.Usable-stayed-c.spill(c.Steady+c.Excess))
+}
