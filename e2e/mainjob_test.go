@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/rig"
 )
@@ -50,13 +52,22 @@ func TestMainJobRunsThatOutgrowTheirShareAreStopped(t *testing.T) {
 	}
 }
 
+// longLinger gives a victim time to run into a burst on a busy machine, where
+// the hog is stopped sooner than the victim gets the CPU.
+const longLinger = 2500 * time.Millisecond
+
+func lingering(d time.Duration) []simcard.Spec {
+	card := simcard.RTX4090
+	card.Linger = d
+	return []simcard.Spec{card}
+}
+
 // burst starts a hog that takes most of the card once the victim is ready, and then raises "burst".
-// Reporting only, the node leaves it there for as long as the steps say.
-func (n node) burst(then string) run {
+func (n node) burst() run {
 	n.t.Helper()
 	return n.submit(rig.Job{
 		Name: "hog", Config: gpuBlock(""),
-		Steps: fmt.Sprintf("await %s use 20GiB touch %s %s", n.signal("ready"), n.signal("burst"), then),
+		Steps: fmt.Sprintf("await %s use 20GiB touch %s forever", n.signal("ready"), n.signal("burst")),
 	})
 }
 
@@ -66,10 +77,10 @@ func (n node) victimSteps(then string) string {
 }
 
 func TestMainJobVictimOfABurstIsRerunInItsAllocation(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	n := startNode(t, rig.NodeConfig{Cards: lingering(longLinger)})
 	victim := n.share("", n.victimSteps("use 5GiB say trained"))
 	victim.event("GPU share granted", quarterText, "card 0 (NVIDIA GeForce RTX 4090)")
-	hog := n.burst("forever")
+	hog := n.burst()
 
 	hog.fails("GPU share exceeded", "20,480 MiB")
 	victim.event(retrying, hog.ID, "20,480 MiB", quarterText, "Attempt 2 of 4")
@@ -80,7 +91,7 @@ func TestMainJobVictimOfABurstIsRerunInItsAllocation(t *testing.T) {
 }
 
 func TestMainJobRerunsAreBounded(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	n := startNode(t, rig.NodeConfig{Cards: lingering(longLinger)})
 	// Each attempt waits for a burst of its own.
 	victim := n.submit(rig.Job{Config: gpuBlock("retries = 2"), Shell: fmt.Sprintf(
 		"%s use 1GiB touch %s$GPUSHARE_ATTEMPT await %s$GPUSHARE_ATTEMPT use 5GiB", n.Sim.Workload(), n.signal("ready"), n.signal("burst"))})
@@ -109,7 +120,7 @@ func TestMainJobOwnOversizedRequestIsNotRerun(t *testing.T) {
 func TestMainJobUnrelatedFailureDuringABurstIsNotRerun(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	unlucky := n.share("", n.victimSteps("warn KeyError exit 3"))
-	n.burst("forever").fails("GPU share exceeded")
+	n.burst().fails("GPU share exceeded")
 	code, message := unlucky.fails().Exit()
 	must.Eq(t, 3, code)
 	must.Eq(t, "", message)
@@ -136,8 +147,7 @@ func TestMainJobStoppedWaiterEndsAndNeverRuns(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	holder := n.share("fraction = 1", "await "+n.signal("done"))
 	n.awaitLoad(1, 0)
-	// With this timeout, a waiter that had to be killed would outlast the test's patience.
-	waiter := n.submit(rig.Job{Steps: "touch " + n.signal("ran"), Config: gpuBlock(""), Task: `kill_timeout = "30s"`})
+	waiter := n.share("", "touch "+n.signal("ran"))
 	waiter.event("Waiting for GPU", quarterText, "number 1 in the queue", holder.ID, "24,308 MiB")
 	waiter.stop()
 	_, message := waiter.succeeds().Exit()

@@ -1,0 +1,87 @@
+package driver
+
+import (
+	"encoding/json"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/sandbox"
+)
+
+// typed stands for a block as Nomad hands it over.
+func typed[T any](t *testing.T, text string) (block T) {
+	t.Helper()
+	must.NoError(t, json.Unmarshal([]byte(text), &block))
+	return block
+}
+
+func TestAnEmptyAgentBlockIsAWorkingSetUp(t *testing.T) {
+	c, err := agentBlock{}.read()
+	must.NoError(t, err)
+	must.Eq(t, "/var/lib/gpushare", c.stateDir)
+	must.Eq(t, 256, c.reserved)
+	must.True(t, c.allowHostNetwork)
+	must.Eq(t, []fingerprint.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Placement: "spread"}}, c.pools)
+	must.Eq(t, 12*time.Second, c.watchdog.UnreadableAfter)
+}
+
+func TestPoolsInheritAndHostPathsAreReadOnlyUnlessMarked(t *testing.T) {
+	c, err := typed[agentBlock](t, `{"unit": "Share", "pool": [{"name": "class", "cards": ["1"], "runs_per_card": "1"}],
+		"host_paths": ["/opt/envs/", "/data:ro", "/scratch:rw"]}`).read()
+	must.NoError(t, err)
+	must.Eq(t, fingerprint.Pool{Name: "class", Cards: []string{"1"}, RunsPerCard: 1, Unit: "share", Placement: "spread"}, c.pools[1])
+	must.Eq(t, []sandbox.Mount{
+		{Source: "/opt/envs", Target: "/opt/envs", ReadOnly: true}, {Source: "/data", Target: "/data", ReadOnly: true}, {Source: "/scratch", Target: "/scratch"},
+	}, c.hostPaths)
+}
+
+func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
+	for text, want := range map[string]string{
+		`{"state_dir": "state"}`:                          `state_dir = "state" must be an absolute path`,
+		`{"runs_per_card": "0"}`:                          "runs_per_card = 0 must be a whole number from 1 to 256",
+		`{"reserved_memory": "256"}`:                      `reserved_memory = "256" has no unit`,
+		`{"placement": "binpack"}`:                        `placement = "binpack" must be "spread" or "pack"`,
+		`{"host_paths": ["/a:/b"]}`:                       "must be one folder",
+		`{"watchdog": {"grace": "3"}}`:                    "watchdog.grace = 3 is not a length of time",
+		`{"watchdog": {"unreadable_after": "0s"}}`:        `at least "1s"`,
+		`{"watchdog": {"action": "kill"}}`:                `must be "stop" or "report"`,
+		`{"pool": [{"name": "a/b", "cards": ["0"]}]}`:     "part of a device's name",
+		`{"pool": [{"name": "default", "cards": ["0"]}]}`: "is taken",
+		`{"pool": [{"name": "class"}]}`:                   `pool "class" has no cards`,
+	} {
+		_, err := typed[agentBlock](t, text).read()
+		must.ErrorContains(t, err, want)
+	}
+}
+
+func TestTimesAreReadAsPeopleTypeThem(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"90s": 90 * time.Second, "10 min": 10 * time.Minute, "1h 30m": 90 * time.Minute, "1.5 Hours": 90 * time.Minute, "500ms": time.Second / 2,
+	} {
+		var r reader
+		must.Eq(t, want, r.duration("key", text, 0))
+		must.NoError(t, r.err())
+	}
+}
+
+func TestJobMistakesAreAllToldAtOnce(t *testing.T) {
+	_, err := typed[jobBlock](t, `{"network": "host", "time_limit": "30", "shm_size": "0g",
+		"gpu": {"count": "1.5", "retries": "-1", "fraction": "6GiB", "oom_patterns": [""]}}`).read(nil)
+	for _, want := range []string{
+		`network = "host" must be "none"`, "time_limit = 30 is not a length of time", `shm_size = "0g" is empty`, "gpu.count = 1.5 must be a whole number",
+		"gpu.retries = -1", `gpu.fraction = "6GiB" is not a number`, "gpu.oom_patterns takes", "there is nothing to run",
+	} {
+		must.ErrorContains(t, err, want)
+	}
+}
+
+func TestFractionsThatAreNoPartOfACardAreRefused(t *testing.T) {
+	for _, text := range []string{"0", "-0.5", "1.01", "150%", "6000", "1/0", "0,25", "1e999999999", "NaN"} {
+		var r reader
+		r.fraction("gpu.fraction", text)
+		must.ErrorContains(t, r.err(), text)
+	}
+}

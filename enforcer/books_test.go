@@ -1,0 +1,100 @@
+package enforcer
+
+import (
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+const share = 6000
+
+var (
+	epoch      = time.Unix(1e9, 0)
+	ann, bob   = tenant("ann"), tenant("bob")
+	testConfig = Config{Tolerance: 256, Grace: 3 * time.Second, UnreadableAfter: 12 * time.Second}
+)
+
+func tenant(name string) *Tenant {
+	return &Tenant{Task: control.Task{Alloc: name}, Grant: ledger.Grant{Share: share}}
+}
+
+func at(ms int) time.Time { return epoch.Add(time.Duration(ms) * time.Millisecond) }
+
+func proc(pid int, owner *Tenant, used size.MiB) process {
+	return process{Process: gpu.Process{PID: pid, Used: used, Known: true}, tenant: owner, name: "python", started: "100"}
+}
+
+func snap(ms int, used size.MiB, processes ...process) snapshot {
+	return snapshot{at: at(ms), used: [2]size.MiB{used, used}, processes: processes}
+}
+
+func TestATasksUseIsTheSumOfItsProcesses(t *testing.T) {
+	got := new(books).settle(snap(0, 4100, proc(1, ann, 1000), proc(2, ann, 2000), proc(3, nil, 900)))
+	must.Eq(t, 3000, got.live[ann])
+	must.Eq(t, []Foreign{{3, "python", 900}}, got.foreign)
+	must.Eq(t, 200, got.unowned)
+	must.Eq(t, 1100, got.steady)
+}
+
+func TestFiguresThatCannotBeTrueAreNobodys(t *testing.T) {
+	unknown := proc(1, ann, 0)
+	unknown.Known = false
+	got := new(books).settle(snap(0, 3000, unknown, proc(2, bob, 20000)))
+	must.MapEmpty(t, got.live)
+	must.Eq(t, 3000, got.unowned)
+}
+
+func TestAnEntryThatOutlivesItsProcessIsNotChargedToThePidsNextUser(t *testing.T) {
+	dead, reused := proc(7, nil, 9000), proc(7, ann, 9000)
+	dead.started, reused.started = "", "200"
+	for name, between := range map[string]process{"seen alive": proc(7, nil, 9000), "seen dead": dead} {
+		var b books
+		b.settle(snap(0, 9000, between))
+		for ms := 50; ms <= 150; ms += 50 {
+			must.MapEmpty(t, b.settle(snap(ms, 9000, reused)).live, must.Sprint(name))
+		}
+		own := reused
+		own.Used = 500
+		must.Eq(t, 500, b.settle(snap(200, 500, own)).live[ann])
+	}
+}
+
+func TestAProcessMissedOnceInItsCgroupIsCountedAgain(t *testing.T) {
+	var b books
+	b.settle(snap(0, 9000, proc(7, ann, 9000)))
+	must.SliceEmpty(t, b.settle(snap(50, 9000, proc(7, nil, 9000))).foreign)
+	must.Eq(t, 9000, b.settle(snap(100, 9000, proc(7, ann, 9000))).of(ann))
+}
+
+func TestLingeringMemoryStaysItsOwnersUntilItGoes(t *testing.T) {
+	var b books
+	b.settle(snap(0, 9008, proc(1, ann, 4000), proc(2, bob, 5000)))
+	b.settle(snap(50, 9008, proc(2, bob, 5000)))
+	got := b.settle(snap(100, 9008))
+	must.Eq(t, []size.MiB{4000, 5000, 8}, []size.MiB{got.of(ann), got.of(bob), got.unowned})
+
+	got = b.settle(snap(600, 5008))
+	must.Eq(t, []size.MiB{0, 5000, 8}, []size.MiB{got.of(ann), got.of(bob), got.unowned})
+	must.False(t, b.settle(snap(650, 8)).settling())
+}
+
+func TestUnownedMemoryCountsAsSteadyOnlyOnceItHasStayed(t *testing.T) {
+	var b books
+	b.settle(snap(0, 8))
+	got := b.settle(snap(1000, 908))
+	must.Eq(t, []size.MiB{8, 900}, []size.MiB{got.steady, got.fresh})
+	got = b.settle(snap(3000, 908))
+	must.Eq(t, []size.MiB{908, 0}, []size.MiB{got.steady, got.fresh})
+}
+
+func TestATotalThatMovesDuringTheReadInventsNoUnownedMemory(t *testing.T) {
+	s := snap(0, 1008, proc(1, ann, 1000))
+	s.used[1] = 21008
+	must.Eq(t, 8, new(books).settle(s).unowned)
+}
