@@ -1,0 +1,64 @@
+package driver
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/fingerprint"
+)
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	must.NoError(t, err)
+	return string(text)
+}
+
+// firstColumn lists what is in backticks in the first column of the page's tables with this heading.
+func firstColumn(t *testing.T, page, heading string) (names []string) {
+	t.Helper()
+	for table := range strings.SplitSeq(readFile(t, "../docs/"+page), "\n\n") {
+		if !strings.HasPrefix(table, "| "+heading+" |") {
+			continue
+		}
+		for row := range strings.Lines(table) {
+			for _, quoted := range regexp.MustCompile("`([^`]+)`").FindAllStringSubmatch(strings.Split(row, "|")[1], -1) {
+				names = append(names, quoted[1])
+			}
+		}
+	}
+	return names
+}
+
+func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
+	var p plugin
+	must.SliceContainsAll(t, p.TaskSchema().Keys(), firstColumn(t, "job-reference.md", "Key"))
+	must.SliceContainsAll(t, p.Schema().Keys(), firstColumn(t, "agent-reference.md", "Key"))
+}
+
+func TestJobReferenceListsEveryAttribute(t *testing.T) {
+	documented := firstColumn(t, "job-reference.md", "Attribute")
+	for name := range (fingerprint.Node{Cards: []fingerprint.Card{{}}}).Attributes() {
+		name = strings.Replace(name, ".0.", ".<index>.", 1)
+		short := strings.TrimPrefix(name, "driver.gpushare.card.<index>")
+		must.True(t, slices.Contains(documented, name) || slices.Contains(documented, short), must.Sprint(name))
+	}
+}
+
+func TestTroubleshootingHasEveryMessage(t *testing.T) {
+	documented := firstColumn(t, "troubleshooting.md", "Starts with")
+	_, messages, _ := strings.Cut(readFile(t, "messages.go"), "// Events.")
+	messages, _, _ = strings.Cut(messages, "// Parts of messages.")
+	// Whole messages are the literals that start with a capital at the start of an expression.
+	starts := regexp.MustCompile(`(?:return|:?=) (?:fmt\.Sprintf\()?"([A-Z][^"]+)"`).FindAllStringSubmatch(messages, -1)
+	must.Greater(t, 20, len(starts))
+	for _, start := range starts {
+		known := slices.ContainsFunc(documented, func(words string) bool { return strings.HasPrefix(start[1], words) })
+		must.True(t, known || start[1] == notRunningYet, must.Sprint(start[1]))
+	}
+}
