@@ -2,6 +2,7 @@ package driver
 
 import (
 	"cmp"
+	"errors"
 	"syscall"
 	"time"
 
@@ -30,6 +31,8 @@ func (t *task) attempt() {
 	}
 	exit, problem := t.supervise()
 	if exit == nil {
+		// A launch may yet be on its way to the supervisor.
+		t.killSupervisor()
 		// The share stays booked for as long as a process could hold memory.
 		for err := t.Cgroup.Remove(); err != nil; err = t.Cgroup.Remove() {
 			t.log().Error("still waiting for the task's processes to end", "error", err)
@@ -64,33 +67,38 @@ func (t *task) attempt() {
 // to its end. It returns the exit, or else why there is none.
 func (t *task) supervise() (*sandbox.Exit, string) {
 	var (
-		launched        = t.status.Attempt == t.Attempt
-		claimed         = t.claimed.Done()
-		stopped, killed = t.stopped.Done(), t.killed.Done()
-		notices         <-chan enforcer.Notice
+		launched         bool
+		claimed, stopped = t.claimed.Done(), t.stopped.Done()
+		notices          <-chan enforcer.Notice
 	)
 	if t.watch != nil {
 		notices = t.watch.Notices
 	}
+	if t.status.Protocol == 0 {
+		// Only the supervisor knows whether the attempt has been launched.
+		var alive bool
+		if t.status, alive = <-t.updates; !alive {
+			return t.lastExit()
+		}
+	}
 	peaks := time.NewTicker(savePeakEvery)
 	defer peaks.Stop()
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
+		launched = launched || t.status.Attempt == t.Attempt
 		select {
 		case <-claimed:
 			if claimed = nil; launched || t.stopped.Err() != nil {
 				continue
 			}
-			if err := t.launch(); err != nil && t.supervisor.Alive() {
+			launched = true
+			if err := t.launch(); errors.Is(err, sandbox.ErrNoAnswer) {
+				return t.lastExit()
+			} else if err != nil {
 				return nil, couldNotStart(err.Error())
 			}
-			launched = true
 		case status, alive := <-t.updates:
-			if t.status = status; alive {
-				launched = launched || status.Attempt == t.Attempt
-			} else if last, err := t.supervisor.LastStatus(); err == nil && last.Attempt == t.Attempt && last.Exit != nil {
-				return last.Exit, ""
-			} else {
-				return nil, supervisorDied(t.supervisor.LastWords())
+			if t.status = status; !alive {
+				return t.lastExit()
 			}
 		case notice := <-notices:
 			t.hear(notice)
@@ -100,14 +108,10 @@ func (t *task) supervise() (*sandbox.Exit, string) {
 			}
 			// After a restart of the driver, the signal has been sent already.
 			if stopped = nil; !t.Stopping {
-				t.Stopping = true
+				t.Stopping, t.KillAt = true, time.Unix(0, t.killAt.Load())
 				t.save()
 				_ = t.supervisor.Signal(t.signalToStop()) // the kill follows in any case
 			}
-		case <-killed:
-			killed = nil
-			t.killProcesses()
-			_ = t.supervisor.Signal(syscall.SIGKILL) // for an attempt that is still being launched
 		case <-peaks.C:
 			if t.notePeak() {
 				t.save()
@@ -117,11 +121,12 @@ func (t *task) supervise() (*sandbox.Exit, string) {
 	return t.status.Exit, ""
 }
 
-// killProcesses may be called from any goroutine.
-func (t *task) killProcesses() {
-	if err := t.view.Load().Cgroup.Kill(); err != nil {
-		t.node.log.Error("could not kill a task", "task", t.key, "error", err)
+// lastExit is the exit that a lost supervisor wrote down, or else why there is none.
+func (t *task) lastExit() (*sandbox.Exit, string) {
+	if last, err := t.supervisor.LastStatus(); err == nil && last.Attempt == t.Attempt && last.Exit != nil {
+		return last.Exit, ""
 	}
+	return nil, supervisorDied(t.supervisor.LastWords())
 }
 
 // explain gives the exit message of an attempt that ended by itself.

@@ -60,8 +60,8 @@ func (t *task) await() {
 		case <-t.stopped.Done():
 			t.fail(stoppedUnstarted(t.Attempt))
 			return
-		case _, alive := <-t.updates:
-			if !alive {
+		case status, alive := <-t.updates:
+			if t.status = status; !alive {
 				t.fail(supervisorDied(t.supervisor.LastWords()))
 				return
 			}

@@ -46,11 +46,13 @@ type node struct {
 	// starting makes a repeated start find the first one's task.
 	starting sync.Mutex
 
-	mu       sync.Mutex
-	tasks    map[string]*task
-	ledger   *ledger.Ledger
-	settings settings
-	found    gpu.Inventory
+	mu    sync.Mutex
+	tasks map[string]*task
+	// destroyed lists the tasks that are kept only for their exit, oldest first.
+	destroyed []string
+	ledger    *ledger.Ledger
+	settings  settings
+	found     gpu.Inventory
 	// noCards is why nothing was found, and misfit why the config does not suit what was.
 	noCards, misfit error
 	layout          fingerprint.Node

@@ -39,7 +39,10 @@ const (
 // record is all that a new driver needs to carry on with a task. It is kept in
 // the task's folder and in its supervisor's memory. It holds secrets.
 type record struct {
-	Version int              `json:"version"`
+	Version int `json:"version"`
+	// Revision tells which copy is the later.
+	Revision int `json:"revision"`
+
 	Task    nomadplugin.Task `json:"task"`
 	Job     job              `json:"job"`
 	User    sandbox.User     `json:"user"`
@@ -63,8 +66,10 @@ type record struct {
 	// Peak is over all attempts, and nil when not measured.
 	Peak *size.MiB `json:"peak_mib"`
 	// Verdict is the exit message of an attempt that the watchdog is killing.
-	Verdict  string `json:"verdict"`
-	Stopping bool   `json:"stopping"`
+	Verdict string `json:"verdict"`
+	// Stopping is true once Nomad has asked for the end, and KillAt is when its patience runs out.
+	Stopping bool      `json:"stopping"`
+	KillAt   time.Time `json:"kill_at"`
 
 	Exit nomadplugin.Exit `json:"exit"`
 }

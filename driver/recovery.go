@@ -1,25 +1,20 @@
 package driver
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
-const (
-	// claimWithin is how long Nomad has to ask for a task after a restart. It
-	// does so within seconds, unless it has lost the task.
-	claimWithin = 5 * time.Minute
-	// answerWithin is how long a supervisor has to say what it remembers.
-	answerWithin = 5 * time.Second
-)
+// answerWithin is how long a supervisor has to say what it knows.
+const answerWithin = 5 * time.Second
 
 // restoreTasks puts the tasks of this boot back in the ledger and under watch.
 func (n *node) restoreTasks() error {
@@ -37,12 +32,18 @@ func (n *node) restoreTasks() error {
 	if err != nil {
 		return err
 	}
+	// Together, so that frozen supervisors cost one wait in all.
+	var loading sync.WaitGroup
 	for _, folder := range folders {
-		t := n.load(folder.Name())
+		t := n.newTask(folder.Name())
+		n.tasks[t.key] = t
+		loading.Go(t.load)
+	}
+	loading.Wait()
+	for _, t := range n.tasks {
 		if t.Version > formatVersion {
 			return fmt.Errorf("a newer gpushare started the tasks in %s: install it again, or drain the node with it before you downgrade", n.tasksDir)
 		}
-		n.tasks[t.key] = t
 	}
 	for _, t := range n.tasks {
 		t.restore()
@@ -62,34 +63,41 @@ func (n *node) dropEarlierBoots() {
 	}
 }
 
-// load prefers what the supervisor remembers: the file may be damaged, or out
-// of date after a full disk.
-func (n *node) load(key string) *task {
-	t := n.newTask(key)
-	t.connect()
-	select {
-	case status, alive := <-t.updates:
-		if t.status = status; alive && json.Unmarshal(status.Memo, &t.record) == nil {
-			return t
+// load takes the later of the record's copies. The file may be damaged or,
+// after a full disk, out of date; the supervisor may be dead or frozen.
+func (t *task) load() {
+	var remembered record
+	status, _ := t.supervisor.Status(answerWithin)
+	inMemory := json.Unmarshal(status.Memo, &remembered) == nil
+	written, err := statefile.Read[record](filepath.Join(t.dir, recordName))
+	// A later format need not decode, and is refused for its version.
+	onDisk := err == nil && written.Version > 0 || written.Version > formatVersion
+	switch {
+	case inMemory && (!onDisk || remembered.Revision >= written.Revision):
+		t.record = remembered
+		if !onDisk || remembered.Revision > written.Revision {
+			t.write()
 		}
-	case <-time.After(answerWithin):
-	}
-	var err error
-	if t.record, err = statefile.Read[record](filepath.Join(t.dir, recordName)); err != nil {
-		// With no record and no supervisor, all that can be saved is the exit
-		// code. Forgetting the task would have Nomad run it a second time.
-		n.log.Error("a task's record and its supervisor are both lost", "error", err)
+	case onDisk:
+		t.record = written
+	default:
+		// All that can be saved is the exit code. Forgetting the task would have
+		// Nomad run it a second time.
+		t.node.log.Error("a task's record and its supervisor are both lost", "task", t.key, "error", err)
 		last, _ := t.supervisor.LastStatus()
-		t.record = record{Phase: running, Attempt: last.Attempt, Cgroup: sandbox.TaskCgroup(key, "")}
+		t.record = record{Version: formatVersion, Phase: running, Attempt: last.Attempt, Cgroup: sandbox.TaskCgroup(t.key, "")}
 	}
-	return t
 }
 
 // restore runs before the task's goroutine, and before any card is sampled.
 func (t *task) restore() {
-	defer t.publish()
+	t.publish()
 	if t.Stopping {
-		t.markStopping()
+		t.stopBy(t.KillAt)
+	}
+	if t.Verdict != "" {
+		// The last driver may have died between the verdict and the kill.
+		t.killProcesses()
 	}
 	if t.ImageID != "" && t.Phase != ended {
 		var err error
@@ -125,12 +133,5 @@ func (n *node) resumeTasks() {
 			n.watchdog.Add(c.UUID, c.Total-c.Reserve)
 		}
 		go t.live()
-		go func() {
-			select {
-			case <-t.claimed.Done():
-			case <-time.After(claimWithin):
-				n.log.Warn("removing a task that Nomad has not asked for", "task", t.key, "error", t.destroy(context.Background()))
-			}
-		}()
 	}
 }

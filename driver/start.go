@@ -2,19 +2,16 @@ package driver
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
-	"github.com/gpushare/gpushare/internal/statefile"
 )
 
 // start refuses what can be known to fail, and leaves all waiting to the task's goroutine.
@@ -33,7 +30,6 @@ func (n *node) start(nomadTask nomadplugin.Task, config nomadplugin.Config) erro
 	if err := t.spawn(); err != nil {
 		return nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
 	}
-	t.claim()
 	t.publish()
 	n.mu.Lock()
 	n.tasks[t.key] = t
@@ -51,10 +47,8 @@ func (n *node) start(nomadTask nomadplugin.Task, config nomadplugin.Config) erro
 func (n *node) makeWayFor(t *task) (already bool, err error) {
 	for _, other := range n.allTasks() {
 		v := other.view.Load()
-		// A driver that died half way through a start leaves a task with no supervisor.
-		stillborn := v.Attempt == 0 && other.claimed.Err() == nil && !other.supervisor.Alive()
-		if other.key == t.key && !stillborn {
-			other.claim()
+		// A start that Nomad never heard back from has run nothing, and may be half done.
+		if other.key == t.key && (v.Attempt > 0 || other.claimed.Err() != nil) {
 			return true, nil
 		}
 		if other.key == t.key || lineage(v.who()) == lineage(t.who()) {
@@ -109,21 +103,10 @@ func (n *node) newRecord(nomadTask nomadplugin.Task, config nomadplugin.Config) 
 }
 
 func (t *task) spawn() error {
-	memo, err := json.Marshal(t.record)
-	if err != nil {
-		return err
-	}
 	if err := os.Mkdir(t.dir, 0o700); err != nil {
 		return err
 	}
-	if err := statefile.Write(filepath.Join(t.dir, recordName), json.RawMessage(memo)); err != nil {
-		return err
-	}
-	err = t.supervisor.Start(sandbox.Task{
-		AllocDir: t.Task.AllocDir, Name: t.Task.Name, Stdout: t.Task.Stdout, Stderr: t.Task.Stderr, Memo: memo,
+	return t.supervisor.Start(sandbox.Task{
+		AllocDir: t.Task.AllocDir, Name: t.Task.Name, Stdout: t.Task.Stdout, Stderr: t.Task.Stderr, Memo: t.write(),
 	})
-	if err == nil {
-		t.connect()
-	}
-	return err
 }

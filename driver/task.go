@@ -3,11 +3,9 @@ package driver
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -44,11 +42,13 @@ type task struct {
 	done       chan struct{}
 	destroying sync.Mutex
 
-	// claimed ends once Nomad is known to have the task. Until then no attempt
-	// starts, as Nomad might start the task again.
+	// claimed ends once Nomad has the task on its disk. Until then no attempt
+	// starts, as an agent that crashed would start the task again.
 	claimed, stopped, killed, removed context.Context
 	claim, markStopping, kill, remove context.CancelFunc
 	stopSignal                        atomic.Int32
+	// killAt is in Unix nanoseconds.
+	killAt atomic.Int64
 }
 
 // view is a task as its goroutine last left it.
@@ -67,10 +67,12 @@ func (n *node) newTask(key string) *task {
 	return t
 }
 
-func (t *task) connect() { t.updates = t.supervisor.Watch(t.removed) }
-
 // live is the task's state machine. Each step returns in a new phase.
 func (t *task) live() {
+	t.updates = t.supervisor.Watch(t.removed)
+	go t.removeIfAbandoned()
+	defer context.AfterFunc(t.killed, t.insist)()
+
 	for t.Phase != ended {
 		switch t.Phase {
 		case pulling:
@@ -85,6 +87,7 @@ func (t *task) live() {
 	_ = t.supervisor.CloseLogs() // a dead supervisor has closed them
 	if t.report != nil {
 		t.report.Close()
+		t.report = nil
 	}
 	close(t.done)
 }
@@ -96,7 +99,7 @@ func (t *task) enter(p phase) {
 
 // end records the exit, and only then frees the share.
 func (t *task) end(exit nomadplugin.Exit) {
-	t.Exit = exit
+	t.Exit, t.Stopping = exit, t.stopped.Err() != nil
 	t.enter(ended)
 	t.node.book(func(l *ledger.Ledger, now time.Time) { l.Remove(t.key, now) })
 }
@@ -106,14 +109,23 @@ func (t *task) fail(message string) { t.end(nomadplugin.Exit{Code: noExitCode, M
 
 // save needs only one of its two copies to succeed.
 func (t *task) save() {
+	t.Revision++
 	t.publish()
+	if memo := t.write(); memo != nil {
+		_ = t.supervisor.Remember(memo) // its death is seen through updates
+	}
+}
+
+// write puts the record on disk if it can, and returns it for the supervisor.
+func (t *task) write() json.RawMessage {
 	memo, err := json.Marshal(t.record)
 	if err == nil {
-		err = errors.Join(t.supervisor.Remember(memo), statefile.Write(filepath.Join(t.dir, recordName), json.RawMessage(memo)))
+		err = statefile.Write(filepath.Join(t.dir, recordName), json.RawMessage(memo))
 	}
 	if err != nil {
-		t.log().Warn("a copy of the task's record is out of date", "error", err)
+		t.log().Warn("the task's record is only in its supervisor's memory", "error", err)
 	}
+	return memo
 }
 
 func (t *task) publish() { t.view.Store(&view{t.record, t.watch}) }
@@ -130,41 +142,17 @@ func (t *task) recorder() *report.Recorder {
 	return t.report
 }
 
-// stop signals the task, and kills it after the timeout. Signal 0 is the task's default.
-func (t *task) stop(ctx context.Context, signal syscall.Signal, timeout time.Duration) error {
-	t.stopSignal.Store(int32(signal))
-	t.markStopping()
-	time.AfterFunc(timeout, t.kill)
-	return t.wait(ctx)
+// wait is Nomad's, which waits only for a task that it has written down.
+func (t *task) wait(ctx context.Context) error {
+	t.claim()
+	return t.awaitEnd(ctx)
 }
 
-func (t *task) wait(ctx context.Context) error {
+func (t *task) awaitEnd(ctx context.Context) error {
 	select {
 	case <-t.done:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-}
-
-// destroy kills the task if need be, and removes all that the driver has of it.
-func (t *task) destroy(ctx context.Context) error {
-	t.kill()
-	if err := t.wait(ctx); err != nil {
-		return err
-	}
-	t.destroying.Lock()
-	defer t.destroying.Unlock()
-	if t.removed.Err() != nil {
-		return nil
-	}
-	if err := errors.Join(t.Cgroup.Remove(), t.supervisor.Remove()); err != nil {
-		return err
-	}
-	t.remove()
-	t.node.images.Release(t.key)
-	t.node.mu.Lock()
-	defer t.node.mu.Unlock()
-	delete(t.node.tasks, t.key)
-	return nil
 }

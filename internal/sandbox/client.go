@@ -22,6 +22,9 @@ const SupervisorName = "gpushare-supervisor"
 // callTimeout only keeps a frozen supervisor from hanging the driver for ever.
 const callTimeout = time.Minute
 
+// ErrNoAnswer leaves it open whether the supervisor has acted on a request, or still will.
+var ErrNoAnswer = errors.New("the task's supervisor did not answer")
+
 // Supervisor is the driver's end of one task's supervisor.
 type Supervisor struct {
 	dir string
@@ -102,11 +105,11 @@ func (s *Supervisor) dial() (*net.UnixConn, error) {
 func (s *Supervisor) send(r request, files ...*os.File) (*net.UnixConn, error) {
 	conn, err := s.dial()
 	if err != nil {
-		return nil, fmt.Errorf("reaching the task's supervisor: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
 	if err := errors.Join(conn.SetDeadline(time.Now().Add(callTimeout)), writeRequest(conn, r, files)); err != nil {
 		_ = conn.Close()
-		return nil, fmt.Errorf("writing to the task's supervisor: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
 	return conn, nil
 }
@@ -119,18 +122,17 @@ func (s *Supervisor) call(r request) error {
 	defer func() { _ = conn.Close() }()
 	var answer reply
 	if err := json.NewDecoder(conn).Decode(&answer); err != nil {
-		return fmt.Errorf("the task's supervisor did not answer: %w", err)
+		return fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
 	return answer.err()
 }
 
-// Alive reports whether the supervisor still has its socket open.
-func (s *Supervisor) Alive() bool {
-	conn, err := s.dial()
-	if err == nil {
-		_ = conn.Close()
-	}
-	return err == nil
+// Status asks once, and reports whether the supervisor answered in time.
+func (s *Supervisor) Status(within time.Duration) (status Status, answered bool) {
+	ctx, cancel := context.WithTimeout(context.Background(), within)
+	defer cancel()
+	status, answered = <-s.Watch(ctx)
+	return status, answered
 }
 
 // Watch sends the status now and at each change. The channel closes when the
@@ -191,12 +193,18 @@ func (s *Supervisor) Signal(signal syscall.Signal) error {
 // CloseLogs tells Nomad's log collector that no more output will come.
 func (s *Supervisor) CloseLogs() error { return s.call(request{Op: opCloseLogs}) }
 
-// Remove ends the supervisor, and with it any attempt, and deletes its folder.
+// Kill ends the supervisor, and with it any attempt. Its folder stays.
+func (s *Supervisor) Kill() error {
+	if s.child != nil {
+		_ = s.child.Process.Kill() // it may not have joined its cgroup yet, or be gone
+	}
+	return supervisorCgroup(s.dir).Kill()
+}
+
+// Remove kills the supervisor, and deletes its cgroup and its folder.
 func (s *Supervisor) Remove() error {
 	if s.child != nil {
-		// It may not have joined its cgroup yet.
-		_ = s.child.Process.Kill()
-		_ = s.child.Wait()
+		_, _ = s.child.Process.Kill(), s.child.Wait()
 	}
 	if err := supervisorCgroup(s.dir).Remove(); err != nil {
 		return err
