@@ -45,6 +45,8 @@ type node struct {
 
 	// starting makes a repeated start find the first one's task.
 	starting sync.Mutex
+	// changing orders edits of the settings, which reach the disk without mu.
+	changing sync.Mutex
 
 	mu    sync.Mutex
 	tasks map[string]*task

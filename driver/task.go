@@ -101,7 +101,7 @@ func (t *task) enter(p phase) {
 func (t *task) end(exit nomadplugin.Exit) {
 	t.Exit, t.Stopping = exit, t.stopped.Err() != nil
 	t.enter(ended)
-	t.node.book(func(l *ledger.Ledger, now time.Time) { l.Remove(t.key, now) })
+	t.node.release(t)
 }
 
 // fail ends a task that has no process.
