@@ -2,7 +2,8 @@ package sandbox
 
 import (
 	"fmt"
-	"slices"
+	"os"
+	"path/filepath"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
@@ -30,20 +31,50 @@ func FindCDI(specDirs, uuids []string) (CDI, bool) {
 	return found, true
 }
 
-// inject adds the specs' libraries and hooks. Their device nodes are left out:
-// the driver grants those by the minor numbers of this boot.
+// inject adds the specs' libraries, variables and hooks.
 func (c CDI) inject(spec *specs.Spec) error {
 	if len(c.Devices) == 0 {
 		return nil
 	}
+	edits, err := c.edits()
+	if err == nil {
+		err = edits.Apply(spec)
+	}
+	if err != nil {
+		return fmt.Errorf("the node's CDI spec is out of date (%w): on the node, run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`", err)
+	}
+	return nil
+}
+
+func (c CDI) edits() (*cdi.ContainerEdits, error) {
 	cache, err := loadCDI(c.SpecDirs)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	devices, rules := slices.Clone(spec.Linux.Devices), slices.Clone(spec.Linux.Resources.Devices)
-	if _, err := cache.InjectDevices(spec, c.Devices...); err != nil {
-		return fmt.Errorf("applying the node's CDI spec, which may be out of date: %w", err)
+	var edits *cdi.ContainerEdits
+	seen := map[*cdi.Spec]bool{}
+	for _, name := range c.Devices {
+		device := cache.GetDevice(name)
+		if device == nil {
+			return nil, fmt.Errorf("it lacks %s", name)
+		}
+		if common := device.GetSpec(); !seen[common] {
+			seen[common] = true
+			edits = edits.Append(&cdi.ContainerEdits{ContainerEdits: &common.ContainerEdits})
+		}
+		edits = edits.Append(&cdi.ContainerEdits{ContainerEdits: &device.ContainerEdits})
 	}
-	spec.Linux.Devices, spec.Linux.Resources.Devices = devices, rules
-	return nil
+	// The driver grants device nodes itself, by the minor numbers of this boot.
+	edits.DeviceNodes = nil
+	for _, m := range edits.Mounts {
+		// Libraries have the NVIDIA driver's version in their names, so an upgrade removes them.
+		if _, err := os.Stat(m.HostPath); err != nil && filepath.IsAbs(m.HostPath) {
+			return nil, err
+		}
+	}
+	for _, hook := range edits.Hooks {
+		// Hooks run as root, and one with no variables of its own would get the task's PATH.
+		hook.Env = append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}, hook.Env...)
+	}
+	return edits, nil
 }
