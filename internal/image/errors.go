@@ -25,8 +25,8 @@ func fail(kind error, format string, args ...any) error {
 // its registry, so it is made safe to print.
 func sentence(ref string, err error) error {
 	text := err.Error()
-	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		text = "the node's disk is full: ask its operator to free space or to lower images.cache_size"
+	if diskFull(err) {
+		text = "the node's disk is full: ask its operator to free space for state_dir"
 	}
 	text = strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {
@@ -35,6 +35,10 @@ func sentence(ref string, err error) error {
 		return r
 	}, text)
 	return fail(err, "Cannot use image %.300q: %.800s.", ref, text)
+}
+
+func diskFull(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
 // damaged is for content that is not what the image says it is.

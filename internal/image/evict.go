@@ -5,11 +5,14 @@ import (
 	"slices"
 )
 
-// evict deletes the least recently used images that nobody holds, until the cache fits.
-func (s *Store) evict() {
+func (s *Store) evict() { s.shrinkTo(s.cacheSize) }
+
+// shrinkTo deletes the least recently used images that nobody holds, until the
+// cache fits in so many bytes. It reports whether it deleted any.
+func (s *Store) shrinkTo(limit int64) bool {
 	s.mu.Lock()
 	var retired []string
-	for _, id := range s.surplus() {
+	for _, id := range s.surplus(limit) {
 		// An image that cannot be moved stays whole and is tried again next time.
 		if dir, err := s.disk.retire(id); err == nil {
 			delete(s.images, id)
@@ -20,11 +23,12 @@ func (s *Store) evict() {
 	for _, dir := range retired {
 		_ = s.disk.erase(dir) // the next Open sweeps what is left
 	}
+	return len(retired) > 0
 }
 
 // surplus lists the images to evict. The caller holds s.mu.
-func (s *Store) surplus() []string {
-	excess := -s.cacheSize
+func (s *Store) surplus(limit int64) []string {
+	excess := -limit
 	for _, rec := range s.images {
 		excess += rec.Bytes
 	}

@@ -20,7 +20,7 @@ func newMeter() *meter { return &meter{changed: make(chan struct{})} }
 func (m *meter) start(total int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.started, m.total = true, total
+	m.started, m.done, m.total = true, 0, total
 	m.wake()
 }
 

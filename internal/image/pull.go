@@ -145,6 +145,11 @@ func (s *Store) ensure(ctx context.Context, p *pull, src source) error {
 	}
 
 	rec, err := s.build(ctx, src, p.meter)
+	// On a disk smaller than the cache's limit, nothing else would ever be evicted.
+	if diskFull(err) && s.shrinkTo(0) {
+		p.meter.start(src.size())
+		rec, err = s.build(ctx, src, p.meter)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err == nil {

@@ -34,7 +34,7 @@ type Store struct {
 // since tasks that outlived the last driver have yet to be passed to Hold.
 func Open(o Options) (*Store, error) {
 	if o.Dir == "" || o.MaxImageSize <= 0 || o.CacheSize < 0 {
-		return nil, errors.New("the image cache needs a folder, a images.max_size above zero and an images.cache_size of zero or more")
+		return nil, errors.New("the image cache needs a folder, an images.max_size above zero and an images.cache_size of zero or more")
 	}
 	for _, host := range o.InsecureRegistries {
 		if _, err := name.NewRegistry(host, name.StrictValidation); err != nil || strings.Contains(host, "*") {
