@@ -2,6 +2,7 @@ package report
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -150,10 +151,15 @@ func (c chart) extent(i int) (from, until int64) {
 	if i+1 < len(c.Points) {
 		next = c.Points[i+1].From
 	}
-	for _, a := range c.Attempts {
-		if end := a.Ended.UnixMilli(); end >= p.Until {
-			next = min(next, end)
+	for _, a := range slices.Backward(c.Attempts) {
+		if a.Started.UnixMilli() > p.Until {
+			continue
 		}
+		// The watchdog may read the card once more after the exit.
+		if a.ExitCode != nil {
+			next = min(next, max(a.Ended.UnixMilli(), p.Until))
+		}
+		break
 	}
 	if next-p.Until > silence.Milliseconds() {
 		return p.From, p.Until

@@ -139,6 +139,18 @@ func TestChartMarksAndSpellsOutAVerdict(t *testing.T) {
 	must.Eq(t, inks, inkAt(img, c.time.at(after(23)), taskBottom-5), must.Sprint("memory is drawn between attempts"))
 }
 
+func TestChartDoesNotStretchAReadingTakenJustAfterAnExit(t *testing.T) {
+	h := begun()
+	h.steady(0.3, 2, 3000, 9000)
+	h.sample(after(2.1), 3000, 21000)
+	h.end(after(2), 1)
+	h.nextAttempt(4)
+	h.steady(4.3, 6, 5600, 0)
+	img, c := picture(t, h)
+	must.Eq(t, inks, inkAt(img, c.time.at(after(3)), taskBottom-5))
+	must.True(t, hatched(img, c.time.at(after(4.1))))
+}
+
 func TestChartOfAMonthShowsOneSpikeAndDoesNotDrawAGapAsZero(t *testing.T) {
 	img, c := picture(t, month())
 	must.Eq(t, red, inkAt(img, c.time.at(after(9*86400)), c.task.y(6900)))
