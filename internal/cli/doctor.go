@@ -33,6 +33,7 @@ type exam struct {
 	cgroupRoot string
 	config     agentConfig
 	driver     *control.Status // nil when none answers
+	hasRun     bool            // a driver has used state_dir, so tasks may be running without one
 
 	// The settings in force: the running driver's, else the config's, else the defaults.
 	setup    control.Setup
@@ -81,6 +82,8 @@ func (e *exam) checkDriver(client control.Client) {
 	switch {
 	case errors.Is(err, control.ErrNotRunning), errors.Is(err, control.ErrPermission):
 		e.warn("driver", err.Error(), "")
+		state, err := os.ReadDir(client.StateDir)
+		e.hasRun = len(state) > 0 || errors.Is(err, fs.ErrPermission)
 		return
 	case err != nil:
 		e.fail("driver", err.Error(), "")

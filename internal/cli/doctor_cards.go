@@ -117,8 +117,15 @@ func (e *exam) checkReserve(use map[int]size.MiB) {
 	const topic, step = "reserved_memory", 256
 	covered := len(use) > 0
 	for _, index := range slices.Sorted(maps.Keys(use)) {
-		if used := use[index]; used > e.reserved {
-			covered = false
+		used := use[index]
+		if used <= e.reserved {
+			continue
+		}
+		covered = false
+		if e.driver == nil && e.hasRun {
+			e.warn(topic, fmt.Sprintf("card %d has %s in use and %s is reserved, but with no driver to ask, some may be tasks'", index, used, e.reserved),
+				"check again once the driver runs")
+		} else {
 			e.warn(topic, fmt.Sprintf("card %d has %s in use outside tasks and only %s is reserved, so shares may shrink or wait", index, used, e.reserved),
 				fmt.Sprintf(`end what nvidia-smi lists there, or set reserved_memory = "%dMiB"`, (used/step+1)*step))
 		}
