@@ -23,12 +23,16 @@ const (
 
 var errInterrupted = errors.New("interrupted")
 
-type options struct{ stay, simulated bool }
+type options struct {
+	stay, simulated bool
+	port            int
+}
 
 func main() {
 	var o options
 	flag.BoolVar(&o.stay, "stay", onTerminal(), "keep Nomad up until Ctrl-C, for its UI and your own jobs; on by default on a terminal")
 	flag.BoolVar(&o.simulated, "simulated", false, "use simulated cards even if the machine has real ones")
+	flag.IntVar(&o.port, "port", nomadsUsualPort, "the port of Nomad's UI, if it is free; 0 for any")
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Usage: make demo [ARGS='-stay=false -simulated']")
 		flag.PrintDefaults()
@@ -78,7 +82,7 @@ func (s *stage) show(ctx context.Context, o options) error {
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	heading("gpushare: Nomad jobs that share a GPU")
-	if err := s.open(limited, o.simulated); err != nil {
+	if err := s.open(limited, o); err != nil {
 		return err
 	}
 	if err := newStory(s).tell(limited); err != nil {

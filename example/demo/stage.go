@@ -24,9 +24,9 @@ type stage struct {
 	signals  string // a folder in which any task can create files
 }
 
-func (s *stage) open(ctx context.Context, simulated bool) (err error) {
+func (s *stage) open(ctx context.Context, o options) (err error) {
 	config := rig.NodeConfig{DevicePlugin: true}
-	if why := whySimulate(simulated); why != "" {
+	if why := whySimulate(o.simulated); why != "" {
 		say("%s, so the demo uses two simulated RTX 4090s. Nomad, gpushare and its sandbox are real; "+
 			"the cards and every figure from them are simulated.", why)
 		card := simcard.RTX4090
@@ -40,7 +40,7 @@ func (s *stage) open(ctx context.Context, simulated bool) (err error) {
 	}
 
 	say("\nStarting a Nomad server and client on loopback...")
-	if s.cluster, err = rig.Start(ctx, rig.Config{PreferredPort: nomadsUsualPort}); err != nil {
+	if s.cluster, err = rig.Start(ctx, rig.Config{PreferredPort: o.port}); err != nil {
 		return err
 	}
 	// A client that is half registered cannot be retired in order, and the start takes only seconds.
