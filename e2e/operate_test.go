@@ -32,15 +32,15 @@ const (
 	tamedName   = `evil\x1b[2J\x1b]0;owned\a\u202e/work`
 )
 
-// busyNode has seen a stop and a rerun, and now has a holder, a waiter and a foreign process.
-type busyNode struct {
+// operatedNode has seen a stop and a rerun, and now has a holder, a waiter and a foreign process.
+type operatedNode struct {
 	node
 	hog, victim, holder, waiter rig.Alloc
 }
 
-func startBusyNode(t *testing.T) busyNode {
+func startOperatedNode(t *testing.T) operatedNode {
 	n := startNode(t, rig.NodeConfig{Cards: lingering(longLinger), DevicePlugin: true, Plugin: fmt.Sprintf("metrics_address = %q", operateMetrics)})
-	b := busyNode{node: n}
+	b := operatedNode{node: n}
 	// The victim outlives its rerun's event, which Nomad could otherwise drop.
 	victim := n.share("", n.victimSteps("use 5GiB await "+n.signal("seen")))
 	b.hog = n.burst().fails("GPU share exceeded")
@@ -73,21 +73,21 @@ func usedBy(s control.Status, job string) int {
 	return 0
 }
 
-func TestOperate(t *testing.T) {
-	b := startBusyNode(t)
+func TestOperatorSeesABusyNode(t *testing.T) {
+	b := startOperatedNode(t)
 	for _, c := range []struct {
 		name  string
-		check func(busyNode, *testing.T)
+		check func(operatedNode, *testing.T)
 	}{
-		{"reports are in the Files tab", busyNode.checkReports},
-		{"piped status is plain text", busyNode.checkPipedStatus},
-		{"status on a terminal has bars and repaints", busyNode.checkTerminalStatus},
-		{"status as JSON, once and watched", busyNode.checkJSONStatus},
-		{"metrics are served", busyNode.checkMetrics},
-		{"each verdict is one log line", busyNode.checkVerdictLog},
-		{"doctor examines a live driver", busyNode.checkLiveDoctor},
-		{"a user who is not root is told so", busyNode.checkNoPermission},
-		{"a stopped driver is named as such", busyNode.checkNoDriver}, // last, as it stops the agent
+		{"reports are in the Files tab", operatedNode.checkReports},
+		{"piped status is plain text", operatedNode.checkPipedStatus},
+		{"status on a terminal has bars and repaints", operatedNode.checkTerminalStatus},
+		{"status as JSON, once and watched", operatedNode.checkJSONStatus},
+		{"metrics are served", operatedNode.checkMetrics},
+		{"each verdict is one log line", operatedNode.checkVerdictLog},
+		{"doctor examines a live driver", operatedNode.checkLiveDoctor},
+		{"a user who is not root is told so", operatedNode.checkNoPermission},
+		{"a stopped driver is named as such", operatedNode.checkNoDriver}, // last, as it stops the agent
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			b := b
@@ -97,7 +97,7 @@ func TestOperate(t *testing.T) {
 	}
 }
 
-func (b busyNode) checkReports(t *testing.T) {
+func (n operatedNode) checkReports(t *testing.T) {
 	type attempt struct {
 		ExitCode *int `json:"exit_code"`
 	}
@@ -108,9 +108,9 @@ func (b busyNode) checkReports(t *testing.T) {
 		Verdicts []verdict
 	}
 	for alloc, want := range map[rig.Alloc]summary{
-		b.hog:    {20480, []attempt{{new(137)}}, []verdict{{control.ShareExceeded}}},
-		b.victim: {5120, []attempt{{new(1)}, {new(0)}}, []verdict{{control.Rerun}}},
-		b.holder: {3072, []attempt{{nil}}, []verdict{}},
+		n.hog:    {20480, []attempt{{new(137)}}, []verdict{{control.ShareExceeded}}},
+		n.victim: {5120, []attempt{{new(1)}, {new(0)}}, []verdict{{control.Rerun}}},
+		n.holder: {3072, []attempt{{nil}}, []verdict{}},
 	} {
 		var got summary
 		eventually(t, func() error {
@@ -134,25 +134,25 @@ func (b busyNode) checkReports(t *testing.T) {
 // squeezed makes a table's rows comparable, whatever its columns' widths.
 func squeezed(text string) string { return regexp.MustCompile(` +`).ReplaceAllString(text, " ") }
 
-func (b busyNode) checkPipedStatus(t *testing.T) {
-	out, err := b.gpushare("status")
+func (n operatedNode) checkPipedStatus(t *testing.T) {
+	out, err := n.gpushare("status")
 	must.NoError(t, err, must.Sprint(out))
 	containsAll(t, squeezed(out),
 		"Card 0 NVIDIA GeForce RTX 4090 pool default healthy", "used 3,980 of 24,564 MiB", "booked 6,077 of 24,308 MiB",
-		"gpushare/gib: 0 of 23 in use", tamedName+" "+b.holder.ID[:8]+" 3,072 3,072 6,077 1 ", "(foreign) workload", "(unowned) 8",
-		"Queue: 1 waiting", "1. "+b.waiter.JobID+"/work", "20,480 MiB in pool default", "other tasks hold the memory",
-		"share_exceeded "+b.hog.JobID+"/work", "GPU share exceeded: the task used 20,480 MiB", "rerun "+b.victim.JobID+"/work")
+		"gpushare/gib: 0 of 23 in use", tamedName+" "+n.holder.ID[:8]+" 3,072 3,072 6,077 1 ", "(foreign) workload", "(unowned) 8",
+		"Queue: 1 waiting", "1. "+n.waiter.JobID+"/work", "20,480 MiB in pool default", "other tasks hold the memory",
+		"share_exceeded "+n.hog.JobID+"/work", "GPU share exceeded: the task used 20,480 MiB", "rerun "+n.victim.JobID+"/work")
 	must.False(t, strings.ContainsAny(out, "\x1b\a\u202e█░"))
 }
 
 // cli prepares the command line, for the checks that need more than its output.
-func (b busyNode) cli(args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(patient(b.t), filepath.Join(b.Cluster.PluginDir, "gpushare"), append(args, "-state-dir", b.StateDir)...)
+func (n operatedNode) cli(args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(patient(n.t), filepath.Join(n.Cluster.PluginDir, "gpushare"), append(args, "-state-dir", n.StateDir)...)
 	cmd.Env = []string{"TERM=xterm"}
 	return cmd
 }
 
-func (b busyNode) checkTerminalStatus(t *testing.T) {
+func (n operatedNode) checkTerminalStatus(t *testing.T) {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	must.NoError(t, err)
 	defer func() { _ = master.Close() }()
@@ -163,7 +163,7 @@ func (b busyNode) checkTerminalStatus(t *testing.T) {
 	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
 	must.NoError(t, err)
 
-	watch := b.cli("status", "-watch")
+	watch := n.cli("status", "-watch")
 	watch.Stdout = terminal
 	must.NoError(t, watch.Start())
 	defer func() { _, _ = watch.Process.Kill(), watch.Wait() }()
@@ -180,16 +180,16 @@ func (b busyNode) checkTerminalStatus(t *testing.T) {
 	must.False(t, strings.ContainsAny(shown, "\a\u202e"))
 }
 
-func (b busyNode) checkJSONStatus(t *testing.T) {
-	out, err := b.gpushare("status", "-json")
+func (n operatedNode) checkJSONStatus(t *testing.T) {
+	out, err := n.gpushare("status", "-json")
 	must.NoError(t, err, must.Sprint(out))
 	must.False(t, strings.ContainsAny(out, "\x1b\a\u202e"))
 	var s control.Status
 	must.NoError(t, json.Unmarshal([]byte(out), &s))
 	must.Eq(t, 3072, usedBy(s, hostileName))
-	must.Eq(t, b.waiter.ID, s.Queue[0].Alloc)
+	must.Eq(t, n.waiter.ID, s.Queue[0].Alloc)
 
-	watch := b.cli("status", "-json", "-watch")
+	watch := n.cli("status", "-json", "-watch")
 	pipe, err := watch.StdoutPipe()
 	must.NoError(t, err)
 	must.NoError(t, watch.Start())
@@ -205,7 +205,7 @@ func (b busyNode) checkJSONStatus(t *testing.T) {
 	must.ErrorContains(t, watch.Wait(), "broken pipe")
 }
 
-func (b busyNode) checkMetrics(t *testing.T) {
+func (n operatedNode) checkMetrics(t *testing.T) {
 	reply, err := http.Get("http://" + operateMetrics + "/metrics")
 	must.NoError(t, err)
 	defer func() { _ = reply.Body.Close() }()
@@ -214,7 +214,7 @@ func (b busyNode) checkMetrics(t *testing.T) {
 	const mib = 1 << 20
 	for series, want := range map[string]float64{
 		`card_healthy\{`: 1, `card_used_bytes\{`: 3980 * mib, `card_booked_bytes\{`: 6077 * mib, `card_foreign_bytes\{`: 900 * mib,
-		`card_utilization_ratio\{`: 0.5, `task_used_bytes\{alloc_id="` + b.holder.ID: 3072 * mib, `task_share_bytes\{`: 6077 * mib,
+		`card_utilization_ratio\{`: 0.5, `task_used_bytes\{alloc_id="` + n.holder.ID: 3072 * mib, `task_share_bytes\{`: 6077 * mib,
 		`queue_length\{pool="default"`: 1, `wait_duration_seconds_count`: 4, `stop_latency_seconds_count`: 1,
 		`verdicts_total\{kind="share_exceeded"`: 1, `verdicts_total\{kind="rerun"`: 1, `verdicts_total\{kind="fault"`: 0,
 	} {
@@ -225,53 +225,53 @@ func (b busyNode) checkMetrics(t *testing.T) {
 	}
 }
 
-func (b busyNode) checkVerdictLog(t *testing.T) {
-	log, err := os.ReadFile(b.LogPath())
+func (n operatedNode) checkVerdictLog(t *testing.T) {
+	log, err := os.ReadFile(n.LogPath())
 	must.NoError(t, err)
 	lines := slices.DeleteFunc(strings.Split(string(log), "\n"), func(line string) bool { return !strings.Contains(line, ": verdict:") })
 	must.Len(t, 2, lines)
-	for kind, alloc := range map[string]rig.Alloc{"share_exceeded": b.hog, "rerun": b.victim} {
+	for kind, alloc := range map[string]rig.Alloc{"share_exceeded": n.hog, "rerun": n.victim} {
 		i := slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, " kind="+kind+" ") })
 		must.NonNegative(t, i, must.Sprint(kind))
-		containsAll(t, lines[i], "[INFO]", alloc.ID, alloc.JobID, b.Sim.Card(0).UUID, "share_mib=6077", "20,480 MiB")
+		containsAll(t, lines[i], "[INFO]", alloc.ID, alloc.JobID, n.Sim.Card(0).UUID, "share_mib=6077", "20,480 MiB")
 	}
 }
 
-func (b busyNode) checkLiveDoctor(t *testing.T) {
-	out, err := b.gpushare("doctor", "-config", b.ConfigPath())
+func (n operatedNode) checkLiveDoctor(t *testing.T) {
+	out, err := n.gpushare("doctor", "-config", n.ConfigPath())
 	must.NoError(t, err, must.Sprint(out))
 	containsAll(t, squeezed(out), "ok root", "ok cgroups", "ok driver version "+version.Number, "ok agent config", "ok plugins", "ok NVML", "ok device nodes",
 		"warn hard limit", "warn reserved_memory card 0 has 908 MiB in use outside tasks", `reserved_memory = "1024MiB"`, "No check failed")
 
-	uvm := filepath.Join(b.Sim.DevRoot(), "nvidia-uvm")
+	uvm := filepath.Join(n.Sim.DevRoot(), "nvidia-uvm")
 	must.NoError(t, os.Rename(uvm, uvm+".away"))
-	out, err = b.gpushare("doctor")
+	out, err = n.gpushare("doctor")
 	must.NoError(t, os.Rename(uvm+".away", uvm))
 	must.EqError(t, err, "exit status 1")
 	containsAll(t, squeezed(out), "FAIL device nodes", "lacks nvidia-uvm", "nvidia-modprobe")
 }
 
-func (b busyNode) checkNoPermission(t *testing.T) {
+func (n operatedNode) checkNoPermission(t *testing.T) {
 	// The checkout may be closed to other users.
-	program := filepath.Join(b.Dir, "gpushare")
-	must.NoError(t, exec.Command("install", "-m", "755", b.cli().Path, program).Run())
+	program := filepath.Join(n.Dir, "gpushare")
+	must.NoError(t, exec.Command("install", "-m", "755", n.cli().Path, program).Run())
 	for _, command := range []string{"status", "doctor"} {
-		cmd := b.cli(command)
+		cmd := n.cli(command)
 		cmd.Path, cmd.SysProcAttr = program, &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 		out, err := cmd.CombinedOutput()
 		must.EqError(t, err, "exit status 1")
-		containsAll(t, string(out), "permission denied in "+b.StateDir, "sudo")
+		containsAll(t, string(out), "permission denied in "+n.StateDir, "sudo")
 		must.StrNotContains(t, string(out), "no driver is running")
 	}
 }
 
-func (b busyNode) checkNoDriver(t *testing.T) {
-	must.NoError(t, b.Stop(syscall.SIGTERM))
+func (n operatedNode) checkNoDriver(t *testing.T) {
+	must.NoError(t, n.Stop(syscall.SIGTERM))
 	eventually(t, func() error {
-		out, err := b.gpushare("status")
-		return expect(err != nil && strings.Contains(out, "no driver is running with state_dir "+b.StateDir), "%v: %s", err, out)
+		out, err := n.gpushare("status")
+		return expect(err != nil && strings.Contains(out, "no driver is running with state_dir "+n.StateDir), "%v: %s", err, out)
 	})
-	out, err := b.gpushare("doctor", "-config", b.ConfigPath())
+	out, err := n.gpushare("doctor", "-config", n.ConfigPath())
 	must.NoError(t, err, must.Sprint(out))
 	containsAll(t, squeezed(out), "warn driver no driver is running", "ok agent config", "ok plugins", "ok NVML", "ok device nodes",
 		"card 0 has 3,980 MiB in use", "some may be tasks'")

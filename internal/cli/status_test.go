@@ -44,11 +44,11 @@ func busyNode() control.Status {
 		}},
 		Queue: []control.Waiter{{
 			Task: task("llama", "9d20b6f3"), Pool: "default", Cards: 1, Needs: 12288, Since: now.Add(-40 * time.Second),
-			Reason: "card 0 has room for 5,282 MiB",
+			Reason: "other tasks hold the memory",
 		}},
 		Verdicts: []control.Verdict{{
 			Task: task("sweep", "e8a1447c"), Time: now.Add(-80 * time.Second), Kind: control.ShareExceeded,
-			Message: "GPU share exceeded: used 19,800 MiB of a 5,964 MiB share on card 0.",
+			Message: "GPU share exceeded: the task used 19,800 MiB of card 0 (NVIDIA GeForce RTX 4090), and its share is 5,964 MiB. ...",
 		}},
 	}
 }
