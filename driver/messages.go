@@ -95,8 +95,12 @@ var obstacles = map[ledger.Obstacle]string{
 }
 
 func waitingFor(w wait, namespace string) string {
-	return fmt.Sprintf("Waiting for GPU: needs %s on %s; number %d in the queue, because %s%s. It starts by itself when there is room.",
-		w.Needs, count(w.Request.Count, "card"), w.Place, obstacles[w.Obstacle], occupants(w.cards, namespace))
+	needs := w.Needs.String()
+	if w.Request.Count > 1 {
+		needs += fmt.Sprintf(" on each of %d cards", w.Request.Count)
+	}
+	return fmt.Sprintf("Waiting for GPU: needs %s and is number %d in the queue; it starts by itself when there is room. For now, %s%s.",
+		needs, w.Place, obstacles[w.Obstacle], occupants(w.cards, namespace))
 }
 
 // occupants names the few that matter most: closed cards, then the largest users.
@@ -168,7 +172,7 @@ func gpuPeak(peak *size.MiB, share size.MiB) string {
 	if peak == nil {
 		return fmt.Sprintf("GPU peak: not measured, as no reading of the card gave a figure for this task. Its share was %s.", share)
 	}
-	return fmt.Sprintf("GPU peak: %s of a %s share (%d%%). The chart is under Files, in gpu-reports.", *peak, share, *peak*100/share)
+	return fmt.Sprintf("GPU peak: %s of a %s share (%d%%). For a chart, open gpu-reports in the allocation's Files tab (not the task's).", *peak, share, *peak*100/share)
 }
 
 func unknownKillSignal(cause error) string {
@@ -187,11 +191,11 @@ func shareExceeded(card fingerprint.Card, n enforcer.Notice, share size.MiB, j j
 	case n.Used > card.Usable:
 		message += fmt.Sprintf(" The most this card can give is %s: use less, or a larger card.", card.Usable)
 	case len(j.Devices) > 0:
-		message += fmt.Sprintf(" Use less, or raise the count in the `device` block to cover %d GiB.", fitting)
+		message += fmt.Sprintf(" Use less, or raise the count in the `device` block to cover at least %d GiB.", fitting)
 	case fitting*size.GiB > card.Usable:
-		message += " Use less, or ask for the whole card: gpu { fraction = 1 }."
+		message += " Use less, or ask for the whole card with gpu.fraction = 1."
 	default:
-		message += fmt.Sprintf(` Use less, or ask for at least: gpu { memory = "%dGiB" }.`, fitting)
+		message += fmt.Sprintf(" Use less, or set gpu.memory to at least %dGiB.", fitting)
 	}
 	return message + onlyReported(n)
 }
@@ -298,11 +302,11 @@ func taskName(t control.Task, readerNamespace string) string {
 	if t.Namespace != readerNamespace {
 		return "another task"
 	}
-	return fmt.Sprintf("task %q of job %q", t.Name, t.Job)
+	return fmt.Sprintf("task %s of job %s", quoted(t.Name), quoted(t.Job))
 }
 
 func processName(name string, pid int) string {
-	return fmt.Sprintf("program %q (pid %d, outside gpushare)", name, pid)
+	return fmt.Sprintf("program %s (pid %d, outside gpushare)", quoted(name), pid)
 }
 
 func cardName(c fingerprint.Card) string {
@@ -325,6 +329,12 @@ func count(n int, noun string) string {
 		noun += "s"
 	}
 	return fmt.Sprint(n, " ", noun)
+}
+
+// quoted spells out control characters. Nomad shows a double quote in an exit message with a backslash.
+func quoted(name string) string {
+	text := strconv.Quote(name)
+	return "'" + text[1:len(text)-1] + "'"
 }
 
 // printable keeps control characters in a job's text away from terminals.

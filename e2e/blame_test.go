@@ -38,8 +38,8 @@ func TestVictimIsRerunThoughNoOffenderWasStopped(t *testing.T) {
 	// Reporting only, the node stops no one.
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: `watchdog { action = "report" }`})
 	for _, c := range []struct{ name, take, then, blamed string }{
-		{"freed", "use 20GiB", "free forever", `of job "freed`},
-		{"died", "use 20GiB", "segv", `of job "died`},
+		{"freed", "use 20GiB", "free forever", "of job 'freed"},
+		{"died", "use 20GiB", "segv", "of job 'died"},
 		{"managed", "use 256MiB managed 20GiB", "managed 0MiB forever", "no running process owns"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
