@@ -13,6 +13,8 @@ MICROMAMBA := $(shell command -v micromamba)
 AS_ROOT    := scripts/as-root.sh
 
 export CGO_ENABLED := 1
+# go-nvml wraps deprecated functions too, and gcc would warn of each.
+export CGO_CFLAGS := $(or $(CGO_CFLAGS),-O2 -g) -Wno-deprecated-declarations
 TAGS := runc_nocriu
 # go-nvml's symbols do not exist until the library is loaded, and some
 # toolchains bind everything at start unless told otherwise.

@@ -19,11 +19,12 @@ trap 'rm -rf "$job"' EXIT
 } >"$job/run"
 
 # Emulated, not KVM, which build machines lack or hang on. --foreground lets Ctrl-C through.
+# With norandmaps a program keeps its addresses, so QEMU translates it only once.
 timeout --foreground 35m qemu-system-x86_64 \
 	-accel tcg,thread=multi -cpu qemu64,+rdrand -smp 2 -m 8G \
 	-nodefaults -nic none -display none -no-reboot \
 	-kernel "$guest/vmlinuz" -initrd "$guest/initrd" \
-	-append 'console=ttyS0 loglevel=0 panic=-1 mitigations=off cryptomgr.notests tsc=reliable' \
+	-append 'console=ttyS0 loglevel=0 panic=-1 mitigations=off cryptomgr.notests tsc=reliable norandmaps' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
 	-virtfs "local,path=$job,mount_tag=job,security_model=none,readonly=on" \
 	-serial stdio -serial "file:$job/status" </dev/null

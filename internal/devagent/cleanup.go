@@ -76,23 +76,27 @@ func (l *cgroupLease) release() error {
 	return errors.Join(err, os.Remove(cgroupsBefore))
 }
 
-// topCgroups finds the trees of Nomad and the driver, on cgroup v2 and in each
-// hierarchy of v1.
 func topCgroups() []string {
-	var found []string
-	for _, pattern := range []string{"nomad.slice", "gpushare.slice", "gpushare", "*/nomad", "*/gpushare"} {
-		matches, _ := filepath.Glob(filepath.Join(cgroupRoot, pattern)) // The patterns are well formed.
-		found = append(found, matches...)
-	}
-	return found
+	return append(cgroupDirs("nomad"), cgroupDirs("nomad.slice")...)
 }
 
-// removeCgroup removes a tree, but for the cgroups that someone else's
-// processes are in.
+// cgroupDirs finds a cgroup's folders: one on cgroup v2, one a hierarchy on v1.
+func cgroupDirs(cgroup string) []string {
+	// Neither Nomad's names nor the driver's hold a pattern's characters.
+	v2, _ := filepath.Glob(filepath.Join(cgroupRoot, cgroup))
+	v1, _ := filepath.Glob(filepath.Join(cgroupRoot, "*", cgroup))
+	return append(v2, v1...)
+}
+
+// isDrivers tells the cgroups that gpushare makes for tasks and supervisors.
+func isDrivers(cgroup string) bool { return strings.HasPrefix(filepath.Base(cgroup), "gpushare-") }
+
+// removeCgroup removes a tree, but for what is in use. The driver's cgroups in
+// it count as in use even when empty: they may be a sandbox test's.
 func removeCgroup(dir string) error {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		if entry.IsDir() {
+		if entry.IsDir() && !isDrivers(entry.Name()) {
 			err = errors.Join(err, removeCgroup(filepath.Join(dir, entry.Name())))
 		}
 	}

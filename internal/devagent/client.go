@@ -22,7 +22,7 @@ type ClientConfig struct {
 	// Name is the node's name and its datacenter, unique on the server.
 	Name      string
 	Dir       string   // for the config, log and data; the caller removes it after Close
-	PluginDir string   // empty for no external plugins
+	PluginDir string   // its nomad-* files are the external plugins; may be empty
 	Drivers   []string // the only drivers allowed; listing raw_exec also enables it
 	HCL       string   // more top-level config, such as plugin blocks
 	ClientHCL string   // more lines for the client block
@@ -81,7 +81,7 @@ func (c *Client) configure(config ClientConfig) error {
 	}
 	plugins := filepath.Join(c.DataDir(), "plugins")
 	if config.PluginDir != "" {
-		if plugins, err = filepath.Abs(config.PluginDir); err != nil {
+		if err := linkPlugins(config.PluginDir, plugins); err != nil {
 			return err
 		}
 	}
@@ -90,6 +90,28 @@ func (c *Client) configure(config ClientConfig) error {
 		role += rawExecHCL
 	}
 	return c.writeConfig(c.Name, p, role, config.HCL)
+}
+
+// linkPlugins leaves out the command line's link: before 1.10, Nomad starts
+// every program in its plugin folder.
+func linkPlugins(from, to string) error {
+	from, err := filepath.Abs(from)
+	if err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(from)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(os.RemoveAll(to), os.MkdirAll(to, 0o755)); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, "nomad-") {
+			err = errors.Join(err, os.Symlink(filepath.Join(from, name), filepath.Join(to, name)))
+		}
+	}
+	return err
 }
 
 // Start brings back a stopped client, with the same data and ports.

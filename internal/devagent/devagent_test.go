@@ -174,3 +174,13 @@ func TestBadConfigFailsWithNomadsOwnWords(t *testing.T) {
 	})
 	must.ErrorContains(t, err, "no_such_key")
 }
+
+func TestOnlyPluginsReachThePluginFolder(t *testing.T) {
+	from, to := t.TempDir(), filepath.Join(t.TempDir(), "plugins")
+	for _, name := range []string{"nomad-driver-gpushare", "gpushare"} {
+		must.NoError(t, os.WriteFile(filepath.Join(from, name), []byte(name), 0o755))
+	}
+	must.NoError(t, linkPlugins(from, to))
+	must.FileContains(t, filepath.Join(to, "nomad-driver-gpushare"), "nomad-driver-gpushare")
+	must.FileNotExists(t, filepath.Join(to, "gpushare"))
+}

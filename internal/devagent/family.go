@@ -68,10 +68,12 @@ func (f *family) members() (procfs.Procs, error) {
 	return members, nil
 }
 
+// kill ends every member, and removes the driver's cgroups that they were in.
 func (f *family) kill() error {
 	if f.namespace == nil {
 		return nil
 	}
+	var vacated []string
 	for deadline := time.Now().Add(stopTimeout); ; time.Sleep(pollInterval) {
 		members, err := f.members()
 		if err != nil {
@@ -84,12 +86,21 @@ func (f *family) kill() error {
 			return fmt.Errorf("process %d survives SIGKILL", members[0].PID)
 		}
 		for _, p := range members {
+			cgroups, _ := p.Cgroups() // None if it has just ended.
+			for _, cgroup := range cgroups {
+				if isDrivers(cgroup.Path) {
+					vacated = append(vacated, cgroupDirs(cgroup.Path)...)
+				}
+			}
 			if err := unix.Kill(p.PID, unix.SIGKILL); err != nil && !errors.Is(err, unix.ESRCH) {
 				return fmt.Errorf("killing process %d: %w", p.PID, err)
 			}
 		}
 	}
-	namespace := f.namespace
+	err := f.namespace.Close()
 	f.namespace = nil
-	return namespace.Close()
+	for _, dir := range vacated {
+		err = errors.Join(err, removeCgroup(dir))
+	}
+	return err
 }
