@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"sync"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/image"
@@ -14,19 +13,13 @@ const firstProgress = 15 * time.Second
 
 // pull leaves the pulling phase. No share is booked meanwhile.
 func (t *task) pull() {
-	var (
-		progress sync.Mutex
-		next     time.Time
-		gap      = firstProgress
-	)
+	next, gap := time.Time{}, firstProgress
 	img, err := t.node.images.Get(t.stopped, image.Request{
 		Holder: t.key, Ref: t.Job.Image, TaskDir: t.Task.Dir(), ForcePull: t.Job.ForcePull,
 		Username: t.Job.Auth.Username, Password: t.Job.Auth.Password,
 		Progress: func(done, total size.MiB) {
-			progress.Lock()
-			defer progress.Unlock()
 			if now := time.Now(); now.After(next) {
-				t.emit(pullingImage(t.view.Load().Job.Image, done, total))
+				t.emit(pullingImage(t.Job.Image, done, total))
 				next, gap = now.Add(gap), 4*gap
 			}
 		},

@@ -3,13 +3,13 @@ package e2e
 import (
 	"fmt"
 	"maps"
-	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/hashicorp/hcl"
@@ -47,8 +47,12 @@ func (n node) example(name, variables string) run {
 	n.t.Helper()
 	job, err := n.Cluster.Parse(readExample(n.t, "jobs/"+name+".nomad.hcl"), variables)
 	must.NoError(n.t, err)
-	job.TaskGroups[0].Tasks[0].Name = rig.TaskName // where the harness looks for logs
-	job.TaskGroups[0].RestartPolicy = &api.RestartPolicy{Attempts: new(0), Mode: new("fail")}
+	group := job.TaskGroups[0]
+	group.Tasks[0].Name = rig.TaskName // where the harness looks for logs
+	group.RestartPolicy = &api.RestartPolicy{Attempts: new(0), Mode: new("fail")}
+	if group.Update != nil {
+		group.Update.MinHealthyTime, group.Services[0].Checks[0].Interval = new(time.Second), time.Second
+	}
 	must.NoError(n.t, n.Run(patient(n.t), job))
 	return run{n.Cluster.Follow(job), n.t}
 }
@@ -107,12 +111,6 @@ func TestExampleJobs(t *testing.T) {
 	n.awaitDeployment(service, 0)
 	n.example("vllm", vllmImage+`model = "another"`)
 	n.awaitDeployment(service, 1)
-	servers, _, err := n.Cluster.API.Services().Get("vllm", nil)
-	must.NoError(t, err)
-	must.Len(t, 2, servers)
-	answer, err := http.Get(fmt.Sprintf("http://%s:%d/health", servers[0].Address, servers[0].Port))
-	must.NoError(t, err)
-	must.NoError(t, answer.Body.Close())
 	service.stop()
 
 	both := n.example("two-cards", withPython)

@@ -79,7 +79,7 @@ func pythonImage(t *testing.T) imagetest.Image {
 	library := string(out)
 	layer := append(librariesOf(t, python), imagetest.HostFile(t, "opt/python/bin/python", python))
 	must.NoError(t, filepath.WalkDir(library, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && slices.Contains([]string{"site-packages", "test", "idlelib"}, entry.Name()) {
+		if err == nil && slices.Contains([]string{"site-packages", "test", "tests", "idlelib", "lib2to3", "tkinter"}, entry.Name()) {
 			return fs.SkipDir
 		}
 		if strings.HasSuffix(path, ".py") {

@@ -13,10 +13,10 @@ job "vllm" {
   group "vllm" {
     count = 2
 
-    # One server is replaced at a time, once the last one answers.
+    # One server is replaced at a time, each once the one before is healthy.
     update {
       max_parallel      = 1
-      min_healthy_time  = "5s"
+      min_healthy_time  = "10s"
       healthy_deadline  = "30m" # covers pulling the image and the model
       progress_deadline = "40m"
       auto_revert       = true
