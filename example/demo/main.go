@@ -67,14 +67,15 @@ func run(ctx context.Context, o options) error {
 	}
 	s := new(stage)
 	err := s.show(ctx, o)
-	if err != nil && ctx.Err() != nil {
-		err = errInterrupted
-	}
+	interrupted := err != nil && ctx.Err() != nil
 	heading("Cleaning up")
 	if left := s.close(); left != nil {
-		return fmt.Errorf("cleaning up: %w", left)
+		return errors.Join(err, fmt.Errorf("cleaning up: %w", left))
 	}
 	say("Nomad has stopped, and the demo's files are gone.")
+	if interrupted {
+		return errInterrupted
+	}
 	return err
 }
 

@@ -181,7 +181,7 @@ func (s *story) conclude(ctx context.Context) error {
 	default:
 		say("The hog was stopped. The trainer got its memory all the same, so it needed no rerun.")
 	}
-	say("\nEach page says why, and has a chart under Files, in gpu-reports:")
+	say("\nEach page says why. For a chart, go up to its allocation, then to Files and gpu-reports.")
 	for _, job := range s.jobs {
 		outcome := "failed"
 		if s.allocs[job].ClientStatus == api.AllocClientStatusComplete {
