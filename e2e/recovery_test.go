@@ -290,16 +290,33 @@ func TestRecoveryRemembersAnExitThatAKilledAgentAsksForAgain(t *testing.T) {
 	must.Eq(t, []string{"ran"}, n.journal())
 }
 
-func TestRecoveryNeverRunsATaskBesideACopyThatNomadLost(t *testing.T) {
+func TestRecoveryRunsATaskOnceIfTheAgentDiesAsItStarts(t *testing.T) {
 	n := startFragileNode(t, oneCard)
-	// The lock goes with the last process of the copy that holds it.
-	task := n.submit(rig.Job{Config: gpuBlock(""), Shell: fmt.Sprintf("exec 9< %s; flock -n 9 || exit 9; %s; exec %s await %s",
-		n.signal("journal"), n.note("started"), n.Sim.Workload(), n.signal("end"))})
-	n.awaitJournal("started")
-	n.stopAgent(func() { must.NoError(t, os.Remove(filepath.Join(n.DataDir(), "client", "state.db"))) })
-	eventually(t, func() error { return expect(len(n.journal()) == 2, "no second start: %s", task.alloc()) })
+	send := func(program string, signal unix.Signal) {
+		processes, err := n.Find(program)
+		must.NoError(t, err)
+		for _, p := range processes {
+			_ = unix.Kill(p.PID, signal) // it may have ended
+		}
+	}
+	agent := filepath.Base(n.Cluster.Nomad)
+	defer send(agent, unix.SIGCONT)
+	send(driverProgram, unix.SIGSTOP)
+	task := n.journalled("task", "fraction = 1", "use 20GiB")
+	// They take turns, so that the driver gets the start and the agent never hears back.
+	const turn = 100 * time.Millisecond
+	eventually(t, func() error {
+		send(driverProgram, unix.SIGSTOP)
+		send(agent, unix.SIGCONT)
+		time.Sleep(turn)
+		send(agent, unix.SIGSTOP)
+		send(driverProgram, unix.SIGCONT)
+		time.Sleep(turn)
+		return expect(len(n.taskFolders()) > 0, "the driver has no task")
+	})
 	n.awaitLoad(1, 0)
-	n.raise("end")
+	n.killAgent(func() { send(agent, unix.SIGCONT) })
 	task.succeeds()
+	must.Eq(t, []string{"task 1"}, n.journal())
 	n.leavesNothing()
 }

@@ -1,0 +1,45 @@
+// Package statetest checks this version against the fixtures of earlier formats.
+package statetest
+
+import (
+	"encoding/json"
+	"fmt"
+	"testing"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// KeptWhole requires that what was read from the fixture would be written with
+// every one of its values, under the same names. More fields are fine.
+func KeptWhole(t *testing.T, fixture string, read any) {
+	t.Helper()
+	want, err := statefile.Read[any](fixture)
+	must.NoError(t, err)
+	text, err := json.Marshal(read)
+	must.NoError(t, err)
+	var got any
+	must.NoError(t, json.Unmarshal(text, &got))
+	kept := leaves("", got, map[string]any{})
+	for path, value := range leaves("", want, map[string]any{}) {
+		must.MapContainsKey(t, kept, path, must.Sprintf("%s has %s", fixture, path))
+		must.Eq(t, value, kept[path], must.Sprintf("%s has %s", fixture, path))
+	}
+}
+
+func leaves(path string, value any, found map[string]any) map[string]any {
+	switch value := value.(type) {
+	case map[string]any:
+		for key, member := range value {
+			leaves(path+"."+key, member, found)
+		}
+	case []any:
+		for i, item := range value {
+			leaves(fmt.Sprintf("%s[%d]", path, i), item, found)
+		}
+	default:
+		found[path] = value
+	}
+	return found
+}
