@@ -139,7 +139,10 @@ func (c *chaos) inflict(fault string) {
 }
 
 // awaitService spaces the faults: Nomad itself gives a task up if the driver dies again while it is being recovered.
-func (c *chaos) awaitService() { c.submit(rig.Job{Name: "probe", Shell: "true"}).succeeds() }
+func (c *chaos) awaitService() {
+	probe := c.submit(rig.Job{Name: "probe", Shell: "true"})
+	c.forget(probe, probe.succeeds())
+}
 
 func (c *chaos) orphanOne() {
 	eventually(c.t, func() error {
@@ -182,9 +185,18 @@ func (c *chaos) reap() {
 			c.t.Errorf("nothing explains the end of %s", task)
 		}
 		c.tally["tasks: "+outcome]++
-		must.NoError(c.t, task.Stop(patient(c.t), true))
+		c.forget(task.run, allocs[0])
 		return true
 	})
+}
+
+// forget keeps the agent from restoring a thousand dead allocations at each start.
+func (c *chaos) forget(r run, a rig.Alloc) {
+	must.NoError(c.t, r.Stop(patient(c.t), true))
+	// The client may not be ready to collect it, and the purge at the end takes what is left.
+	if reply, err := c.Cluster.API.Raw().Response("/v1/client/allocation/"+a.ID+"/gc", nil); err == nil {
+		_ = reply.Close()
+	}
 }
 
 // outcome is empty unless what Nomad reports agrees with what the task did, and with what was done to it.
@@ -205,6 +217,8 @@ func (c *chaos) outcome(task *chaosTask, a rig.Alloc) string {
 		return "stopped by their owner"
 	case task.orphaned && code == -1 && says("Supervisor died"):
 		return "lost with their supervisor"
+	case !started && len(a.Events()) == 0:
+		return "failed by Nomad, which got them as the driver died"
 	case finished || !started:
 		return ""
 	case task.bursts && code == 137 && says("GPU share exceeded"):
