@@ -1,0 +1,178 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/e2e/internal/lab"
+	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// The baseline's rule: two samples in a row above a quarter of the card and 256 MiB.
+const (
+	pollEvery          = 3 * time.Second
+	pollLimit size.MiB = 24564/4 + 256
+	// polledCards take turns at the baseline's bursts, each of which is seconds of waiting.
+	polledCards = 16
+)
+
+func (b *bench) burst(ctx context.Context) ([]figure, error) {
+	var ours, polled []time.Duration
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() (err error) { polled, err = b.polledBursts(ctx); return err })
+	group.Go(func() (err error) { ours, err = b.watchedBursts(ctx); return err })
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	faster := float64(lab.Median(polled)) / float64(lab.Median(ours))
+	return []figure{
+		{
+			fmt.Sprintf("Burst to kill, median of %d", b.bursts), fmt.Sprintf("%s (%.0f x faster)", median(ours), faster),
+			"3 s poll: " + median(polled), "20 x faster", faster >= 20,
+		},
+		{
+			fmt.Sprintf("Burst to kill, worst of %d", b.bursts), worst(ours),
+			"3 s poll: " + worst(polled), "250 ms", slices.Max(ours) <= 250*time.Millisecond,
+		},
+	}, nil
+}
+
+// burstSteps burst at a random point of the watcher's period.
+func burstSteps(ready, burst string, period time.Duration) string {
+	return fmt.Sprintf("use 1GiB touch %s await %s sleep %dms stamp burst use 12GiB forever", ready, burst, (period + rand.N(period)).Milliseconds())
+}
+
+func (b *bench) watchedBursts(ctx context.Context) (times []time.Duration, err error) {
+	err = b.onNode(ctx, rig.NodeConfig{Cards: cards(1)}, func(n *rig.Node) error {
+		const neighbours = 3
+		if err := occupy(ctx, n, "gpushare", neighbours, "use 2GiB"); err != nil {
+			return err
+		}
+		for range b.bursts {
+			took, err := b.watchedBurst(ctx, n)
+			if err != nil {
+				return err
+			}
+			times = append(times, took)
+		}
+		return nil
+	})
+	return times, err
+}
+
+func (b *bench) watchedBurst(ctx context.Context, n *rig.Node) (time.Duration, error) {
+	const watchdogPeriod = 50 * time.Millisecond
+	ready, burst := b.signal(n.Sim), b.signal(n.Sim)
+	job, err := lab.Submit(ctx, n, sharing(1, "", "%s", burstSteps(ready, burst, watchdogPeriod)))
+	if err != nil {
+		return 0, err
+	}
+	if err := lab.AwaitSignal(ctx, ready); err != nil {
+		return 0, err
+	}
+	hog, err := lab.Awaiting(n, burst)
+	if err != nil {
+		return 0, err
+	}
+	died, err := lab.TimeDeath(ctx, hog.PID, func() error { return lab.Raise(burst) })
+	if err != nil {
+		return 0, err
+	}
+	allocs, err := job.Ended(ctx)
+	if err != nil {
+		return 0, err
+	}
+	if _, message := allocs[0].Exit(); !strings.HasPrefix(message, "GPU share exceeded") {
+		return 0, fmt.Errorf("it was not the watchdog that ended the burst: %s", allocs[0])
+	}
+	began, err := job.Stamps(ctx, "burst", 1)
+	if err != nil {
+		return 0, err
+	}
+	return died.Sub(began[0]), nil
+}
+
+// polledBursts has cards of its own, which no driver watches.
+func (b *bench) polledBursts(ctx context.Context) (_ []time.Duration, err error) {
+	sim, err := b.kit.NewNode(filepath.Join(b.cluster.Dir, "polled"), cards(polledCards)...)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, sim.Close()) }()
+	nvml := gpu.Open(sim.Library())
+	if _, err := nvml.Discover(); err != nil {
+		return nil, err
+	}
+	times := make([]time.Duration, b.bursts)
+	group, ctx := errgroup.WithContext(ctx)
+	for index := range min(polledCards, b.bursts) {
+		card := sim.Card(index)
+		polling, stop := context.WithCancel(ctx)
+		group.Go(func() error { return poll(polling, nvml, card.UUID, pollEvery*time.Duration(index)/polledCards) })
+		group.Go(func() (err error) {
+			defer stop()
+			for i := index; i < len(times) && err == nil; i += polledCards {
+				times[i], err = b.polledBurst(ctx, sim, card)
+			}
+			return err
+		})
+	}
+	return times, group.Wait()
+}
+
+func (b *bench) polledBurst(ctx context.Context, sim *simcard.Node, card *simcard.Card) (time.Duration, error) {
+	var output strings.Builder
+	burst := b.signal(sim)
+	hog := card.Command(strings.Fields(burstSteps(b.signal(sim), burst, pollEvery))...)
+	hog.Stdout, hog.Stderr = &output, &output
+	if err := hog.Start(); err != nil {
+		return 0, err
+	}
+	died, err := lab.TimeDeath(ctx, hog.Process.Pid, func() error { return lab.Raise(burst) })
+	_, _ = hog.Process.Kill(), hog.Wait()
+	if err != nil {
+		return 0, err
+	}
+	if hog.ProcessState.Exited() {
+		return 0, fmt.Errorf("it was not the poller that ended the burst: %s", &output)
+	}
+	began, err := lab.Stamp(output.String(), "burst")
+	return died.Sub(began), err
+}
+
+// poll is the baseline's watchdog. Cards start at different times, or their lists would queue on NVML's lock.
+func poll(ctx context.Context, nvml *gpu.Library, uuid string, delay time.Duration) error {
+	var struck []int
+	for next := time.Now().Add(delay); lab.Sleep(ctx, time.Until(next)) == nil; next = next.Add(pollEvery) {
+		processes, err := nvml.Processes(uuid)
+		if err != nil {
+			return err
+		}
+		var over []int
+		for _, p := range processes {
+			switch {
+			case p.Used <= pollLimit:
+			case !slices.Contains(struck, p.PID):
+				over = append(over, p.PID)
+			default:
+				if err := unix.Kill(p.PID, unix.SIGKILL); err != nil {
+					return err
+				}
+			}
+		}
+		struck = over
+	}
+	return nil
+}
