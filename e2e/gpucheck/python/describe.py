@@ -1,0 +1,17 @@
+"""Print what a sandbox needs to run this Python, and which frameworks it has."""
+
+import importlib.util
+import json
+import os
+import sys
+
+folders = [sys.prefix, sys.base_prefix, *sys.path]
+# A virtualenv's python is a chain of links, and each must be there.
+program = sys.executable
+while os.path.islink(program):
+    program = os.path.join(os.path.dirname(program), os.readlink(program))
+    folders.append(os.path.dirname(os.path.dirname(os.path.normpath(program))))
+folders.append(os.path.dirname(os.path.dirname(os.path.realpath(program))))
+
+installed = [name for name in ("torch", "jax", "cupy", "catboost") if importlib.util.find_spec(name)]
+print(json.dumps({"executable": sys.executable, "folders": folders, "installed": installed}))
