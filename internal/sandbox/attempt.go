@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/opencontainers/cgroups"
@@ -27,6 +26,7 @@ type attempt struct {
 	reaper    *reaper
 	container *libcontainer.Container
 	main      *libcontainer.Process
+	mainChild child
 	relays    []*relay
 }
 
@@ -48,23 +48,22 @@ func (a *attempt) start(logs [2]*os.File) (err error) {
 	}
 	a.main = a.process(a.Args)
 	a.main.Init, a.main.Stdout, a.main.Stderr = true, pipes[0], pipes[1]
-	if err := a.container.Start(a.main); err != nil {
+	if a.mainChild, err = a.reaper.children.start(a.container.Start, a.main); err != nil {
 		return err
 	}
-	if err = a.weighScope(); err == nil {
-		err = a.container.Exec()
+	if err := a.weighScope(); err != nil {
+		return err
 	}
-	if err != nil {
-		a.reaper.kill()
-		_, _ = a.main.Wait()
-	}
-	return err
+	return a.container.Exec()
 }
 
 func (a *attempt) create() error {
 	mounts, err := a.prepareFilesystem()
 	if err != nil {
 		return fmt.Errorf("preparing the task's folders: %w", err)
+	}
+	if a.Image == "" {
+		a.findCommand()
 	}
 	spec, err := a.spec(mounts)
 	if err != nil {
@@ -116,7 +115,7 @@ func (a *attempt) wait() *Exit {
 			a.reaper.kill()
 		}).Stop()
 	}
-	exit := waitFor(a.main)
+	exit := <-a.mainChild.exit
 	exit.TimedOut = timedOut.Load() && exit.Signal == int(unix.SIGKILL)
 	if m, err := a.Cgroup.manager(); err == nil {
 		kills, _ := m.OOMKillCount() // unknown counts as none
@@ -147,23 +146,16 @@ func (a *attempt) cleanUp() {
 	_ = unix.Unmount(a.dir, unix.MNT_DETACH)
 }
 
-func waitFor(p *libcontainer.Process) *Exit {
-	state, err := p.Wait()
-	if state == nil {
-		return startFailure(err)
-	}
-	status := state.Sys().(syscall.WaitStatus)
-	if status.Signaled() {
-		return &Exit{At: time.Now(), Code: 128 + int(status.Signal()), Signal: int(status.Signal())}
-	}
-	return &Exit{At: time.Now(), Code: status.ExitStatus()}
-}
-
 // startFailure uses a shell's codes: 127 for a missing command, else 126.
 func startFailure(err error) *Exit {
 	// The cause comes as text from another process, behind libcontainer's preamble.
-	if _, cause, ok := strings.Cut(err.Error(), "exec: "); ok && !strings.Contains(cause, "permission denied") {
+	_, cause, aboutCommand := strings.Cut(err.Error(), "exec: ")
+	switch {
+	case !aboutCommand:
+		return &Exit{At: time.Now(), Code: 126, StartError: strings.TrimPrefix(err.Error(), "unable to start container process: error during container init: ")}
+	case strings.Contains(cause, "permission denied"), strings.Contains(cause, "is a directory"):
+		return &Exit{At: time.Now(), Code: 126, StartError: cause}
+	default:
 		return &Exit{At: time.Now(), Code: 127, StartError: cause}
 	}
-	return &Exit{At: time.Now(), Code: 126, StartError: err.Error()}
 }

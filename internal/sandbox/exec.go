@@ -167,14 +167,17 @@ func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan stru
 	} else {
 		p.Stdin, p.Stdout, p.Stderr = files[0], files[1], files[2]
 	}
-	err := a.container.Run(p)
+	started, err := a.reaper.children.start(a.container.Run, p)
 	closeAll(files...)
 	if err != nil {
 		return startFailure(err)
 	}
-	go func() {
-		<-cancelled
-		_ = p.Signal(unix.SIGKILL) // a no-op once it has been waited for
-	}()
-	return waitFor(p)
+	select {
+	case exit := <-started.exit:
+		return exit
+	case <-cancelled:
+		// Else each script check that times out would leave its children behind.
+		a.reaper.children.killGroup(started)
+		return <-started.exit
+	}
 }

@@ -40,6 +40,9 @@ func (a *attempt) inTask(name string) string { return filepath.Join(a.task.Name,
 
 // prepareFilesystem mounts a fresh root and returns what to mount in it.
 func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
+	if name := a.task.Name; name == "." || name == ".." {
+		return nil, fmt.Errorf("a task named %q has no folder of its own: rename it", name)
+	}
 	if err := os.MkdirAll(a.dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -50,7 +53,7 @@ func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
 		return nil, err
 	}
 	var mounts []specs.Mount
-	for _, part := range []func() ([]Mount, error){a.hostFolders, a.taskFolders, a.etcFiles, a.pythonHook} {
+	for _, part := range []func() ([]Mount, error){a.hostFolders, a.topFiles, a.taskFolders, a.etcFiles, a.pythonHook, a.volumes} {
 		more, err := part()
 		if err != nil {
 			return nil, err
@@ -137,22 +140,25 @@ func (a *attempt) hostFolders() ([]Mount, error) {
 			mounts = append(mounts, Mount{Source: "/" + name, Target: "/" + name, ReadOnly: true})
 		}
 	}
-	// Templates and artifacts may land at the top of the task's folder, which is `exec`'s root.
+	return stageAll(a.stageHost, mounts)
+}
+
+// topFiles are templates and artifacts at the top of the task's folder, which is `exec`'s root.
+func (a *attempt) topFiles() ([]Mount, error) {
+	if a.Image != "" {
+		return nil, nil
+	}
 	entries, err := os.ReadDir(filepath.Join(a.task.AllocDir, a.task.Name))
 	if err != nil {
 		return nil, err
 	}
-	a.findCommand()
+	var mounts []Mount
 	for _, e := range entries {
 		if !slices.Contains(keptOut, e.Name()) && (e.IsDir() || e.Type().IsRegular()) {
-			m, err := a.stage(Mount{Source: a.inTask(e.Name()), Target: "/" + e.Name()})
-			if err != nil {
-				return nil, err
-			}
-			mounts = append(mounts, m)
+			mounts = append(mounts, Mount{Source: a.inTask(e.Name()), Target: "/" + e.Name()})
 		}
 	}
-	return mounts, nil
+	return stageAll(a.stageOwn, mounts)
 }
 
 // findCommand looks among the task's own files first and makes what it finds
@@ -164,10 +170,13 @@ func (a *attempt) findCommand() {
 		candidates = []string{path.Join(a.WorkDir, a.Args[0]), path.Join("/local", command), command}
 	}
 	for _, candidate := range candidates {
-		if top, _, _ := strings.Cut(candidate[1:], "/"); top != "local" && slices.Contains(keptOut, top) {
+		source := a.inTask(candidate)
+		if top, _, _ := strings.Cut(candidate[1:], "/"); top == "alloc" {
+			source = candidate[1:]
+		} else if top != "local" && top != "tmp" && slices.Contains(keptOut, top) {
 			continue
 		}
-		f, err := openInside(a.task.AllocDir, a.inTask(candidate), unix.O_RDONLY|unix.O_NONBLOCK)
+		f, err := openInside(a.task.AllocDir, source, unix.O_RDONLY|unix.O_NONBLOCK)
 		if err != nil {
 			continue
 		}
@@ -188,44 +197,26 @@ func (a *attempt) taskFolders() ([]Mount, error) {
 		return nil, err
 	}
 	closeAll(home)
-	mounts := []Mount{
+	return stageAll(a.stageOwn, []Mount{
 		{Source: "alloc", Target: "/alloc"},
 		{Source: "alloc/logs", Target: "/alloc/logs", ReadOnly: true},
 		{Source: a.inTask("local"), Target: "/local"},
 		{Source: a.inTask("secrets"), Target: "/secrets"},
 		{Source: a.inTask("tmp"), Target: "/tmp"},
 		{Source: a.inTask(homeFolder), Target: Home},
-	}
-	for i := range mounts {
-		if mounts[i], err = a.stage(mounts[i]); err != nil {
+	})
+}
+
+func (a *attempt) volumes() ([]Mount, error) { return stageAll(a.stageHost, a.Mounts) }
+
+func stageAll(stage func(Mount) (Mount, error), mounts []Mount) (staged []Mount, err error) {
+	staged = make([]Mount, len(mounts))
+	for i, m := range mounts {
+		if staged[i], err = stage(m); err != nil {
 			return nil, err
 		}
 	}
-	return mounts, nil
-}
-
-// stage binds a source inside the allocation to a place that only root can
-// change. libcontainer mounts by path, and a task could swap in a symlink.
-func (a *attempt) stage(m Mount) (Mount, error) {
-	source, err := openInside(a.task.AllocDir, m.Source, unix.O_PATH)
-	if err != nil {
-		return m, err
-	}
-	defer closeAll(source)
-	info, err := source.Stat()
-	if err != nil {
-		return m, err
-	}
-	if m.Source, err = os.MkdirTemp(a.dir, "mount"); err != nil {
-		return m, err
-	}
-	if !info.IsDir() {
-		m.Source = filepath.Join(m.Source, "file")
-		if err := os.WriteFile(m.Source, nil, 0o600); err != nil {
-			return m, err
-		}
-	}
-	return m, unix.Mount(pinned(source), m.Source, "", unix.MS_BIND|unix.MS_REC, "")
+	return staged, nil
 }
 
 func (a *attempt) pythonHook() ([]Mount, error) {

@@ -8,11 +8,13 @@ package sandbox
 
 // This runs before the Go runtime, so a reaper has one thread and no heap.
 __attribute__((constructor)) static void reap(void) {
-	char byte;
+	char byte = 0;
 	if (getpid() != 1 || !getenv("GPUSHARE_REAPER"))
 		return;
 	// The kernel then reaps orphans by itself.
 	signal(SIGCHLD, SIG_IGN);
+	if (chroot(".") != 0 || write(1, &byte, 1) != 1)
+		_exit(1);
 	// Standard input ends when the supervisor dies.
 	while (read(0, &byte, 1) < 0 && errno == EINTR) {
 	}
@@ -22,30 +24,69 @@ __attribute__((constructor)) static void reap(void) {
 import "C"
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 // reaper is pid 1 of an attempt's pid namespace, which the container joins. It
 // stays outside the container's filesystem, so it works for any image, and the
 // main process is an ordinary one, with default signal actions and a true exit
 // status. When the reaper dies, the kernel kills everything in the namespace.
-type reaper struct{ cmd *exec.Cmd }
+type reaper struct {
+	cmd *exec.Cmd
+	// children are the reaper and the processes started in its namespace.
+	children *children
+}
 
 func startReaper() (*reaper, error) {
+	// libcontainer is still root when it follows paths that the job chose, such
+	// as work_dir. /proc/1/root and /proc/1/cwd must not lead it to the host.
+	root, err := emptyFilesystem()
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll(root)
 	cmd := &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{"gpushare-reaper"}, Env: []string{"GPUSHARE_REAPER=1"}, Dir: "/",
+		Path: "/proc/self/exe", Args: []string{"gpushare-reaper"}, Env: []string{"GPUSHARE_REAPER=1"}, Dir: pinned(root),
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID},
 	}
-	// cmd holds the pipe open until Wait.
+	// cmd holds the pipes open until Wait.
 	if _, err := cmd.StdinPipe(); err != nil {
+		return nil, err
+	}
+	ready, err := cmd.StdoutPipe()
+	if err != nil {
 		return nil, err
 	}
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	return &reaper{cmd}, nil
+	if _, err := ready.Read(make([]byte, 1)); err != nil {
+		return nil, errors.Join(errors.New("its first process ended"), cmd.Wait())
+	}
+	return &reaper{cmd, collectChildren(cmd.Process.Pid)}, nil
+}
+
+// emptyFilesystem is read-only and mounted nowhere, so that even ".." leads nowhere.
+func emptyFilesystem() (*os.File, error) {
+	config, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("fsopen", err)
+	}
+	defer func() { _ = unix.Close(config) }()
+	if err := unix.FsconfigCreate(config); err != nil {
+		return nil, os.NewSyscallError("fsconfig", err)
+	}
+	fd, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_RDONLY)
+	if err != nil {
+		return nil, os.NewSyscallError("fsmount", err)
+	}
+	return os.NewFile(uintptr(fd), "empty"), nil
 }
 
 func (r *reaper) namespace() string { return fmt.Sprintf("/proc/%d/ns/pid", r.cmd.Process.Pid) }
@@ -53,4 +94,7 @@ func (r *reaper) namespace() string { return fmt.Sprintf("/proc/%d/ns/pid", r.cm
 func (r *reaper) kill() { _ = r.cmd.Process.Kill() }
 
 // wait returns when the namespace is empty.
-func (r *reaper) wait() { _ = r.cmd.Wait() }
+func (r *reaper) wait() {
+	<-r.children.gone
+	_ = r.cmd.Wait() // only closes the pipes by now
+}

@@ -17,9 +17,13 @@ var closedCalls = []uint32{
 	unix.SYS_ADD_KEY, unix.SYS_KEYCTL, unix.SYS_REQUEST_KEY,
 	unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_USERFAULTFD, unix.SYS_SYSLOG, unix.SYS_FANOTIFY_INIT,
 	unix.SYS_IO_URING_SETUP, unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER,
-	unix.SYS_OPEN_BY_HANDLE_AT, unix.SYS_KEXEC_LOAD, unix.SYS_KEXEC_FILE_LOAD,
+	unix.SYS_SETNS, unix.SYS_OPEN_BY_HANDLE_AT, unix.SYS_KEXEC_LOAD, unix.SYS_KEXEC_FILE_LOAD,
 	unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE,
 }
+
+// openFamilies are the kinds of socket that a task may make. Asking for any other
+// can load a seldom used kernel module, or reach past the network namespace.
+var openFamilies = []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK}
 
 // Offsets in the kernel's struct seccomp_data, on a little-endian machine.
 const (
@@ -56,23 +60,27 @@ func seccompProgram() []bpf.Instruction {
 	for _, call := range closedCalls {
 		answerIf(bpf.JumpEqual, call, refuse)
 	}
-	for _, rule := range []struct {
-		call  uint32
-		test  bpf.JumpTest
-		value uint32
-	}{
-		{unix.SYS_CLONE, bpf.JumpBitsSet, unix.CLONE_NEWUSER},
-		{unix.SYS_UNSHARE, bpf.JumpBitsSet, unix.CLONE_NEWUSER},
-		// Network namespaces do not separate these two.
-		{unix.SYS_SOCKET, bpf.JumpEqual, unix.AF_VSOCK},
-		{unix.SYS_SOCKET, bpf.JumpEqual, unix.AF_ALG},
-	} {
-		load(callOffset)
-		program = append(program, bpf.JumpIf{Cond: bpf.JumpEqual, Val: rule.call, SkipFalse: 3})
+	// forCalls decides these calls by their first argument, and leaves the others' number loaded.
+	forCalls := func(first, second uint32, decide func()) {
+		start := len(program)
+		program = append(program, bpf.JumpIf{Cond: bpf.JumpEqual, Val: first, SkipTrue: 1}, nil)
 		load(firstArgOffset)
-		answerIf(rule.test, rule.value, refuse)
+		decide()
+		program[start+1] = bpf.JumpIf{Cond: bpf.JumpEqual, Val: second, SkipFalse: uint8(len(program) - start - 2)}
 	}
-	return append(program, bpf.RetConstant{Val: allow})
+	answer := func(value uint32) { program = append(program, bpf.RetConstant{Val: value}) }
+	forCalls(unix.SYS_CLONE, unix.SYS_UNSHARE, func() {
+		answerIf(bpf.JumpBitsSet, unix.CLONE_NEWUSER, refuse)
+		answer(allow)
+	})
+	forCalls(unix.SYS_SOCKET, unix.SYS_SOCKETPAIR, func() {
+		for _, family := range openFamilies {
+			answerIf(bpf.JumpEqual, family, allow)
+		}
+		answer(refuse)
+	})
+	answer(allow)
+	return program
 }
 
 // installSeccomp filters this process and all that it becomes. libcontainer's

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -21,14 +20,10 @@ var (
 
 // spec describes the container, given the mounts of the task's folders.
 func (a *attempt) spec(folders []specs.Mount) (*specs.Spec, error) {
-	mounts := slices.Concat(a.kernelMounts(), folders)
-	for _, m := range a.Mounts {
-		mounts = append(mounts, bind(m))
-	}
 	spec := &specs.Spec{
 		Version: specs.Version,
 		Root:    &specs.Root{Path: a.rootfs()},
-		Mounts:  mounts,
+		Mounts:  slices.Concat(a.kernelMounts(), folders),
 		Process: &specs.Process{
 			Args: a.Args, Env: a.Env, Cwd: a.WorkDir,
 			User:            specs.User{UID: uint32(a.User.UID), GID: uint32(a.User.GID)},
@@ -42,7 +37,7 @@ func (a *attempt) spec(folders []specs.Mount) (*specs.Spec, error) {
 			CgroupsPath:       a.Cgroup.Path,
 			Resources:         a.Limits.resources(),
 			Namespaces:        a.namespaces(),
-			MaskedPaths:       slices.Concat(maskedPaths, hiddenTargets(mounts, a.Hidden)),
+			MaskedPaths:       maskedPaths,
 			ReadonlyPaths:     readOnlyPaths,
 			RootfsPropagation: "rslave",
 		},
@@ -61,7 +56,7 @@ func (a *attempt) kernelMounts() []specs.Mount {
 	}
 	return []specs.Mount{
 		// hidepid keeps the reaper, which is root's, out of sight.
-		mount("proc", "/proc", "nosuid,noexec,nodev,hidepid=2"),
+		mount("proc", "/proc", "nosuid,noexec,nodev,hidepid=ptraceable"),
 		mount("tmpfs", "/dev", "nosuid,mode=755,size=1m"),
 		mount("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,max=256"),
 		mount("tmpfs", "/dev/shm", fmt.Sprintf("nosuid,nodev,mode=1777,size=%dm", a.Limits.Shm)),
@@ -80,23 +75,6 @@ func bind(m Mount) specs.Mount {
 		options = append(options, "rro")
 	}
 	return specs.Mount{Type: "bind", Source: m.Source, Destination: m.Target, Options: options}
-}
-
-// hiddenTargets finds where the bind mounts would show the hidden host paths.
-func hiddenTargets(mounts []specs.Mount, hidden []string) []string {
-	var targets []string
-	for _, m := range mounts {
-		source, err := filepath.EvalSymlinks(m.Source)
-		if m.Type != "bind" || err != nil {
-			continue
-		}
-		for _, path := range hidden {
-			if inside, err := filepath.Rel(source, path); err == nil && filepath.IsLocal(inside) {
-				targets = append(targets, filepath.Join(m.Destination, inside))
-			}
-		}
-	}
-	return targets
 }
 
 func (a *attempt) namespaces() []specs.LinuxNamespace {
