@@ -71,7 +71,7 @@ func (c Cgroup) Pids() ([]int, error) {
 	dir := path.Join(cgroupMount, c.Path)
 	if !cgroups.IsCgroup2UnifiedMode() {
 		// The watchdog calls this often, and a manager would look up every controller.
-		dir = path.Join(cgroupMount, "devices", c.Path)
+		dir = path.Join(cgroupMount, "pids", c.Path)
 	}
 	pids, err := cgroups.GetPids(dir)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENODEV) {
