@@ -78,42 +78,43 @@ func (n *node) SetRunsPerCard(pool string, runs int) error {
 	if runs < 0 || runs > maxRunsPerCard {
 		return fmt.Errorf("runs-per-card must be from 1 to %d, not %d", maxRunsPerCard, runs)
 	}
-	return n.change(func(s *settings) error {
+	return n.change(func(s *settings) {
 		s.Runs[pool] = override{Value: runs, Replaces: n.config.pools[i].RunsPerCard}
 		if runs == 0 {
 			delete(s.Runs, pool)
 		}
-		return nil
 	})
 }
 
 // SetDrained is `gpushare drain` and `gpushare undrain`.
 func (n *node) SetDrained(card string, drained bool) error {
-	return n.change(func(s *settings) error {
-		i := slices.IndexFunc(n.found.Cards, func(c gpu.Card) bool { return fingerprint.Names(card, c) })
-		if i < 0 {
-			return fmt.Errorf("this node has no card %q; its cards are %s", card, fingerprint.List(n.found.Cards))
-		}
-		uuid := n.found.Cards[i].UUID
+	n.mu.Lock()
+	cards := n.found.Cards
+	n.mu.Unlock()
+	i := slices.IndexFunc(cards, func(c gpu.Card) bool { return fingerprint.Names(card, c) })
+	if i < 0 {
+		return fmt.Errorf("this node has no card %q; its cards are %s", card, fingerprint.List(cards))
+	}
+	uuid := cards[i].UUID
+	return n.change(func(s *settings) {
 		if s.Drained = slices.DeleteFunc(s.Drained, func(other string) bool { return other == uuid }); drained {
 			s.Drained = append(s.Drained, uuid)
 		}
-		return nil
 	})
 }
 
-// change applies an edit only once it is on disk.
-func (n *node) change(edit func(*settings) error) error {
-	n.mu.Lock()
-	defer n.mu.Unlock()
+// change applies an edit only once it is on disk. It writes without n.mu, which the watchdog needs.
+func (n *node) change(edit func(*settings)) error {
+	n.changing.Lock()
+	defer n.changing.Unlock()
 	next := settings{Runs: map[string]override{}, Drained: slices.Clone(n.settings.Drained)}
 	maps.Copy(next.Runs, n.settings.Runs)
-	if err := edit(&next); err != nil {
-		return err
-	}
+	edit(&next)
 	if err := next.save(n.config.stateDir); err != nil {
 		return fmt.Errorf("nothing was changed, as the setting could not be saved: %w", err)
 	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	n.settings = next
 	n.log.Info("settings changed", "runs_per_card", next.Runs, "drained", next.Drained)
 	n.rearrange()

@@ -65,4 +65,3 @@ func (l *Ledger) place(e *entry, d demand, fitting []*card) Grant {
 	}
 	return g
 }
-

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"maps"
@@ -24,7 +25,7 @@ func init() {
 type model struct {
 	*node
 	asked    map[string]Request
-	paused   map[string]bool
+	paused   map[string]Grant
 	pressure map[string]Pressure
 	arrivals int
 }
@@ -36,15 +37,18 @@ func (m *model) anyCard(t *rapid.T) *Card {
 func (m *model) arrive(t *rapid.T) {
 	c := m.anyCard(t)
 	r := Request{Pool: c.Pool, Count: 1}
-	switch rapid.IntRange(0, 3).Draw(t, "kind") {
+	switch rapid.IntRange(0, 4).Draw(t, "kind") {
 	case 0:
 		r.Fraction = rapid.SampledFrom([]float64{0.1, 0.25, 1.0 / 3, 0.5, 1}).Draw(t, "fraction")
 	case 1:
 		r.Memory = size.MiB(rapid.Int64Range(1, int64(c.Usable)).Draw(t, "memory"))
 	case 2:
 		r.Cards, r.Memory = []string{c.UUID}, size.MiB(rapid.Int64Range(1, int64(c.Usable/size.GiB)).Draw(t, "gib"))*size.GiB
+	case 3:
+		// Two `device` blocks.
+		r = Request{Count: 2, Cards: []string{"A", "B"}, Memory: size.MiB(rapid.Int64Range(1, 23).Draw(t, "gib")) * size.GiB}
 	}
-	if sizes := m.Sizes(r); len(sizes) > 1 && sizes[1] >= r.Memory {
+	if sizes := m.Sizes(r); r.Cards == nil && len(sizes) > 1 && sizes[1] >= r.Memory {
 		r.Count = rapid.IntRange(1, 2).Draw(t, "count")
 	}
 	m.arrivals++
@@ -86,27 +90,75 @@ func (m *model) admit(t *rapid.T) {
 		must.MapNotContainsKey(t, m.running, a.ID)
 		must.Len(t, r.Count, slices.Compact(slices.Sorted(slices.Values(g.Cards))))
 		must.True(t, r.Memory == 0 || g.Share == r.Memory)
+		before, isRerun := m.paused[a.ID]
+		keptBooking := isRerun && slices.Equal(before.Cards, g.Cards)
 		m.running[a.ID] = g
 		delete(m.paused, a.ID)
 		for _, c := range m.list {
 			if p := m.pressure[c.UUID]; slices.Contains(g.Cards, c.UUID) {
-				must.False(t, c.Closed || p.Unreadable)
+				must.False(t, c.Closed || p.Unreadable || c.Drained && !keptBooking)
 				must.Eq(t, r.Pool, c.Pool)
-				must.True(t, r.Cards == nil || r.Cards[0] == c.UUID)
-				must.LessEq(t, c.Usable, m.used(c.UUID)+p.Lingering+max(0, p.Steady+p.Excess-reserved))
+				must.True(t, r.Cards == nil || slices.Contains(r.Cards, c.UUID))
+				if !isRerun && r.Memory == 0 {
+					m.checkFraction(t, r, g, c)
+				}
+				must.LessEq(t, c.Usable, m.used(c.UUID)+p.Lingering+max(0, p.Steady+p.Fresh+p.Excess-reserved))
 			}
 		}
 	}
-	// The oldest waiter defers to no one, so it runs as soon as it plainly fits.
-	if len(m.queue) > 0 && len(m.paused) == 0 {
-		r, fitting := m.queue[0].Request, 0
+	m.checkBooks(t)
+	m.checkNoOneIsStranded(t)
+}
+
+// checkFraction: a share is never more than was asked, and gives way to no more than a desktop.
+func (m *model) checkFraction(t *rapid.T, r Request, g Grant, c Card) {
+	fraction := cmp.Or(r.Fraction, 1/float64(m.pools[r.Pool].RunsPerCard))
+	must.LessEq(t, size.MiB(fraction*float64(c.Usable)), g.Share)
+	if r.Count == 1 {
+		var desktop size.MiB
+		if steady := m.pressure[c.UUID].Steady; steady > reserved && steady <= shrinkLimit {
+			desktop = shrinkLimit
+		}
+		must.GreaterEq(t, size.MiB(fraction*float64(c.Usable-desktop)), g.Share)
+	}
+}
+
+// checkBooks: a running task keeps its share, and a whole or exclusive card has one task.
+func (m *model) checkBooks(t *rapid.T) {
+	for id, g := range m.running {
 		for _, c := range m.list {
-			mine := c.Pool == r.Pool && (r.Cards == nil || r.Cards[0] == c.UUID)
-			if mine && !c.Closed && m.pressure[c.UUID] == (Pressure{}) && m.demand(&r).of(c.Usable) <= c.Usable-m.used(c.UUID) {
+			if holders := m.Holders(c.UUID); slices.Contains(g.Cards, c.UUID) {
+				must.SliceContainsOp(t, holders, Holding{id, g.Share})
+				must.True(t, len(holders) == 1 || !g.Whole && !c.Exclusive)
+			}
+		}
+	}
+}
+
+// checkNoOneIsStranded: a waiter that plainly fits runs, unless an earlier one could use its cards.
+func (m *model) checkNoOneIsStranded(t *rapid.T) {
+	if len(m.paused) > 0 {
+		return
+	}
+	contested := map[string]bool{}
+	for _, w := range m.Queue(m.now) {
+		r, fitting := m.asked[w.ID], 0
+		var open []string
+		for _, c := range m.list {
+			if c.Pool != r.Pool || r.Cards != nil && !slices.Contains(r.Cards, c.UUID) || c.Closed || c.Drained {
+				continue
+			}
+			open = append(open, c.UUID)
+			alone := c.Exclusive || slices.ContainsFunc(m.Holders(c.UUID), func(h Holding) bool { return m.running[h.ID].Whole })
+			free := m.used(c.UUID) == 0 || !alone
+			if free && !contested[c.UUID] && m.pressure[c.UUID] == (Pressure{}) && m.demand(&r).of(c.Usable) <= c.Usable-m.used(c.UUID) {
 				fitting++
 			}
 		}
-		must.Less(t, r.Count, fitting)
+		must.Less(t, r.Count, fitting, must.Sprintf("task %s could run", w.ID))
+		for _, uuid := range open {
+			contested[uuid] = contested[uuid] || len(open) >= r.Count
+		}
 	}
 }
 
@@ -117,15 +169,16 @@ func (m *model) observe(uuid string, p Pressure) {
 
 func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{node: newNode("A", "B", "C", "D:class"), asked: map[string]Request{}, paused: map[string]bool{}, pressure: map[string]Pressure{}}
-		m.list[2].Usable = 7700
+		m := &model{node: newNode("A", "B", "C", "D:class", "E:class"), asked: map[string]Request{}, paused: map[string]Grant{}, pressure: map[string]Pressure{}}
+		m.list[2].Usable, m.list[4].Exclusive = 7700, true
 		amounts := rapid.SampledFrom([]size.MiB{0, 0, 0, 104, 900, 5000})
 		t.Repeat(map[string]func(*rapid.T){
 			"":             m.admit,
 			"arrive":       m.arrive,
 			"arrive again": m.arrive,
 			"leave":        func(t *rapid.T) { m.leave(pick(t, m.asked)) },
-			"drain":        func(t *rapid.T) { m.anyCard(t).Closed = rapid.Bool().Draw(t, "closed") },
+			"drain":        func(t *rapid.T) { m.anyCard(t).Drained = rapid.Bool().Draw(t, "drained") },
+			"fault":        func(t *rapid.T) { m.anyCard(t).Closed = rapid.Bool().Draw(t, "closed") },
 			"pause":        func(t *rapid.T) { m.now = m.now.Add(time.Duration(rapid.IntRange(1, 200).Draw(t, "s")) * time.Second) },
 			"set": func(t *rapid.T) {
 				m.pools[m.anyCard(t).Pool] = Pool{rapid.IntRange(1, 8).Draw(t, "runs"), rapid.Bool().Draw(t, "pack")}
@@ -134,19 +187,20 @@ func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 				m.observe(m.anyCard(t).UUID, Pressure{
 					Unreadable: rapid.IntRange(0, 9).Draw(t, "unreadable") == 9,
 					Steady:     amounts.Draw(t, "steady"), Excess: amounts.Draw(t, "excess"), Lingering: amounts.Draw(t, "lingering"),
+					Fresh: amounts.Draw(t, "fresh"),
 				})
 			},
 			"rerun": func(t *rapid.T) {
 				id := pick(t, m.running)
+				m.paused[id] = m.running[id]
 				delete(m.running, id)
-				m.paused[id] = true
 				m.Rerun(id, Bar{}, m.now)
 			},
 		})
 
 		// Once the cards are well again, everyone runs as the holders leave.
 		for i := range m.list {
-			m.list[i].Closed = false
+			m.list[i].Closed, m.list[i].Drained = false, false
 			m.observe(m.list[i].UUID, Pressure{})
 		}
 		for m.admit(t); len(m.asked) > 0; m.admit(t) {
@@ -177,6 +231,30 @@ func TestStreamOfSmallTasksNeverStarvesAWholeCardWaiter(t *testing.T) {
 			n.exit(id)
 			born[fmt.Sprint("late", step)] = step
 			n.arrive(quarter, fmt.Sprint("late", step))
+		}
+	})
+}
+
+// Such tasks look like services at first, so the earmark lapses until its period has outgrown them.
+func TestStreamOfLongTasksNeverStarvesAWholeCardWaiter(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		const longest = 60 // minutes, which take six doublings
+		n, ends := newNode("A"), map[string]int{}
+		n.arrive(quarter, "a", "b", "c", "d")
+		n.arrive(whole, "big")
+		for minute := 0; n.on("big") == ""; minute++ {
+			must.Less(t, 10*longest, minute)
+			if len(n.queue) < 5 {
+				n.arrive(quarter, fmt.Sprint(minute))
+			}
+			for _, id := range slices.Sorted(maps.Keys(n.running)) {
+				if ends[id] == 0 {
+					ends[id] = minute + rapid.IntRange(1, longest).Draw(t, "minutes")
+				} else if ends[id] <= minute {
+					n.exit(id)
+				}
+			}
+			n.pass(time.Minute)
 		}
 	})
 }

@@ -1,0 +1,161 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/rig"
+)
+
+func TestDeletedJobFreesItsCardAndItsWaitersNeverRun(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true})
+
+	for name, flags := range map[string][]string{"stop": nil, "purge": {"-purge"}} {
+		t.Run(name, func(t *testing.T) {
+			n := n.in(t)
+			// They use no memory, so none lingers to keep the waiters back.
+			doomed := n.submit(rig.Job{
+				Count: 8, Config: gpuBlock(""), Task: `kill_signal = "SIGKILL"`,
+				Shell: "touch " + n.signal(name) + "-$NOMAD_ALLOC_INDEX; exec sleep 1000",
+			})
+			started := func() int {
+				files, err := filepath.Glob(n.signal(name) + "-*")
+				must.NoError(t, err)
+				return len(files)
+			}
+			n.awaitLoad(4, 4)
+			eventually(t, func() error { return expect(started() == 4, "%d have started", started()) })
+			n.nomadSays(append(append([]string{"job", "stop", "-detach"}, flags...), doomed.ID)...)
+			n.awaitLoad(0, 0)
+			must.Eq(t, 4, started())
+		})
+	}
+
+	t.Run("Nomad hands on a purged task's devices while it still runs", func(t *testing.T) {
+		n := n.in(t)
+		old := n.submit(rig.Job{
+			Resources: deviceBlock("gib", 20), Task: `kill_timeout = "30s"`,
+			Shell: fmt.Sprintf("trap '' INT; %s use 20GiB say full await %s", n.Sim.Workload(), n.signal("leave")),
+		})
+		old.prints("stdout", "full")
+		n.nomadSays("job", "stop", "-detach", "-purge", old.ID)
+		next := n.submit(rig.Job{Resources: deviceBlock("gib", 20), Steps: "use 20GiB"})
+		next.event("Waiting for GPU", old.ID)
+		n.raise("leave")
+		next.succeeds()
+		must.Eq(t, 0, n.Sim.Card(0).FailedAllocations())
+	})
+}
+
+// competition is example/grading's job, with shell scripts for submissions.
+type competition struct {
+	node
+	namespace, id string
+}
+
+func (n node) openCompetition(namespace, id string) competition {
+	n.t.Helper()
+	text, err := os.ReadFile("../example/grading/grade.nomad.hcl")
+	must.NoError(n.t, err)
+	job, err := n.Cluster.Parse(string(text), "interpreter = \"/bin/sh\"\ncompetition = "+rig.Quote(id))
+	must.NoError(n.t, err)
+	job.Namespace, job.TaskGroups[0].Tasks[0].Resources.MemoryMB = &namespace, new(128)
+	must.NoError(n.t, n.Run(patient(n.t), job))
+	return competition{n, namespace, id}
+}
+
+func (c competition) dispatch(script string) error {
+	_, _, err := c.Cluster.API.Jobs().Dispatch(c.id, map[string]string{"team": "otters"}, []byte(script), "", &api.WriteOptions{Namespace: c.namespace})
+	return err
+}
+
+// standing lists the job and its children, but for those that are stopped or have ended.
+func (c competition) standing() (standing []string, all int) {
+	c.t.Helper()
+	jobs, _, err := c.Cluster.API.Jobs().List(&api.QueryOptions{Namespace: c.namespace})
+	must.NoError(c.t, err)
+	for _, j := range jobs {
+		if j.ID == c.id || j.ParentID == c.id {
+			if all++; !j.Stop && j.Status != "dead" {
+				standing = append(standing, j.ID)
+			}
+		}
+	}
+	return standing, all
+}
+
+func (n node) stopAll(args ...string) (string, error) {
+	cmd := exec.CommandContext(patient(n.t), "../example/grading/stop-all.sh", args...)
+	cmd.Env = append(n.nomad().Env, "PATH="+filepath.Dir(n.Cluster.Nomad)+":"+os.Getenv("PATH"))
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
+
+func TestGradingExampleRunsSubmissionsAndStopsThemAll(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	here, elsewhere := n.Name+"-a", n.Name+"-b"
+	n.nomadSays("namespace", "apply", here)
+	n.nomadSays("namespace", "apply", elsewhere)
+
+	const odd = `-cup*"$(x)'{{.ID}}?#%41\n`
+	cup := n.openCompetition(here, odd)
+	bystanders := []competition{n.openCompetition(elsewhere, odd), n.openCompetition(here, odd+"/dispatch-2")}
+
+	dispatch := n.nomad("job", "dispatch", "-detach", "-namespace", here, "-meta", "team=otters", "--", odd, "-")
+	dispatch.Stdin = strings.NewReader("echo $NOMAD_META_team $GPUSHARE_MEMORY_MIB $(id -u) >" + n.signal("result"))
+	out, err := dispatch.CombinedOutput()
+	must.NoError(t, err, must.Sprint(string(out)))
+	eventually(t, func() error {
+		result, _ := os.ReadFile(n.signal("result"))
+		return expect(strings.HasPrefix(string(result), "otters 6077 ") && !strings.HasSuffix(string(result), " 0\n"), "it wrote %q", result)
+	})
+	n.awaitLoad(0, 0)
+
+	for _, c := range append(bystanders, cup, cup) {
+		must.NoError(t, c.dispatch("exec "+n.Sim.Workload()+" use 5GiB forever"))
+	}
+	n.awaitLoad(4, 0)
+	queued := "touch " + n.signal("ran")
+	must.NoError(t, cup.dispatch(queued))
+	n.awaitLoad(4, 1)
+
+	for want, args := range map[string][]string{
+		"has no parameterized job": {"-namespace", here, odd[:4]},
+		"no wildcard":              {"-namespace", "*", odd},
+		"usage":                    {"-namespace", here},
+	} {
+		out, err := n.stopAll(args...)
+		must.Error(t, err)
+		must.StrContains(t, out, want)
+	}
+
+	// Submissions keep coming until Nomad refuses them.
+	refused := make(chan error, 1)
+	go func() {
+		refused <- rig.Poll(patient(t), func() error { return expect(cup.dispatch(queued) != nil, "dispatching still works") })
+	}()
+	said, err := n.stopAll("-namespace", here, odd)
+	must.NoError(t, err, must.Sprint(said))
+	must.NoError(t, <-refused)
+	standing, all := cup.standing()
+	must.SliceEmpty(t, standing)
+	must.Greater(t, 5, all)
+	n.awaitLoad(2, 0)
+	must.FileNotExists(t, n.signal("ran"))
+
+	said, err = n.stopAll("-purge", "-namespace", here, odd)
+	must.NoError(t, err, must.Sprint(said))
+	_, all = cup.standing()
+	must.Eq(t, 0, all)
+	for _, c := range bystanders {
+		standing, _ := c.standing()
+		must.Len(t, 2, standing)
+	}
+}

@@ -1,0 +1,108 @@
+package fingerprint
+
+import (
+	"context"
+	"maps"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+var (
+	byGiB   = Pool{Name: DefaultPool, RunsPerCard: 4, Unit: UnitGiB}
+	byShare = Pool{Name: "class", RunsPerCard: 3, Unit: UnitShare, Cards: []string{" gpu-B"}}
+	found   = []gpu.Card{{UUID: "GPU-a", Total: 15360, Reserve: 450}, {UUID: "GPU-b", Index: 1, Total: 24256}}
+)
+
+func twoPools(t *testing.T) Node {
+	cards, err := Assign(found, []Pool{byGiB, byShare}, 256)
+	must.NoError(t, err)
+	return Node{Cards: cards}
+}
+
+func TestCardsJoinAPoolByUUIDInAnyCase(t *testing.T) {
+	n := twoPools(t)
+	must.Eq(t, "gib", n.Cards[0].DeviceType())
+	must.Eq(t, "class-share", n.Cards[1].DeviceType())
+	must.Eq(t, 15360-450-256, n.Cards[0].Usable)
+}
+
+func TestOneCardByIndexAndByUUIDIsInTwoPools(t *testing.T) {
+	_, err := Assign(found, []Pool{byGiB, byShare, {Name: "lab", Cards: []string{"1"}}}, 256)
+	must.ErrorContains(t, err, `card 1 is in pools "class" and "lab"`)
+}
+
+func TestReserveThatLeavesNothingIsRefused(t *testing.T) {
+	_, err := Assign(found, []Pool{byGiB}, 15*size.GiB)
+	must.ErrorContains(t, err, "leaves nothing of card 0")
+}
+
+func TestEveryCardOffersAnInstanceAndAnExclusiveCardOneShare(t *testing.T) {
+	must.Eq(t, 1, Card{Pool: byGiB, Usable: 700}.Instances())
+	must.Eq(t, 1, Card{Pool: byShare, Card: gpu.Card{Exclusive: true}}.Instances())
+}
+
+func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
+	n, env := twoPools(t), map[string]string{}
+	for mib, ids := range map[string][]string{"2048": {"GPU-a/4", "GPU-a/3"}, "16000": {"GPU-b/0", "GPU-b/2"}} {
+		block, err := n.reserve(ids)
+		must.NoError(t, err)
+		must.Eq(t, mib, block["GPUSHARE_MEMORY_MIB"])
+		maps.Copy(env, block)
+	}
+	got, err := Reservations(env)
+	must.NoError(t, err)
+	must.Eq(t, []Reservation{
+		{Card: "GPU-a", Pool: DefaultPool, Type: "gib", Instance: "GPU-a/3", Count: 2, Memory: 2048},
+		{Card: "GPU-b", Pool: "class", Type: "class-share", Instance: "GPU-b/0", Count: 2, Fraction: 2.0 / 3},
+	}, got)
+}
+
+func TestSharesPlacedBeforeALoweringAreAtMostTheCard(t *testing.T) {
+	env, err := twoPools(t).reserve([]string{"GPU-b/0", "GPU-b/1", "GPU-b/2", "GPU-b/7"})
+	must.NoError(t, err)
+	must.Eq(t, "24000", env["GPUSHARE_MEMORY_MIB"])
+}
+
+func TestInstancesOfNoOneCardAreRefused(t *testing.T) {
+	for _, ids := range [][]string{nil, {"GPU-gone/0"}, {"GPU-a/0", "GPU-b/0"}} {
+		_, err := twoPools(t).reserve(ids)
+		must.ErrorContains(t, err, "not all on one")
+	}
+}
+
+func TestDevicePluginFollowsTheInventory(t *testing.T) {
+	dir, n := t.TempDir(), twoPools(t)
+	plugin, sent := &devicePlugin{pluginConfig{dir}}, make(chan []nomadplugin.DeviceGroup)
+	ctx, cancel := context.WithCancel(t.Context())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		_ = plugin.Fingerprint(ctx, func(groups []nomadplugin.DeviceGroup) error { sent <- groups; return nil })
+	}()
+	must.SliceEmpty(t, <-sent)
+
+	must.NoError(t, n.Publish(dir))
+	before := (<-sent)[1]
+	must.Eq(t, 3, before.Attributes["healthy_count"])
+
+	must.NoError(t, os.WriteFile(filepath.Join(dir, inventoryName), []byte("{"), 0o600))
+	_, err := plugin.Reserve(before.Instances)
+	must.Error(t, err)
+
+	n.Cards[1].Drained = true
+	must.NoError(t, n.Publish(dir))
+	after := (<-sent)[1]
+	must.Eq(t, 0, after.Attributes["healthy_count"])
+	must.StrContains(t, after.Problem, "drained")
+	must.Eq(t, before.Name, after.Name)
+	must.Eq(t, before.Instances, after.Instances)
+	cancel()
+	<-done
+}
