@@ -26,11 +26,11 @@ GO_TEST   = go test -tags $(TAGS) -exec '"$(CURDIR)/$(AS_ROOT)"' -count=1 -timeo
 E2E       = "$(CURDIR)/build/programs/e2e.test" -test.v -test.timeout 30m
 
 # A test that lacks something fails, unless this machine cannot be given it.
-LACKING := $(strip $(if $(MICROMAMBA),,micromamba) $(if $(shell command -v chromium),,chromium))
+LACKING := $(strip $(foreach tool,micromamba chromium promtool,$(if $(shell command -v $(tool)),,$(tool))))
 export GPUSHARE_TEST_STRICT ?= $(if $(LACKING),,1)
 ifdef MICROMAMBA
-TEST_TOOLS := .tools/frameworks/.ready .tools/promtool/.ready
-TEST_ENV   := GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python" PATH="$(CURDIR)/.tools/promtool/bin:$$PATH"
+TEST_TOOLS := .tools/frameworks/.ready
+TEST_ENV   := GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python"
 endif
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
@@ -55,7 +55,7 @@ bench: build build/programs/bench $(NOMAD) ## Measure against baselines (options
 gpu-check: build $(NOMAD) ## Build the bundle that checks gpushare on a real card
 	$(AGENT_ENV) scripts/gpu-check.sh $(ARGS)
 
-test: build $(NOMAD) $(TEST_TOOLS) ## Run the unit tests, then the tests through real Nomad agents
+test: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the unit tests, then the tests through real Nomad agents
 	@$(AS_ROOT) true # Ask for the password once, not for each package.
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -race $$(go list ./... | grep -v /e2e) $(ARGS)
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 ./e2e/... $(ARGS)
