@@ -36,7 +36,7 @@ endif
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-all test-older test-cgroup2 test-dist lint bench install dist gpu-check proto clean FORCE
+.PHONY: help build demo test test-unit test-e2e test-all test-older test-cgroup2 test-dist lint bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -55,13 +55,18 @@ bench: build build/programs/bench $(NOMAD) ## Measure against baselines (options
 gpu-check: build $(NOMAD) ## Build the bundle that checks gpushare on a real card
 	$(AGENT_ENV) scripts/gpu-check.sh $(ARGS)
 
-test: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the unit tests, then the tests through real Nomad agents
-	@$(AS_ROOT) true # Ask for the password once, not for each package.
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -race $$(go list ./... | grep -v /e2e) $(ARGS)
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 ./e2e/... $(ARGS)
+test: test-unit test-e2e ## Run the unit tests, then the tests through real Nomad agents
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) ./e2e/gpucheck $(ARGS)
 ifdef LACKING
 	@echo 'SKIPPED some tests, for want of: $(LACKING). `make test ARGS=-v` names them.'
 endif
+
+test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (options: ARGS='-run NAME')
+	@$(AS_ROOT) true # Ask for the password once, not for each package.
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/gpucheck)?$$') $(ARGS)
+
+test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/ (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 ./e2e $(ARGS)
 
 test-all: test test-older test-cgroup2 test-dist ## Run `test` and the three below
 

@@ -11,6 +11,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image/imagetest"
 	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/testenv"
@@ -89,6 +90,8 @@ func TestImageSharesACard(t *testing.T) {
 
 	t.Run("and is rerun on a fresh layer", func(t *testing.T) {
 		n := n.in(t)
+		// The burst would not fit beside what the first hog left.
+		n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Lingering == 0 })
 		script := `echo /work/* /local/*; : >/work/lost; : >/local/kept; exec ` + n.Sim.Workload() + " " + n.victimSteps("use 5GiB")
 		victim := n.fromImage(registry.Push(t, "victim:1", shellImage(t,
 			v1.Config{WorkingDir: "/work", Cmd: []string{"sh", "-c", script}}, imagetest.Layer{imagetest.File("work/built", "")})).Ref, gpuBlock(""))

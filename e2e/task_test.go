@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -25,8 +26,8 @@ func TestTaskRunsAsUnderExec(t *testing.T) {
 		Prepare: func(n *rig.Node, config *rig.NodeConfig) error {
 			openFolder(t, filepath.Join(n.Dir, "volume"), "given")
 			// Landlock would keep Nomad's downloader from its own libraries, where those are not the system's.
-			config.Client = hostVolume("data", filepath.Join(n.Dir, "volume")) + "artifact {\ndisable_filesystem_isolation = true\n}"
-			return nil
+			config.Client = hostVolume("data", filepath.Join(n.Dir, "volume")) + "artifact {\ndisable_filesystem_isolation = true\n}\n"
+			return addCNINetwork(n, config)
 		},
 	})
 	n.runCases(n.programCases())
@@ -39,6 +40,18 @@ func TestTaskRunsAsUnderExec(t *testing.T) {
 			must.SliceEmpty(t, left, must.Sprint(program))
 		}
 	})
+}
+
+// addCNINetwork offers mode = "cni/test". Nomad 1.11 fails any group with mode = "none".
+func addCNINetwork(n *rig.Node, config *rig.NodeConfig) error {
+	const network = `{"cniVersion": "0.4.0", "name": "test", "plugins": [{"type": "stand-in"}]}`
+	dir := filepath.Join(n.Dir, "cni")
+	config.Client += fmt.Sprintf("cni_path = %q\ncni_config_dir = %[1]q\n", dir)
+	plugin, err := os.ReadFile("testdata/cni.sh")
+	return errors.Join(err, os.Mkdir(dir, 0o755),
+		os.WriteFile(filepath.Join(dir, "test.conflist"), []byte(network), 0o644),
+		os.WriteFile(filepath.Join(dir, "stand-in"), plugin, 0o755),
+		os.WriteFile(filepath.Join(dir, "loopback"), plugin, 0o755))
 }
 
 func exitsWith(want int, message ...string) func(*testing.T, run) {
@@ -89,7 +102,7 @@ func (n node) programCases() []jobCase {
 func (n node) surroundingCases() []jobCase {
 	const (
 		network = "readlink /proc/self/ns/net"
-		shm     = "df -m --output=size /dev/shm | tr -dc '0-9\n' | grep ."
+		shm     = "df -m --output=size /dev/shm | tail -n 1 | tr -d ' '"
 	)
 	hosts, err := os.Readlink("/proc/self/ns/net")
 	must.NoError(n.t, err)
@@ -109,7 +122,7 @@ func (n node) surroundingCases() []jobCase {
 			Config: `network = "none"`, Shell: fmt.Sprintf(`[ $(%s) != '%s' ] && cat /sys/class/net/lo/flags`, network, hosts),
 		}, succeedsWith("0x9")}, // up, and loopback
 		{"the group's network and DNS", rig.Job{
-			Group: "network {\nmode = \"none\"\ndns {\nservers = [\"192.0.2.1\"]\nsearches = [\"a.test\", \"b.test\"]\noptions = [\"ndots:2\"]\n}\n}",
+			Group: "network {\nmode = \"cni/test\"\ndns {\nservers = [\"192.0.2.1\"]\nsearches = [\"a.test\", \"b.test\"]\noptions = [\"ndots:2\"]\n}\n}",
 			Shell: "stat -Lc %i /proc/self/ns/net; grep -E '^(nameserver|search|options)' /etc/resolv.conf; " + idle,
 		}, func(t *testing.T, r run) {
 			group := inodeOf(t, "/var/run/netns/"+r.whenRunning().ID)
@@ -166,11 +179,11 @@ func (n node) signalCases() []jobCase {
 }
 
 func TestTaskNeedsANamespaceWhereTheHostsNetworkIsClosed(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Plugin: "allow_host_network = false"})
+	n := startNode(t, rig.NodeConfig{Plugin: "allow_host_network = false", Prepare: addCNINetwork})
 	n.runCases([]jobCase{
 		{"host", rig.Job{Shell: "echo ran"}, failsWith("off the host's network", `network = "none"`)},
 		{"none", rig.Job{Shell: "echo ran", Config: `network = "none"`}, succeedsWith("ran")},
-		{"the group's", rig.Job{Shell: "echo ran", Group: "network {\nmode = \"none\"\n}"}, succeedsWith("ran")},
+		{"the group's", rig.Job{Shell: "echo ran", Group: "network {\nmode = \"cni/test\"\n}"}, succeedsWith("ran")},
 	})
 	t.Run("an agent that is not root says so", func(t *testing.T) {
 		driver := n.in(t).unprivilegedTwin()
@@ -198,7 +211,7 @@ func (n node) unprivilegedTwin() (driver *api.DriverInfo) {
 	log, err := os.Create(dir + "/log")
 	must.NoError(t, err)
 	agent := exec.Command(dir+"/nomad", "agent", "-config", n.ConfigPath(), "-config", dir+"/twin.hcl")
-	agent.Dir, agent.Env, agent.Stdout, agent.Stderr = dir, []string{"TMPDIR=" + os.TempDir()}, log, log
+	agent.Dir, agent.Env, agent.Stdout, agent.Stderr = dir, []string{"TMPDIR=" + os.TempDir(), "PATH=/usr/bin:/bin"}, log, log
 	agent.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	must.NoError(t, agent.Start())
 	t.Cleanup(func() { _, _, _ = agent.Process.Signal(syscall.SIGTERM), agent.Wait(), log.Close() })

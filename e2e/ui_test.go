@@ -75,11 +75,11 @@ func (b browser) follow(link string) {
 	b.do(chromedp.Click(fmt.Sprintf("//a[normalize-space() = %q]", link)))
 }
 
-// photograph saves the box with this text in it.
-func (b browser) photograph(text, name string) {
+// photograph saves one element of the page.
+func (b browser) photograph(xpath, name string) {
 	b.t.Helper()
 	if *screenshots != "" {
-		picture, err := chromedp.Run(b.patient(), chromedp.Screenshot(fmt.Sprintf(`//div[@class = "boxed-section"][contains(., %q)]`, text)))
+		picture, err := chromedp.Run(b.patient(), chromedp.Screenshot(xpath))
 		must.NoError(b.t, err)
 		must.NoError(b.t, os.WriteFile(filepath.Join(*screenshots, name), picture, 0o644))
 	}
@@ -109,7 +109,7 @@ func TestUIShowsTheVerdictAndDrawsTheChart(t *testing.T) {
 
 	b.do(chromedp.Navigate(page(rerun)))
 	b.shows(retry)
-	b.photograph("Recent Events", "allocation.png")
+	b.photograph(`//div[@class = "boxed-section"][contains(., "Recent Events")]`, "allocation.png")
 
 	b.do(chromedp.Click(`//a[@href = "/ui/allocations/` + rerun.ID + `"]`))
 	b.shows("Allocation " + rerun.Name)
@@ -121,5 +121,5 @@ func TestUIShowsTheVerdictAndDrawsTheChart(t *testing.T) {
 	width, err := chromedp.Run(b.patient(), chromedp.Poll[int](chart+"?.complete && "+chart+".naturalWidth", chromedp.WithPollingTimeout(0)))
 	must.NoError(t, err)
 	must.Greater(t, 500, width)
-	b.photograph("work.png", "chart.png")
+	b.photograph(`//img[contains(@src, "work.png")]`, "chart.png")
 }

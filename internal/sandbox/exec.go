@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -94,17 +95,14 @@ func execFiles(tty bool) (ours, theirs []*os.File, err error) {
 
 // receiveTerminal returns the terminal as a file that can have deadlines.
 func receiveTerminal(socket *os.File) (*os.File, error) {
-	received, err := utils.RecvFile(socket)
-	if err != nil {
-		return nil, err
+	name, control := make([]byte, 64), make([]byte, unix.CmsgSpace(4))
+	_, n, _, _, err := unix.Recvmsg(int(socket.Fd()), name, control, unix.MSG_CMSG_CLOEXEC)
+	fds := passedIn(control[:n])
+	if len(fds) == 0 {
+		return nil, errors.Join(errors.New("the container sent no terminal"), err)
 	}
-	defer closeAll(received)
-	fd, err := unix.FcntlInt(received.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	_ = unix.SetNonblock(fd, true) // cannot fail on an open descriptor
-	return os.NewFile(uintptr(fd), "terminal"), nil
+	_ = unix.SetNonblock(fds[0], true) // cannot fail on an open descriptor
+	return os.NewFile(uintptr(fds[0]), "terminal"), nil
 }
 
 func resize(ctx context.Context, terminal *os.File, sizes <-chan [2]uint16) {

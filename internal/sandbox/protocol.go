@@ -103,20 +103,23 @@ func readRequest(conn *net.UnixConn) (r request, files []*os.File, err error) {
 	if err != nil {
 		return r, nil, err
 	}
-	messages, err := unix.ParseSocketControlMessage(control[:n])
-	if err != nil {
-		return r, nil, err
-	}
-	for _, m := range messages {
-		fds, _ := unix.ParseUnixRights(&m) // other kinds of message carry no files
-		for _, fd := range fds {
-			files = append(files, os.NewFile(uintptr(fd), "passed"))
-		}
+	for _, fd := range passedIn(control[:n]) {
+		files = append(files, os.NewFile(uintptr(fd), "passed"))
 	}
 	if version[0] != protocol {
 		return r, files, fmt.Errorf("this supervisor speaks protocol %d, not %d", protocol, version[0])
 	}
 	return r, files, json.NewDecoder(conn).Decode(&r)
+}
+
+// passedIn returns the descriptors in a message's control data.
+func passedIn(control []byte) (fds []int) {
+	messages, _ := unix.ParseSocketControlMessage(control) // the kernel wrote them
+	for _, m := range messages {
+		more, _ := unix.ParseUnixRights(&m) // other kinds of message carry no files
+		fds = append(fds, more...)
+	}
+	return fds
 }
 
 func closeAll(files ...*os.File) {

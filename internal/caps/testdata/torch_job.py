@@ -37,9 +37,7 @@ def start_cuda() -> None:
     torch._C._cuda_setMemoryFraction = set_fraction
     torch.cuda._cudart = object()
     torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = select
-    torch.cuda._get_device_properties = lambda device: SimpleNamespace(
-        total_memory=TOTAL_MIB[device] << 20
-    )
+    torch.cuda._get_device_properties = lambda device: SimpleNamespace(total_memory=TOTAL_MIB[device] << 20)
     torch._utils._get_current_device_index = lambda: card.current
     torch.cuda.init()
 
