@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 
@@ -72,11 +73,11 @@ func Ended(a Alloc) bool {
 	return slices.Contains([]string{api.AllocClientStatusComplete, api.AllocClientStatusFailed, api.AllocClientStatusLost}, a.ClientStatus)
 }
 
-// Events lists the events of all its tasks.
+// Events lists the events of all its tasks, task by task in order of name.
 func (a Alloc) Events() []*api.TaskEvent {
 	var events []*api.TaskEvent
-	for _, state := range a.TaskStates {
-		events = append(events, state.Events...)
+	for _, name := range slices.Sorted(maps.Keys(a.TaskStates)) {
+		events = append(events, a.TaskStates[name].Events...)
 	}
 	return events
 }
