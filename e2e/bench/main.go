@@ -35,6 +35,7 @@ var rows = []row{
 	{"honest", (*bench).honest},
 	{"load", (*bench).load},
 	{"relay", (*bench).relay},
+	{"image", (*bench).image},
 	{"growth", (*bench).growth},
 }
 
@@ -42,13 +43,13 @@ var rows = []row{
 type sizes struct {
 	bursts, reruns, launches, relays int
 	honestTasks, manyTasks, churn    int
-	relayedMiB                       int
+	relayedMiB, largeImageMB         int
 	steadyFor                        time.Duration
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 3, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, steadyFor: 30 * time.Second}
-	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, steadyFor: 5 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 3, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, steadyFor: 30 * time.Second}
+	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, steadyFor: 5 * time.Second}
 )
 
 func main() {

@@ -14,16 +14,16 @@ import (
 	"github.com/gpushare/gpushare/internal/rig"
 )
 
-// inTurn times each driver so many times.
-func inTurn(rounds int, drivers []string, once func(driver string) (time.Duration, error)) (map[string][]time.Duration, error) {
+// inTurn times each rival so many times.
+func inTurn(rounds int, rivals []string, once func(rival string) (time.Duration, error)) (map[string][]time.Duration, error) {
 	times := map[string][]time.Duration{}
 	for range rounds {
-		for _, driver := range drivers {
-			took, err := once(driver)
+		for _, rival := range rivals {
+			took, err := once(rival)
 			if err != nil {
-				return nil, fmt.Errorf("%s: %w", driver, err)
+				return nil, fmt.Errorf("%s: %w", rival, err)
 			}
-			times[driver] = append(times[driver], took)
+			times[rival] = append(times[rival], took)
 		}
 	}
 	return times, nil
@@ -42,7 +42,7 @@ func (b *bench) launch(ctx context.Context) ([]figure, error) {
 	var times map[string][]time.Duration
 	err := b.onNode(ctx, config, func(n *rig.Node) (err error) {
 		times, err = inTurn(b.launches, []string{"gpushare", "raw_exec", "exec"}, func(driver string) (time.Duration, error) {
-			return launchOnce(ctx, n, driver)
+			return launchOnce(ctx, n, under(driver, sharing(1, "", "stamp start")))
 		})
 		return err
 	})
@@ -56,13 +56,14 @@ func (b *bench) launch(ctx context.Context) ([]figure, error) {
 	}}, nil
 }
 
-func launchOnce(ctx context.Context, n *rig.Node, driver string) (time.Duration, error) {
+// launchOnce times a job whose first step is to stamp "start".
+func launchOnce(ctx context.Context, n *rig.Node, j rig.Job) (time.Duration, error) {
 	// The task before must have finished leaving.
 	if err := lab.Sleep(ctx, 200*time.Millisecond); err != nil {
 		return 0, err
 	}
 	submitted := time.Now()
-	job, err := lab.Submit(ctx, n, under(driver, sharing(1, "", "stamp start")))
+	job, err := lab.Submit(ctx, n, j)
 	if err != nil {
 		return 0, err
 	}

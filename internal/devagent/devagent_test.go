@@ -3,6 +3,7 @@ package devagent
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"net"
@@ -68,7 +69,7 @@ func startClients(ctx context.Context, t *testing.T, server *Server, names ...st
 	return clients
 }
 
-func runShell(ctx context.Context, t *testing.T, client *Client, id, script string, until func(*api.AllocationListStub) bool) *api.Allocation {
+func runShell(ctx context.Context, t *testing.T, client *Client, id, script, until string) (alloc *api.AllocationListStub) {
 	t.Helper()
 	job, err := client.server.Parse(fmt.Sprintf(`
 variable "script" {}
@@ -84,8 +85,14 @@ job %q {
 }`, id), fmt.Sprintf("script = %q", script))
 	must.NoError(t, err)
 	must.NoError(t, client.Run(ctx, job))
-	alloc, err := client.server.WaitAlloc(ctx, id, until)
-	must.NoError(t, err)
+	must.NoError(t, client.await(ctx, func() error {
+		allocs, _, err := client.server.API.Jobs().Allocations(id, false, query(ctx))
+		if len(allocs) == 0 || allocs[0].ClientStatus != until {
+			return errors.Join(fmt.Errorf("job %s is not %s", id, until), err)
+		}
+		alloc = allocs[0]
+		return nil
+	}))
 	return alloc
 }
 
@@ -115,7 +122,7 @@ func TestJobRunsOnItsOwnClientAndCloseLeavesNothing(t *testing.T) {
 	ctx, server := startServer(t)
 	clients := startClients(ctx, t, server, "closing", "staying")
 	closing, staying := clients[0], clients[1]
-	alloc := runShell(ctx, t, closing, "service", "exec sleep 600", Running)
+	alloc := runShell(ctx, t, closing, "service", "exec sleep 600", api.AllocClientStatusRunning)
 	must.Eq(t, closing.NodeID, alloc.NodeID)
 
 	processes, err := closing.Processes()
@@ -139,15 +146,14 @@ func TestJobRunsOnItsOwnClientAndCloseLeavesNothing(t *testing.T) {
 	_, _, err = server.API.Jobs().Info("service", nil)
 	must.ErrorContains(t, err, "not found")
 
-	alloc = runShell(ctx, t, staying, "afterwards", "cat /proc/self/cgroup >$NOMAD_ALLOC_DIR/cgroup", Ended)
-	must.Eq(t, api.AllocClientStatusComplete, alloc.ClientStatus)
+	alloc = runShell(ctx, t, staying, "afterwards", "cat /proc/self/cgroup >$NOMAD_ALLOC_DIR/cgroup", api.AllocClientStatusComplete)
 	must.FileContains(t, filepath.Join(staying.AllocDir(alloc.ID), "alloc/cgroup"), "/nomad")
 }
 
 func TestTaskOutlivesARestartAndEndsWithAStoppedClient(t *testing.T) {
 	ctx, server := startServer(t)
 	client := startClients(ctx, t, server, "restarting")[0]
-	alloc := runShell(ctx, t, client, "service", "echo $$ >$NOMAD_ALLOC_DIR/pid; exec sleep 600", Running)
+	alloc := runShell(ctx, t, client, "service", "echo $$ >$NOMAD_ALLOC_DIR/pid; exec sleep 600", api.AllocClientStatusRunning)
 	var pid int
 	must.NoError(t, client.await(ctx, func() (err error) {
 		text, _ := os.ReadFile(filepath.Join(client.AllocDir(alloc.ID), "alloc/pid")) // Atoi fails until it is there.

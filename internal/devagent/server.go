@@ -91,36 +91,5 @@ func (s *Server) Run(ctx context.Context, job *api.Job) error {
 	return nil
 }
 
-// WaitAlloc returns the first allocation of a job for which done is true.
-func (s *Server) WaitAlloc(ctx context.Context, jobID string, done func(*api.AllocationListStub) bool) (*api.Allocation, error) {
-	options := query(ctx)
-	var seen []string
-	for {
-		stubs, meta, err := s.API.Jobs().Allocations(jobID, false, options)
-		if err != nil {
-			return nil, fmt.Errorf("waiting for job %q, whose allocations were %v: %w", jobID, seen, err)
-		}
-		seen = nil
-		for _, stub := range stubs {
-			if done(stub) {
-				alloc, _, err := s.API.Allocations().Info(stub.ID, query(ctx))
-				return alloc, err
-			}
-			seen = append(seen, stub.ClientStatus)
-		}
-		options.WaitIndex = max(meta.LastIndex, 1)
-	}
-}
-
-// Running is a condition for WaitAlloc.
-func Running(alloc *api.AllocationListStub) bool {
-	return alloc.ClientStatus == api.AllocClientStatusRunning
-}
-
-// Ended is a condition for WaitAlloc: complete, failed or lost.
-func Ended(alloc *api.AllocationListStub) bool {
-	return (&api.Allocation{ClientStatus: alloc.ClientStatus}).ClientTerminalStatus()
-}
-
 func query(ctx context.Context) *api.QueryOptions { return new(api.QueryOptions).WithContext(ctx) }
 func write(ctx context.Context) *api.WriteOptions { return new(api.WriteOptions).WithContext(ctx) }
