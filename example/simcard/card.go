@@ -38,6 +38,7 @@ func (c *Card) Command(steps ...string) *exec.Cmd {
 func (c *Card) Set(faults Fault) {
 	if before := Fault(c.state.faults.Or(int64(faults))); faults&^before&Lost != 0 {
 		c.state.losses.Add(1)
+		c.node.state.announce()
 	}
 }
 
@@ -50,6 +51,7 @@ func (c *Card) RaiseXID(xid int) {
 	defer c.raising.Unlock()
 	c.state.xids[c.state.xidsRaised.Load()%maxXIDs].Store(int64(xid))
 	c.state.xidsRaised.Add(1)
+	c.node.state.announce()
 }
 
 // Invent puts one made-up entry in the compute list, in place of any earlier

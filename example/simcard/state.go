@@ -2,6 +2,7 @@ package simcard
 
 import (
 	"errors"
+	"math"
 	"os"
 	"sync/atomic"
 	"time"
@@ -73,6 +74,7 @@ type cardState struct {
 type nodeState struct {
 	cardBytes, count      int64
 	driver, mostProcesses atomic.Int64
+	events                atomic.Uint32
 	cards                 [maxCards]cardState
 }
 
@@ -93,6 +95,13 @@ func createState(path string) (*nodeState, error) {
 	state := (*nodeState)(mapped)
 	state.cardBytes = int64(unsafe.Sizeof(cardState{}))
 	return state, nil
+}
+
+// announce wakes every process that waits for an event.
+func (s *nodeState) announce() {
+	const futexWake = 1
+	s.events.Add(1)
+	_, _, _ = unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&s.events)), futexWake, math.MaxInt32)
 }
 
 func (s *nodeState) unmap() error { return unix.MunmapPtr(unsafe.Pointer(s), stateBytes) }

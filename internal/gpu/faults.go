@@ -14,7 +14,8 @@ var cardXIDs = []int{48, 62, 64, 74, 79, 95, 119, 120, 140}
 
 const (
 	// eventWait is how long a listener can take to notice that it should end.
-	eventWait = 500 * time.Millisecond
+	// Each return from C wakes the Go runtime, so shorter waits cost CPU.
+	eventWait = 5 * time.Second
 	// relistenAfter keeps the listener of a lost card from spinning.
 	relistenAfter = 250 * time.Millisecond
 )

@@ -6,19 +6,18 @@ import (
 )
 
 // Every feeds a stream: it calls send now and at each interval, until that
-// fails or the context ends.
+// fails or the context ends. The calls fall on whole intervals of the clock, so
+// that one wake-up serves every task's stream.
 func Every(ctx context.Context, interval time.Duration, send func() error) error {
 	if interval <= 0 {
 		interval = time.Second
 	}
-	ticker := time.NewTicker(interval)
-	defer ticker.Stop()
 	for {
 		if err := send(); err != nil {
 			return err
 		}
 		select {
-		case <-ticker.C:
+		case <-time.After(time.Until(time.Now().Round(interval).Add(interval))):
 		case <-ctx.Done():
 			return nil
 		}

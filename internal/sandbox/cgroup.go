@@ -125,27 +125,3 @@ func (c Cgroup) Remove() error {
 	}
 	return fmt.Errorf("the processes of cgroup %s do not end", c.Path)
 }
-
-// Usage is CPU time so far, and RAM in bytes.
-type Usage struct {
-	User, System      time.Duration
-	RSS, Cache, Total uint64
-}
-
-// Usage is zero while no attempt runs.
-func (c Cgroup) Usage() Usage {
-	m, err := c.manager()
-	if err != nil {
-		return Usage{}
-	}
-	stats, err := m.GetStats()
-	if err != nil {
-		return Usage{}
-	}
-	cpu, memory := stats.CpuStats.CpuUsage, stats.MemoryStats
-	return Usage{
-		User: time.Duration(cpu.UsageInUsermode), System: time.Duration(cpu.UsageInKernelmode),
-		// v1 calls it rss, v2 anon.
-		RSS: memory.Stats["rss"] + memory.Stats["anon"], Cache: memory.Cache, Total: memory.Usage.Usage,
-	}
-}

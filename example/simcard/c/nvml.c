@@ -296,7 +296,8 @@ API status nvmlDeviceRegisterEvents(device d, unsigned long long types, struct e
 }
 
 API status nvmlEventSetWait_v2(struct event_set *set, struct event *out, unsigned milliseconds) {
-	for (int64_t end = now() + milliseconds * INT64_C(1000000);; nap(4 * POLL)) {
+	for (int64_t end = now() + milliseconds * INT64_C(1000000);;) {
+		uint32_t seen = state->events;
 		for (struct watch *w = set->cards; w < set->cards + MAX_CARDS; w++) {
 			if (!w->d) continue;
 			if (w->next < card_of(w->d)->xids_raised) {
@@ -306,6 +307,7 @@ API status nvmlEventSetWait_v2(struct event_set *set, struct event *out, unsigne
 			if (lost(w->d)) return GPU_IS_LOST;
 		}
 		if (now() >= end) return TIMEOUT;
+		await_change(&state->events, seen, end);
 	}
 }
 #endif // CURRENT

@@ -4,10 +4,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/futex.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -56,6 +58,11 @@ void nap(int64_t nanoseconds) {
 	}
 	struct timespec t = {end / 1000000000, end % 1000000000};
 	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &t, NULL) == EINTR) continue;
+}
+
+void await_change(_Atomic uint32_t *futex, uint32_t from, int64_t until) {
+	struct timespec t = {until / 1000000000, until % 1000000000};
+	syscall(SYS_futex, futex, FUTEX_WAIT_BITSET, from, &t, NULL, FUTEX_BITSET_MATCH_ANY);
 }
 
 void raise_to(_Atomic int64_t *value, int64_t least) {

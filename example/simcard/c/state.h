@@ -70,6 +70,7 @@ struct state {
 	int64_t card_bytes; // sizeof(struct card) as Go has it
 	int64_t count;
 	_Atomic int64_t driver, most_processes;
+	_Atomic uint32_t events; // a futex that changes at each XID and lost card
 	struct card cards[MAX_CARDS];
 	struct memory memory[MAX_CARDS];
 };
@@ -97,6 +98,7 @@ extern struct state *state;
 bool state_open(const char *beside); // maps the state in that file's folder, or sets errno
 int64_t now(void);
 void nap(int64_t nanoseconds);
+void await_change(_Atomic uint32_t *futex, uint32_t from, int64_t until);
 void raise_to(_Atomic int64_t *value, int64_t least);
 bool lock_byte(off_t byte);
 void unlock_byte(off_t byte);
