@@ -78,11 +78,15 @@ func (b *books) settle(snap snapshot) tally {
 	}
 	b.counted, b.ghosts = counted, ghosts
 
-	// If the total moved during the read, the lower one invents no unowned memory.
-	t.used = max(owned, min(snap.used[0], snap.used[1]))
-	t.unowned = t.used - owned - b.linger(&t, t.used-owned)
+	// If the total moved during the read, the lists may match either end. Blame goes by the
+	// lower, which invents no unowned memory, and admission by the higher, which hides none.
+	low, high := snap.bounds()
+	high = max(high, owned)
+	explained := owned + b.linger(&t, high-owned)
+	t.used = max(low, explained)
+	t.unowned = t.used - explained
 	settled := b.settledUnowned(level{snap.at, t.unowned})
-	t.steady, t.fresh = t.steady+settled, t.unowned-settled
+	t.steady, t.fresh = t.steady+settled, high-explained-settled
 	return t
 }
 

@@ -98,3 +98,23 @@ func TestATotalThatMovesDuringTheReadInventsNoUnownedMemory(t *testing.T) {
 	s.used[1] = 21008
 	must.Eq(t, 8, new(books).settle(s).unowned)
 }
+
+func TestANeighbourThatMovesTheTotalDuringTheReadHidesNoLingeringMemory(t *testing.T) {
+	for name, totals := range map[string][2]size.MiB{"allocates": {6000, 12000}, "frees": {12000, 6000}} {
+		t.Run(name, func(t *testing.T) {
+			during := snapshot{at: at(50), used: totals, processes: []process{proc(2, bob, 6000)}}
+
+			var b books
+			b.settle(snap(0, 6000, proc(1, ann, 6000)))
+			got := b.settle(during)
+			must.Eq(t, 6000, got.lingering[ann])
+			must.Eq(t, 12000, got.used)
+
+			// Memory of a process that was never listed must keep the next task out too.
+			b = books{}
+			b.settle(snap(0, 0))
+			got = b.settle(during)
+			must.Eq(t, []size.MiB{6000, 0}, []size.MiB{got.fresh, got.unowned})
+		})
+	}
+}

@@ -154,6 +154,9 @@ func (s *sampler) sample() (confirm bool) {
 			s.due = t.at.Add(listWhileOver)
 		}
 	}
+	if low, high := snap.bounds(); low < high {
+		s.due = t.at
+	}
 	s.mu.Unlock()
 	s.enforce()
 	return confirm

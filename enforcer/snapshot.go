@@ -18,6 +18,15 @@ type snapshot struct {
 	processes []process
 }
 
+// bounds are the least and the most that the total was. They are equal unless it really moved.
+func (s snapshot) bounds() (low, high size.MiB) {
+	low, high = min(s.used[0], s.used[1]), max(s.used[0], s.used[1])
+	if high-low < jitter {
+		return low, low
+	}
+	return low, high
+}
+
 type process struct {
 	gpu.Process
 	// tenant is nil for a process in no tenant's cgroup.
