@@ -13,6 +13,9 @@ const (
 	longestLinger = 2 * time.Second
 	// forgetLingerAfter ends the claim of a process that was seen to leave memory behind.
 	forgetLingerAfter = 30 * time.Second
+	// crumb is too little to be the rest of a process's memory. Kept as a claim, it would pass
+	// from each process that ends to the next, and keep a card's last share empty.
+	crumb size.MiB = 256
 )
 
 // tally says whose each MiB of a card is.
@@ -81,11 +84,15 @@ func (b *books) settle(snap snapshot) tally {
 	// If the total moved during the read, the lists may match either end. Blame goes by the
 	// lower, which invents no unowned memory, and admission by the higher, which hides none.
 	low, high := snap.bounds()
+	exact := low == high && low >= owned
 	high = max(high, owned)
 	explained := owned + b.linger(&t, high-owned)
 	t.used = max(low, explained)
 	t.unowned = t.used - explained
-	settled := b.settledUnowned(level{snap.at, t.unowned})
+	if exact {
+		b.noteUnowned(level{snap.at, t.unowned})
+	}
+	settled := min(b.settledUnowned(), high-explained)
 	t.steady, t.fresh = t.steady+settled, high-explained-settled
 	return t
 }
@@ -114,8 +121,8 @@ func (b *books) linger(t *tally, nobodys size.MiB) (sum size.MiB) {
 		nobodys = max(0, nobodys-b.unowned[len(b.unowned)-1].amount)
 	}
 	for i, r := range slices.Backward(b.remains) {
-		r.amount = min(r.amount, nobodys-sum)
-		if r.amount == 0 || t.at.Sub(r.since) > forgetLingerAfter {
+		least := max(1, min(r.amount, crumb))
+		if r.amount = min(r.amount, nobodys-sum); r.amount < least || t.at.Sub(r.since) > forgetLingerAfter {
 			b.remains = slices.Delete(b.remains, i, i+1)
 			continue
 		}
@@ -126,15 +133,19 @@ func (b *books) linger(t *tally, nobodys size.MiB) (sum size.MiB) {
 	return sum
 }
 
-// settledUnowned is the unowned memory that has been there for longestLinger.
-func (b *books) settledUnowned(now level) size.MiB {
+func (b *books) noteUnowned(now level) {
 	b.unowned = append(b.unowned, now)
 	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= longestLinger {
 		b.unowned = b.unowned[1:]
 	}
-	least := now.amount
-	for _, l := range b.unowned {
-		least = min(least, l.amount)
+}
+
+// settledUnowned is the unowned memory that has been there for longestLinger.
+func (b *books) settledUnowned() (least size.MiB) {
+	for i, l := range b.unowned {
+		if i == 0 || l.amount < least {
+			least = l.amount
+		}
 	}
 	return least
 }

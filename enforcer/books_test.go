@@ -118,3 +118,21 @@ func TestANeighbourThatMovesTheTotalDuringTheReadHidesNoLingeringMemory(t *testi
 		})
 	}
 }
+
+func TestACardsOwnOverheadIsNotTakenForLingeringMemory(t *testing.T) {
+	t.Run("after a read in which the total moved", func(t *testing.T) {
+		var b books
+		b.settle(snap(0, 400))
+		b.settle(snapshot{at: at(50), used: [2]size.MiB{400, 6400}, processes: []process{proc(1, ann, 6000)}})
+		got := b.settle(snap(100, 400))
+		must.MapEmpty(t, got.lingering)
+		must.Eq(t, 400, got.steady)
+	})
+	t.Run("when it grows as a process ends", func(t *testing.T) {
+		var b books
+		b.settle(snap(0, 6008, proc(1, ann, 6000)))
+		got := b.settle(snap(50, 108))
+		must.MapEmpty(t, got.lingering)
+		must.Eq(t, 108, got.unowned)
+	})
+}
