@@ -48,7 +48,7 @@ type sizes struct {
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 3, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, steadyFor: 30 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, steadyFor: 30 * time.Second}
 	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, steadyFor: 5 * time.Second}
 )
 

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"os"
 	"time"
 
@@ -26,10 +27,13 @@ type relay struct {
 
 // startRelay returns the pipe for the task to write to.
 func startRelay(log *os.File, patterns []string) (*relay, *os.File, error) {
-	from, pipe, err := os.Pipe()
-	if err != nil {
-		return nil, nil, err
+	// Fd would make a file from os.Pipe blocking, and so deaf to deadlines.
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, nil, os.NewSyscallError("pipe2", err)
 	}
+	_ = unix.SetNonblock(ends[0], true) // cannot fail on an open pipe
+	from, pipe := os.NewFile(uintptr(ends[0]), "relay"), os.NewFile(uintptr(ends[1]), "output")
 	growPipe(pipe)
 	r := &relay{from: from, to: log, done: make(chan struct{})}
 	go r.copy(oomtext.New(patterns))
@@ -44,15 +48,25 @@ func (r *relay) copy(scanner *oomtext.Scanner) {
 	defer close(r.done)
 	buffer := make([]byte, 256<<10)
 	for {
-		n, err := r.from.Read(buffer)
+		teed := r.tee(len(buffer))
+		n, err := r.from.Read(buffer[:cmp.Or(teed, len(buffer))])
 		if err != nil {
 			return
 		}
 		if scanner.Scan(buffer[:n]) {
 			r.errorAt = time.Now()
 		}
-		_, _ = r.to.Write(buffer[:n]) // fails only past drainTimeout
+		if teed == 0 {
+			_, _ = r.to.Write(buffer[:n]) // fails only past drainTimeout
+		}
 	}
+}
+
+// tee passes on output that is already waiting, with no copy, and leaves it to
+// be read. It returns 0 where it would have to wait for the task or the collector.
+func (r *relay) tee(limit int) int {
+	n, _ := unix.Tee(int(r.from.Fd()), int(r.to.Fd()), limit, unix.SPLICE_F_NONBLOCK)
+	return max(int(n), 0)
 }
 
 // drain waits for the last of a dead task's output.
