@@ -78,7 +78,7 @@ test-nomad-%: build build/programs/e2e.test .tools/nomad-%/bin/nomad
 
 test-cgroup2: build build/programs/e2e.test $(NOMAD) .tools/guest/vmlinuz ## Run the main job and the sandbox on cgroup v2, in QEMU
 	cd e2e && $(AGENT_ENV) GPUSHARE_TEST_SLOW=1 \
-		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '^Test(MainJob|Sandbox|HardLimit)'
+		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '^Test(MainJob|Sandbox|HardLimit|CoresAndStats)'
 
 test-dist: build/programs/e2e.test $(NOMAD) $(NFPM) ## Run the main job from the deb and from a fresh clone
 	$(DIST) $$(go env GOARCH)

@@ -42,6 +42,28 @@ func TestTaskRunsAsUnderExec(t *testing.T) {
 	})
 }
 
+// Not parallel: on cgroup v2 a machine's agents share one cgroup for reserved
+// cores, and while one has a task in it the others can start nothing.
+func TestCoresAndStats(t *testing.T) {
+	n := anotherNode(t, rig.NodeConfig{})
+	n.runCases([]jobCase{
+		{"cores", rig.Job{Shell: `nproc; [ $(grep Cpus_allowed_list /proc/self/status | cut -f2) = $NOMAD_CPU_CORES ]`, Resources: "cores = 1"}, succeedsWith("1")},
+		{"CPU and RAM stats", rig.Job{Shell: "x=$(head -c 8M /dev/zero | tr '\\0' x); echo ready; while :; do :; done"}, func(t *testing.T, r run) {
+			a := r.whenRunning()
+			eventually(t, func() error {
+				stats, err := n.Cluster.API.Allocations().Stats(a, nil)
+				if err != nil {
+					return err
+				}
+				cpu, ram := stats.ResourceUsage.CpuStats, stats.ResourceUsage.MemoryStats
+				return expect(cpu.Percent > 0 && cpu.TotalTicks > 0 && ram.RSS >= 8<<20 && ram.Usage >= ram.RSS, "the stats are %+v and %+v", cpu, ram)
+			})
+			r.stop()
+			r.await(rig.Ended)
+		}},
+	})
+}
+
 // addCNINetwork offers mode = "cni/test". Nomad 1.11 fails any group with mode = "none".
 func addCNINetwork(n *rig.Node, config *rig.NodeConfig) error {
 	const network = `{"cniVersion": "0.4.0", "name": "test", "plugins": [{"type": "stand-in"}]}`
@@ -116,7 +138,6 @@ func (n node) surroundingCases() []jobCase {
 		}},
 		{"shm is half the RAM", rig.Job{Shell: shm, RAM: 300}, succeedsWith("150")},
 		{"shm_size", rig.Job{Shell: shm, Config: `shm_size = "1g"`}, succeedsWith("1024")},
-		{"cores", rig.Job{Shell: `nproc; [ $(grep Cpus_allowed_list /proc/self/status | cut -f2) = $NOMAD_CPU_CORES ]`, Resources: "cores = 1"}, succeedsWith("1")},
 		{"the host's network by default", rig.Job{Shell: network}, succeedsWith(hosts)},
 		{"network none", rig.Job{
 			Config: `network = "none"`, Shell: fmt.Sprintf(`[ $(%s) != '%s' ] && cat /sys/class/net/lo/flags`, network, hosts),
@@ -127,19 +148,6 @@ func (n node) surroundingCases() []jobCase {
 		}, func(t *testing.T, r run) {
 			group := inodeOf(t, "/var/run/netns/"+r.whenRunning().ID)
 			must.Eq(t, fmt.Sprintf("%d\nnameserver 192.0.2.1\nsearch a.test b.test\noptions ndots:2\nready\n", group), r.prints("stdout", "ready"))
-			r.stop()
-			r.await(rig.Ended)
-		}},
-		{"CPU and RAM stats", rig.Job{Shell: "x=$(head -c 8M /dev/zero | tr '\\0' x); echo ready; while :; do :; done"}, func(t *testing.T, r run) {
-			a := r.whenRunning()
-			eventually(t, func() error {
-				stats, err := n.Cluster.API.Allocations().Stats(a, nil)
-				if err != nil {
-					return err
-				}
-				cpu, ram := stats.ResourceUsage.CpuStats, stats.ResourceUsage.MemoryStats
-				return expect(cpu.Percent > 0 && cpu.TotalTicks > 0 && ram.RSS >= 8<<20 && ram.Usage >= ram.RSS, "the stats are %+v and %+v", cpu, ram)
-			})
 			r.stop()
 			r.await(rig.Ended)
 		}},
