@@ -25,6 +25,10 @@ func filling(count int) rig.Job {
 }
 
 func (b *bench) load(ctx context.Context) ([]figure, error) {
+	// Handovers are short, and a second busy agent would show in them.
+	if err := b.background.Wait(); err != nil {
+		return nil, fmt.Errorf("whole cards only: %w", err)
+	}
 	lingering, err := b.schedule(ctx, rig.NodeConfig{Cards: cards(loadCards)}, filling(fewTasks))
 	if err != nil {
 		return nil, err
@@ -36,9 +40,6 @@ func (b *bench) load(ctx context.Context) ([]figure, error) {
 	many, err := b.schedule(ctx, rig.NodeConfig{Cards: freeingAtOnce(loadCards)}, filling(b.manyTasks))
 	if err != nil {
 		return nil, err
-	}
-	if err := b.background.Wait(); err != nil {
-		return nil, fmt.Errorf("whole cards only: %w", err)
 	}
 	fewGaps, manyGaps := few.Handovers(places), many.Handovers(places)
 	return []figure{
