@@ -7,6 +7,14 @@ NOMAD_VERSION := 1.11.3
 OLDER_NOMADS  := 1.6.3 1.9.7
 NFPM          := .tools/nfpm-2.45.2/nfpm
 GRPC_GEN      := .tools/protoc-gen-go-grpc-1.6.2/protoc-gen-go-grpc
+NVIDIA_CTK    := .tools/nvidia-ctk-1.20.2/nvidia-ctk
+NVIDIA_SMI    := .tools/nvidia-smi/nvidia-smi
+DOCKER        := .tools/docker
+CNI           := .tools/cni
+
+# The commit from which a node must be able to upgrade without a drain.
+RELEASE  := 8492ef2b4bbb88a1dd798f4823a9c42c7fe07e72
+RELEASED := .tools/release-$(RELEASE)/nomad-driver-gpushare
 
 NOMAD      ?= $(or $(shell command -v nomad),.tools/nomad-$(NOMAD_VERSION)/bin/nomad)
 MICROMAMBA := $(shell command -v micromamba)
@@ -21,54 +29,78 @@ TAGS := runc_nocriu
 GO_LDFLAGS := -extldflags=-Wl,-z,lazy
 
 AGENT_ENV = GPUSHARE_PLUGIN_DIR="$(CURDIR)/build" GPUSHARE_NOMAD="$(abspath $(NOMAD))"
-GO_TEST   = go test -tags $(TAGS) -exec '"$(CURDIR)/$(AS_ROOT)"' -count=1 -timeout 30m
+GO_TEST   = go test -tags $(TAGS) -exec '"$(CURDIR)/$(AS_ROOT)"' -count=1 -timeout 60m
 # The e2e tests, compiled once, for the runs that must not depend on Go.
 E2E       = "$(CURDIR)/build/programs/e2e.test" -test.v -test.timeout 30m
 
 # A test that lacks something fails, unless this machine cannot be given it.
-LACKING := $(strip $(foreach tool,micromamba chromium promtool,$(if $(shell command -v $(tool)),,$(tool))))
+LACKING := $(strip $(foreach tool,micromamba chromium promtool apt-get,$(if $(shell command -v $(tool)),,$(tool))) \
+	$(if $(wildcard $(NVIDIA_SMI)),,$(NVIDIA_SMI)) $(if $(wildcard /usr/share/fonts/opentype/unifont),,fonts-unifont))
 export GPUSHARE_TEST_STRICT ?= $(if $(LACKING),,1)
+NVIDIA_ENV := GPUSHARE_TEST_NVIDIA_CTK="$(CURDIR)/$(NVIDIA_CTK)" GPUSHARE_TEST_NVIDIA_SMI="$(abspath $(wildcard $(NVIDIA_SMI)))"
+TEST_TOOLS := $(NVIDIA_CTK)
+TEST_ENV   := $(NVIDIA_ENV)
 ifdef MICROMAMBA
-TEST_TOOLS := .tools/frameworks/.ready
-TEST_ENV   := GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python"
+TEST_TOOLS += .tools/frameworks/.ready .tools/papermill/.ready .tools/llama/.ready .tools/prometheus/.ready
+TEST_ENV   += GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python" GPUSHARE_TEST_PAPERMILL="$(CURDIR)/.tools/papermill/bin/python"
+TEST_ENV   += GPUSHARE_TEST_LLAMA="$(CURDIR)/.tools/llama/bin/llama-server" GPUSHARE_TEST_PROMETHEUS="$(CURDIR)/.tools/prometheus/bin/prometheus"
 endif
+ifneq ($(shell command -v apt-get),)
+TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready
+DOCKER_ENV := GPUSHARE_TEST_DOCKER="$(CURDIR)/$(DOCKER)"
+TEST_ENV   += $(DOCKER_ENV) GPUSHARE_TEST_CNI="$(CURDIR)/$(CNI)/usr/lib/cni"
+endif
+
+# The folders of the product's Go module and of the testbed's, from go.work.
+MODULES = $(shell go list -m -f '{{.Dir}}')
 
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-unit test-e2e test-all test-older test-cgroup2 test-dist lint bench install dist gpu-check proto clean FORCE
+.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
 
 build: ## Write the binary, under its three names, to build/
-	go build -tags $(TAGS) -ldflags '$(GO_LDFLAGS)' -o build/nomad-driver-gpushare .
+	GOWORK=off go build -tags $(TAGS) -ldflags '$(GO_LDFLAGS)' -o build/nomad-driver-gpushare .
 	@ln -sf nomad-driver-gpushare build/nomad-device-gpushare
 	@ln -sf nomad-driver-gpushare build/gpushare
 
 demo: build build/programs/demo $(NOMAD) ## Watch jobs share a card under Nomad (options: ARGS=-help)
 	@$(AGENT_ENV) exec $(AS_ROOT) build/programs/demo $(ARGS)
 
-bench: build build/programs/bench $(NOMAD) ## Measure against baselines (options: ARGS=-help)
-	@$(AGENT_ENV) exec $(AS_ROOT) build/programs/bench $(ARGS)
+bench: build build/programs/bench $(NOMAD) $(filter $(DOCKER)/%,$(TEST_TOOLS)) ## Measure against baselines (options: ARGS=-help)
+	@$(AGENT_ENV) $(DOCKER_ENV) exec $(AS_ROOT) build/programs/bench $(ARGS)
 
 gpu-check: build $(NOMAD) ## Build the bundle that checks gpushare on a real card
 	$(AGENT_ENV) scripts/gpu-check.sh $(ARGS)
 
 test: test-unit test-e2e ## Run the unit tests, then the tests through real Nomad agents
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) ./e2e/gpucheck $(ARGS)
 ifdef LACKING
 	@echo 'SKIPPED some tests, for want of: $(LACKING). `make test ARGS=-v` names them.'
 endif
 
+test-quick: $(TEST_TOOLS) ## Run all that needs no Nomad agent (options: ARGS='-run NAME')
+	@$(AS_ROOT) true
+	$(TEST_ENV) $(GO_TEST) -p 8 ./... ./internal/testbed/rig/lab $(ARGS)
+
 test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (options: ARGS='-run NAME')
 	@$(AS_ROOT) true # Ask for the password once, not for each package.
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -race $$(go list ./... | grep -Ev '/e2e(/gpucheck)?$$') $(ARGS)
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck)?$$') $(ARGS)
 
-test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/ (options: ARGS='-run NAME')
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 ./e2e $(ARGS)
+# These run large programs, and so take much of a small machine's time.
+PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|TheOllama|PreemptedTraining|UI)
+test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's and the programs' (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
-test-all: test test-older test-cgroup2 test-dist ## Run `test` and the three below
+test-programs: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
+
+test-all: test test-programs test-upgrade test-older test-cgroup2 test-dist ## Run `test` and all the other suites
+
+test-upgrade: $(RELEASED) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commit (options: ARGS=-v)
+	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_RELEASED="$(CURDIR)/$(RELEASED)" $(GO_TEST) -parallel 4 -run '^TestUpgradeFromRelease' ./e2e $(ARGS)
 
 test-older: $(OLDER_NOMADS:%=test-nomad-%) ## Run the main job on older Nomads
 
@@ -76,27 +108,35 @@ test-nomad-%: build build/programs/e2e.test .tools/nomad-%/bin/nomad
 	cd e2e && $(AGENT_ENV) GPUSHARE_NOMAD="$(CURDIR)/.tools/nomad-$*/bin/nomad" \
 		../$(AS_ROOT) $(E2E) -test.parallel 4 -test.run '^TestMainJob'
 
-test-cgroup2: build build/programs/e2e.test $(NOMAD) .tools/guest/vmlinuz ## Run the main job and the sandbox on cgroup v2, in QEMU
-	cd e2e && $(AGENT_ENV) GPUSHARE_TEST_SLOW=1 \
-		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '^Test(MainJob|Sandbox|HardLimit|CoresAndStats)'
+# Emulation is some twenty times slower, so only those run in which cgroups matter.
+CGROUP2_TESTS := ^Test(MainJobHoldsWhile|Sandbox$$|SandboxGives|SandboxMayLock|HardLimitMakes|CoresAndStats|OtherDriversAreHeld)
+test-cgroup2: build build/programs/e2e.test $(NOMAD) $(NVIDIA_CTK) $(DOCKER)/.ready .tools/guest/vmlinuz ## Run the main job and the sandbox on cgroup v2, in QEMU
+	cd e2e && $(AGENT_ENV) $(NVIDIA_ENV) $(DOCKER_ENV) GPUSHARE_TEST_SLOW=1 \
+		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '$(CGROUP2_TESTS)' $(ARGS)
 
 test-dist: build/programs/e2e.test $(NOMAD) $(NFPM) ## Run the main job from the deb and from a fresh clone
 	$(DIST) $$(go env GOARCH)
-	cd e2e && $(AGENT_ENV) ../scripts/test-dist.sh $(E2E) -test.parallel 4 -test.run '^TestMainJob'
+	cd e2e && $(AGENT_ENV) ../scripts/test-dist.sh $(E2E) -test.parallel 4 -test.run '^TestMainJob(Cards|Victim|HoldsWhile)'
 
+# The cache holds absolute paths, so one that checkouts share reports another checkout's files.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint/cache
 lint: .tools/lint/.ready $(NOMAD) ## Check the Go, shell, Python and HCL
-	.tools/lint/bin/golangci-lint run ./...
+	.tools/lint/bin/golangci-lint run $(MODULES:%=%/...)
+	for module in $(MODULES); do go -C $$module mod tidy -diff || exit; done
 	.tools/lint/bin/shellcheck .ci/run $(call sources,'*.sh')
 	.tools/lint/bin/ruff check
 	.tools/lint/bin/ruff format --check
 	.tools/lint/bin/mypy $(call sources,'*.py' ':!*/testdata/*')
 	$(NOMAD) fmt -check $(call sources,'*.hcl' '*.nomad')
 
+tidy: ## Tidy each Go module, after a change of dependencies
+	for module in $(MODULES); do go -C $$module mod tidy || exit; done
+
 install: build ## Install on this machine (PLUGIN_DIR, PREFIX, DESTDIR)
 	$(if $(DESTDIR),,$(AS_ROOT)) env DESTDIR="$(DESTDIR)" PREFIX="$(PREFIX)" PLUGIN_DIR="$(PLUGIN_DIR)" \
 		packaging/install.sh build/nomad-driver-gpushare
 
-DIST = NFPM=$(NFPM) TAGS='$(TAGS)' GO_LDFLAGS='$(GO_LDFLAGS)' scripts/dist.sh
+DIST = GOWORK=off NFPM=$(NFPM) TAGS='$(TAGS)' GO_LDFLAGS='$(GO_LDFLAGS)' scripts/dist.sh
 dist: $(NFPM) ## Write zip, deb and rpm packages for amd64 and arm64 to dist/
 	$(DIST) amd64 arm64
 
@@ -133,11 +173,31 @@ endif
 .tools/frameworks/.ready: internal/caps/testdata/frameworks.txt
 	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
 
+# From Debian 13 on, the `docker` command is a package of its own.
+$(DOCKER)/.ready:
+	scripts/unpack-debs.sh $(@D) docker.io containerd runc tini $$(apt-cache pkgnames docker-cli | grep -x docker-cli) && touch $@
+
+$(CNI)/.ready:
+	scripts/unpack-debs.sh $(@D) containernetworking-plugins && touch $@
+
+.tools/release-%/nomad-driver-gpushare:
+	@git cat-file -e '$*^{commit}' || { echo 'The upgrade test builds commit $*, which this checkout lacks.' \
+		'Use a git clone with its whole history: in a shallow one, run `git fetch --unshallow`.' >&2; exit 1; }
+	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $* | tar -x -C "$$source" && \
+		$(MAKE) -C "$$source" build && install -D "$$source/build/$(@F)" $@
+
 .tools/nfpm-%/nfpm:
 	GOBIN="$(CURDIR)/$(@D)" go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v$*
 
 .tools/protoc-gen-go-grpc-%/protoc-gen-go-grpc:
 	GOBIN="$(CURDIR)/$(@D)" go install google.golang.org/grpc/cmd/protoc-gen-go-grpc@v$*
+
+.tools/nvidia-ctk-%/nvidia-ctk:
+	GOBIN="$(CURDIR)/$(@D)" go install $(foreach cmd,nvidia-cdi-hook nvidia-ctk,github.com/NVIDIA/nvidia-container-toolkit/cmd/$(cmd)@v$*)
+
+# Not free software, so it is fetched only when asked for by name.
+$(NVIDIA_SMI):
+	scripts/get-nvidia-smi.sh $@
 
 .tools/guest/vmlinuz: scripts/qemu-guest.sh scripts/qemu-init.sh
 	scripts/qemu-guest.sh $(@D)

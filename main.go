@@ -11,6 +11,7 @@ import (
 	"github.com/gpushare/gpushare/driver"
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/cli"
+	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -20,6 +21,11 @@ func main() {
 	case name == sandbox.SupervisorName:
 		fmt.Fprintln(os.Stderr, sandbox.Main(args))
 		os.Exit(1)
+	case name == sandbox.GuardName:
+		if err := node.RunGuard(); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
 	case strings.HasPrefix(name, "nomad-driver-") && len(args) == 0:
 		driver.Serve()
 	case strings.HasPrefix(name, "nomad-device-") && len(args) == 0:

@@ -12,8 +12,10 @@ import (
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/usage"
 )
 
 // agentBlock is the plugin's config as it is typed. Its keys are a promise.
@@ -27,7 +29,12 @@ type agentBlock struct {
 	AllowedUsers     []string `json:"allowed_users"`
 	AllowHostNetwork *bool    `json:"allow_host_network"`
 	MaxProcesses     string   `json:"max_processes"`
+	DefaultDisk      string   `json:"default_disk"`
+	MaxDisk          string   `json:"max_disk"`
 	MetricsAddress   string   `json:"metrics_address"`
+	UsageRetention   string   `json:"usage_retention"`
+	FairHalfLife     string   `json:"fair_half_life"`
+	MaxYieldTimeout  string   `json:"max_yield_timeout"`
 	CDISpecDirs      []string `json:"cdi_spec_dirs"`
 
 	sharingKeys
@@ -38,17 +45,20 @@ type agentBlock struct {
 	} `json:"pool"`
 
 	Watchdog struct {
+		Interval         string `json:"interval"`
 		Tolerance        string `json:"tolerance"`
 		ContextAllowance string `json:"context_allowance"`
 		Grace            string `json:"grace"`
 		UnreadableAfter  string `json:"unreadable_after"`
 		Action           string `json:"action"`
+		OtherDrivers     string `json:"other_drivers"`
 	} `json:"watchdog"`
 
 	Images struct {
 		CacheSize          string   `json:"cache_size"`
 		MaxSize            string   `json:"max_size"`
 		InsecureRegistries []string `json:"insecure_registries"`
+		AuthConfig         string   `json:"auth_config"`
 	} `json:"images"`
 }
 
@@ -56,61 +66,67 @@ type sharingKeys struct {
 	RunsPerCard string `json:"runs_per_card"`
 	Unit        string `json:"unit"`
 	Placement   string `json:"placement"`
+
+	Namespaces  []string `json:"namespaces"`
+	DevicesOnly *bool    `json:"devices_only"`
+	MaxPerOwner string   `json:"max_per_owner"`
+	Lending     *bool    `json:"lending"`
 }
 
-// maxRunsPerCard is far past the point where CUDA contexts alone fill a card.
-const maxRunsPerCard = 256
-
-// agentConfig is the plugin's config, checked and with its defaults.
-type agentConfig struct {
-	stateDir, nvmlLibrary, devRoot string
-	ignoredGPUs                    []string
-	reserved                       size.MiB
-	hostPaths                      []sandbox.Mount
-	allowedUsers                   []string
-	allowHostNetwork               bool
-	maxProcesses                   int
-	metricsAddress                 string
-	// pools starts with the default pool.
-	pools            []fingerprint.Pool
-	watchdog         enforcer.Config
-	contextAllowance size.MiB
-	images           image.Options
-	cdiSpecDirs      []string
-}
-
-func (b agentBlock) read() (agentConfig, error) {
+func (b agentBlock) read() (node.Config, error) {
 	var r reader
-	c := agentConfig{
-		stateDir:         r.absolute("state_dir", cmp.Or(b.StateDir, control.DefaultStateDir)),
-		nvmlLibrary:      cmp.Or(b.NVMLLibrary, control.DefaultNVMLLibrary),
-		devRoot:          r.absolute("dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
-		ignoredGPUs:      b.IgnoredGPUs,
-		reserved:         r.size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
-		allowedUsers:     b.AllowedUsers,
-		allowHostNetwork: b.AllowHostNetwork == nil || *b.AllowHostNetwork,
-		maxProcesses:     r.whole("max_processes", b.MaxProcesses, 4096, 16, 1<<22),
-		metricsAddress:   b.MetricsAddress,
-		pools:            b.readPools(&r),
-		watchdog: enforcer.Config{
+	c := node.Config{
+		StateDir:         r.absolute("state_dir", cmp.Or(b.StateDir, control.DefaultStateDir)),
+		NVMLLibrary:      cmp.Or(b.NVMLLibrary, control.DefaultNVMLLibrary),
+		DevRoot:          r.absolute("dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
+		IgnoredGPUs:      b.IgnoredGPUs,
+		Reserved:         r.size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
+		AllowedUsers:     b.AllowedUsers,
+		AllowHostNetwork: b.AllowHostNetwork == nil || *b.AllowHostNetwork,
+		MaxProcesses:     r.whole("max_processes", b.MaxProcesses, 4096, 16, maxProcesses),
+		DefaultDisk:      r.positiveSize("default_disk", b.DefaultDisk, 0),
+		MaxDisk:          r.positiveSize("max_disk", b.MaxDisk, 0),
+		MetricsAddress:   b.MetricsAddress,
+		UsageRetention:   r.duration("usage_retention", b.UsageRetention, usage.DefaultRetention),
+		FairHalfLife:     r.duration("fair_half_life", b.FairHalfLife, time.Hour),
+		MaxYieldTimeout:  r.duration("max_yield_timeout", b.MaxYieldTimeout, 2*time.Minute),
+		Pools:            b.readPools(&r),
+		Watchdog: enforcer.Config{
+			Interval:        r.duration("watchdog.interval", b.Watchdog.Interval, enforcer.DefaultInterval),
 			Tolerance:       r.size("watchdog.tolerance", b.Watchdog.Tolerance, 256),
 			Grace:           r.duration("watchdog.grace", b.Watchdog.Grace, 3*time.Second),
 			UnreadableAfter: r.duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 12*time.Second),
 			ReportOnly:      r.choice("watchdog.action", b.Watchdog.Action, "stop", "stop", "report") == "report",
+			ReportGuests:    r.choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
 		},
-		contextAllowance: r.size("watchdog.context_allowance", b.Watchdog.ContextAllowance, 512),
-		images: image.Options{
+		ContextAllowance: r.optionalSize("watchdog.context_allowance", b.Watchdog.ContextAllowance),
+		Images: image.Options{
 			CacheSize:          r.size("images.cache_size", b.Images.CacheSize, 100*size.GiB),
 			MaxImageSize:       r.positiveSize("images.max_size", b.Images.MaxSize, 64*size.GiB),
 			InsecureRegistries: b.Images.InsecureRegistries,
 		},
-		cdiSpecDirs: b.CDISpecDirs,
+		CDISpecDirs: b.CDISpecDirs,
 	}
-	c.images.Dir = filepath.Join(c.stateDir, "images")
-	if c.cdiSpecDirs == nil {
-		c.cdiSpecDirs = []string{"/etc/cdi", "/var/run/cdi"}
+	c.Images.Dir = filepath.Join(c.StateDir, "images")
+	if path := b.Images.AuthConfig; path != "" {
+		c.Images.AuthConfig = r.absolute("images.auth_config", path)
 	}
-	if c.watchdog.UnreadableAfter < time.Second {
+	if c.MaxDisk > 0 && c.DefaultDisk > c.MaxDisk {
+		r.failf("default_disk = %q is more than max_disk = %q: lower the one, or raise the other", b.DefaultDisk, b.MaxDisk)
+	}
+	if c.UsageRetention < time.Hour {
+		r.failf(`usage_retention = %q would keep next to nothing: write at least "1h", or days such as "90d"`, b.UsageRetention)
+	}
+	if c.FairHalfLife < time.Second {
+		r.failf(`fair_half_life = %q would forget all use at once: write at least "1s"`, b.FairHalfLife)
+	}
+	if c.CDISpecDirs == nil {
+		c.CDISpecDirs = []string{"/etc/cdi", "/var/run/cdi"}
+	}
+	if c.Watchdog.Interval < time.Millisecond || c.Watchdog.Interval > time.Second {
+		r.failf(`watchdog.interval = %q must be from "1ms" to "1s"`, b.Watchdog.Interval)
+	}
+	if c.Watchdog.UnreadableAfter < time.Second {
 		r.failf(`watchdog.unreadable_after = %q would stop tasks for one slow reading: write at least "1s"`, b.Watchdog.UnreadableAfter)
 	}
 	for _, typed := range b.HostPaths {
@@ -119,7 +135,7 @@ func (b agentBlock) read() (agentConfig, error) {
 		if path == "/" || strings.Contains(path, ":") {
 			r.failf(`host_paths = %q must be one folder below /, with ":rw" after it to make it writable`, typed)
 		}
-		c.hostPaths = append(c.hostPaths, sandbox.Mount{Source: path, Target: path, ReadOnly: !writable})
+		c.HostPaths = append(c.HostPaths, sandbox.Mount{Source: path, Target: path, ReadOnly: !writable})
 	}
 	return c, r.err()
 }
@@ -143,7 +159,7 @@ func (b agentBlock) readPools(r *reader) []fingerprint.Pool {
 		case !poolName.MatchString(pool.Name):
 			r.failf(`pool.name = %q must be up to 63 letters, digits, "-" and "_", as it becomes part of a device's name`, pool.Name)
 		case slices.ContainsFunc(pools, func(p fingerprint.Pool) bool { return p.Name == pool.Name }):
-			r.failf("pool.name = %q is taken: the pools so far are %s", pool.Name, poolNames(pools))
+			r.failf("pool.name = %q is taken: the pools so far are %s", pool.Name, node.PoolNames(pools))
 		case len(pool.Cards) == 0:
 			r.failf(`pool %q has no cards: list them by index or UUID, such as cards = ["1"]`, pool.Name)
 		}
@@ -154,16 +170,15 @@ func (b agentBlock) readPools(r *reader) []fingerprint.Pool {
 
 // over applies the keys that are set to a pool.
 func (k sharingKeys) over(r *reader, prefix string, pool fingerprint.Pool) fingerprint.Pool {
-	pool.RunsPerCard = r.whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, maxRunsPerCard)
+	pool.RunsPerCard = r.whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, node.MaxRunsPerCard)
 	pool.Unit = r.choice(prefix+"unit", k.Unit, pool.Unit, fingerprint.UnitGiB, fingerprint.UnitShare)
 	pool.Placement = r.choice(prefix+"placement", k.Placement, pool.Placement, "spread", "pack")
-	return pool
-}
-
-func poolNames(pools []fingerprint.Pool) string {
-	names := make([]string, len(pools))
-	for i, p := range pools {
-		names[i] = `"` + p.Name + `"`
+	pool.MaxPerOwner = r.size(prefix+"max_per_owner", k.MaxPerOwner, pool.MaxPerOwner)
+	pool.DevicesOnly, pool.NoLending = *cmp.Or(k.DevicesOnly, &pool.DevicesOnly), !*cmp.Or(k.Lending, new(!pool.NoLending))
+	if slices.Contains(k.Namespaces, "*") {
+		pool.Namespaces = nil
+	} else if k.Namespaces != nil {
+		pool.Namespaces = k.Namespaces
 	}
-	return strings.Join(names, ", ")
+	return pool
 }

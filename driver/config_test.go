@@ -8,6 +8,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
@@ -21,21 +22,22 @@ func typed[T any](t *testing.T, text string) (block T) {
 func TestAnEmptyAgentBlockIsAWorkingSetUp(t *testing.T) {
 	c, err := agentBlock{}.read()
 	must.NoError(t, err)
-	must.Eq(t, "/var/lib/gpushare", c.stateDir)
-	must.Eq(t, 256, c.reserved)
-	must.True(t, c.allowHostNetwork)
-	must.Eq(t, []fingerprint.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Placement: "spread"}}, c.pools)
-	must.Eq(t, 12*time.Second, c.watchdog.UnreadableAfter)
+	must.Eq(t, "/var/lib/gpushare", c.StateDir)
+	must.Eq(t, 256, c.Reserved)
+	must.True(t, c.AllowHostNetwork)
+	must.Eq(t, []fingerprint.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Placement: "spread"}}, c.Pools)
+	must.Eq(t, 12*time.Second, c.Watchdog.UnreadableAfter)
+	must.Eq(t, 10*time.Millisecond, c.Watchdog.Interval)
 }
 
 func TestPoolsInheritAndHostPathsAreReadOnlyUnlessMarked(t *testing.T) {
 	c, err := typed[agentBlock](t, `{"unit": "Share", "pool": [{"name": "class", "cards": ["1"], "runs_per_card": "1"}],
 		"host_paths": ["/opt/envs/", "/data:ro", "/scratch:rw"]}`).read()
 	must.NoError(t, err)
-	must.Eq(t, fingerprint.Pool{Name: "class", Cards: []string{"1"}, RunsPerCard: 1, Unit: "share", Placement: "spread"}, c.pools[1])
+	must.Eq(t, fingerprint.Pool{Name: "class", Cards: []string{"1"}, RunsPerCard: 1, Unit: "share", Placement: "spread"}, c.Pools[1])
 	must.Eq(t, []sandbox.Mount{
 		{Source: "/opt/envs", Target: "/opt/envs", ReadOnly: true}, {Source: "/data", Target: "/data", ReadOnly: true}, {Source: "/scratch", Target: "/scratch"},
-	}, c.hostPaths)
+	}, c.HostPaths)
 }
 
 func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
@@ -45,8 +47,12 @@ func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
 		`{"reserved_memory": "256"}`:                      `reserved_memory = "256" has no unit`,
 		`{"placement": "binpack"}`:                        `placement = "binpack" must be "spread" or "pack"`,
 		`{"host_paths": ["/a:/b"]}`:                       "must be one folder",
+		`{"usage_retention": "90"}`:                       "usage_retention = 90 is not a length of time",
+		`{"usage_retention": "3m"}`:                       `write at least "1h"`,
 		`{"watchdog": {"grace": "3"}}`:                    "watchdog.grace = 3 is not a length of time",
 		`{"watchdog": {"unreadable_after": "0s"}}`:        `at least "1s"`,
+		`{"watchdog": {"interval": "0s"}}`:                `watchdog.interval = "0s" must be from "1ms" to "1s"`,
+		`{"watchdog": {"interval": "3s"}}`:                `must be from "1ms" to "1s"`,
 		`{"watchdog": {"action": "kill"}}`:                `must be "stop" or "report"`,
 		`{"pool": [{"name": "a/b", "cards": ["0"]}]}`:     "part of a device's name",
 		`{"pool": [{"name": "default", "cards": ["0"]}]}`: "is taken",
@@ -69,10 +75,10 @@ func TestTimesAreReadAsPeopleTypeThem(t *testing.T) {
 
 func TestJobMistakesAreAllToldAtOnce(t *testing.T) {
 	_, err := typed[jobBlock](t, `{"network": "host", "time_limit": "30", "shm_size": "0g",
-		"gpu": {"count": "1.5", "retries": "-1", "fraction": "6GiB", "oom_patterns": [""]}}`).read(nil)
+		"gpu": {"count": "1.5", "retries": "-1", "fraction": "6GiB", "oom_patterns": [""], "memory": "1GiB", "context_allowance": "1g"}}`).read(nomadplugin.Task{}, nil)
 	for _, want := range []string{
 		`network = "host" must be "none"`, "time_limit = 30 is not a length of time", `shm_size = "0g" is empty`, "gpu.count = 1.5 must be a whole number",
-		"gpu.retries = -1", `gpu.fraction = "6GiB" is not a number`, "gpu.oom_patterns takes", "there is nothing to run",
+		"gpu.retries = -1", `gpu.fraction = "6GiB" is not a number`, "gpu.oom_patterns takes", `gpu.context_allowance = "1g" is part of the share`, "there is nothing to run",
 	} {
 		must.ErrorContains(t, err, want)
 	}

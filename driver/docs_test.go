@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"maps"
 	"os"
 	"regexp"
 	"slices"
@@ -37,7 +38,11 @@ func firstColumn(t *testing.T, page, heading string) (names []string) {
 
 func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
 	var p plugin
-	must.SliceContainsAll(t, p.TaskSchema().Keys(), firstColumn(t, "job-reference.md", "Key"))
+	// `mounts` is another spelling of `mount`, and the other keys do nothing.
+	unlisted := regexp.MustCompile(`^(mounts|mount\.bind_options|mount\.volume_options)\.`)
+	keys := slices.DeleteFunc(p.TaskSchema().Keys(), unlisted.MatchString)
+	must.SliceContainsAll(t, keys, firstColumn(t, "job-reference.md", "Key"))
+	must.SliceContainsAll(t, slices.Collect(maps.Keys(refusedKeys)), firstColumn(t, "moving.md", "Refused"))
 	must.SliceContainsAll(t, p.Schema().Keys(), firstColumn(t, "agent-reference.md", "Key"))
 }
 
@@ -52,13 +57,17 @@ func TestJobReferenceListsEveryAttribute(t *testing.T) {
 
 func TestTroubleshootingHasEveryMessage(t *testing.T) {
 	documented := firstColumn(t, "troubleshooting.md", "Starts with")
-	_, messages, _ := strings.Cut(readFile(t, "messages.go"), "// Events.")
-	messages, _, _ = strings.Cut(messages, "// Parts of messages.")
+	var messages string
+	for _, file := range []string{"messages.go", "queuemessages.go", "waitmessages.go"} {
+		_, whole, _ := strings.Cut(readFile(t, "../internal/node/"+file), "// Events.")
+		whole, _, _ = strings.Cut(whole, "// Parts of messages.")
+		messages += whole
+	}
 	// Whole messages are the literals that start with a capital at the start of an expression.
 	starts := regexp.MustCompile(`(?:return|:?=) (?:fmt\.Sprintf\()?"([A-Z][^"]+)"`).FindAllStringSubmatch(messages, -1)
 	must.Greater(t, 20, len(starts))
 	for _, start := range starts {
 		known := slices.ContainsFunc(documented, func(words string) bool { return strings.HasPrefix(start[1], words) })
-		must.True(t, known || start[1] == notRunningYet, must.Sprint(start[1]))
+		must.True(t, known, must.Sprint(start[1]))
 	}
 }

@@ -1,4 +1,5 @@
-// Package driver is the Nomad task driver: its config, its RPCs, and each task's life.
+// Package driver is Nomad's side of the task driver: config in, calls in, and events out.
+// The work is done by internal/node.
 package driver
 
 import (
@@ -7,11 +8,14 @@ import (
 	"maps"
 	"os"
 	"reflect"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sync/singleflight"
 
+	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/report"
 )
@@ -24,6 +28,8 @@ const (
 	// flushWithin is less than the two seconds that Nomad gives a plugin to exit.
 	flushWithin = time.Second
 )
+
+var errNotRoot = errors.New("gpushare needs root to make sandboxes and watch the cards: run the Nomad client as root")
 
 // Serve runs the driver until Nomad ends it. Its tasks run on.
 func Serve() {
@@ -39,14 +45,19 @@ type plugin struct {
 	log    hclog.Logger
 	events chan nomadplugin.Event
 
+	opening singleflight.Group
+
 	mu     sync.Mutex
-	config agentConfig
+	config node.Config
 	host   nomadplugin.Host
-	node   *node
+	node   *node.Node
 }
 
-func (*plugin) Schema() nomadplugin.Schema     { return nomadplugin.SchemaOf[agentBlock]() }
-func (*plugin) TaskSchema() nomadplugin.Schema { return nomadplugin.SchemaOf[jobBlock]() }
+func (*plugin) Schema() nomadplugin.Schema { return nomadplugin.SchemaOf[agentBlock]() }
+
+func (*plugin) TaskSchema() nomadplugin.Schema {
+	return nomadplugin.SchemaOf[jobBlock]().Accepting(slices.Collect(maps.Keys(refusedKeys))...)
+}
 
 func (p *plugin) Configure(config nomadplugin.Config, host nomadplugin.Host) (err error) {
 	var block agentBlock
@@ -60,16 +71,23 @@ func (p *plugin) Configure(config nomadplugin.Config, host nomadplugin.Host) (er
 	return err
 }
 
-func (p *plugin) open() (n *node, err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+func (p *plugin) open() (*node.Node, error) {
 	if os.Geteuid() != 0 {
 		return nil, errNotRoot
 	}
-	if p.node == nil {
-		p.node, err = openNode(context.Background(), p.config, p.log, p.events)
-	}
-	return p.node, err
+	// Callers share one try, or each would wait for a held state_dir in turn.
+	n, err, _ := p.opening.Do("", func() (_ any, err error) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.node == nil {
+			p.node, err = node.Open(context.Background(), p.config, node.ThisHost(p.config), p.log, p.events)
+			if err == nil {
+				p.node.Serve()
+			}
+		}
+		return p.node, err
+	})
+	return n.(*node.Node), err
 }
 
 func (p *plugin) Fingerprint(ctx context.Context, send func(nomadplugin.Fingerprint) error) error {
@@ -85,7 +103,7 @@ func (p *plugin) Fingerprint(ctx context.Context, send func(nomadplugin.Fingerpr
 		case err != nil:
 			next = nomadplugin.Fingerprint{Health: nomadplugin.Unhealthy, Description: err.Error()}
 		default:
-			next, rearranged = n.fingerprint()
+			next, rearranged = n.Fingerprint()
 		}
 		if !reflect.DeepEqual(next, sent) {
 			if err := send(withRemovals(next, sent)); err != nil {

@@ -3,13 +3,16 @@ package driver
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/node"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/oomtext"
-	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 // jobBlock is a task's config as it is typed. Its keys are a promise.
@@ -18,85 +21,121 @@ type jobBlock struct {
 	Args    []string `json:"args"`
 	WorkDir string   `json:"work_dir"`
 
-	Image      string    `json:"image"`
-	Entrypoint []string  `json:"entrypoint"`
-	Auth       authBlock `json:"auth"`
-	ForcePull  bool      `json:"force_pull"`
-	// Ports is accepted so that Docker jobs move over unchanged. The task is on the group's network already.
-	Ports []string `json:"ports"`
+	Image       string    `json:"image"`
+	Entrypoint  []string  `json:"entrypoint"`
+	Auth        authBlock `json:"auth"`
+	ForcePull   bool      `json:"force_pull"`
+	Load        string    `json:"load"`
+	PullTimeout string    `json:"image_pull_timeout"`
 
-	Network   string    `json:"network"`
-	ShmSize   string    `json:"shm_size"`
-	TimeLimit string    `json:"time_limit"`
-	GPU       *gpuBlock `json:"gpu"`
+	Network     string   `json:"network"`
+	Ports       []string `json:"ports"`
+	Hostname    string   `json:"hostname"`
+	ExtraHosts  []string `json:"extra_hosts"`
+	DNSServers  []string `json:"dns_servers"`
+	DNSSearches []string `json:"dns_search_domains"`
+	DNSOptions  []string `json:"dns_options"`
+	TaskAPI     *bool    `json:"task_api"`
+
+	Volumes      []string     `json:"volumes"`
+	Mount        []mountBlock `json:"mount"`
+	Mounts       []mountBlock `json:"mounts"`
+	ReadOnlyRoot bool         `json:"readonly_rootfs"`
+	Init         *bool        `json:"init"`
+
+	Disk      string           `json:"disk"`
+	ShmSize   string           `json:"shm_size"`
+	PidsLimit string           `json:"pids_limit"`
+	Ulimit    nomadplugin.Maps `json:"ulimit"`
+	TimeLimit string           `json:"time_limit"`
+	GPU       *gpuBlock        `json:"gpu"`
+	Sleep     *sleepBlock      `json:"sleep"`
+
+	Runtime string `json:"runtime"`
+	// Labels are for programs that ask a Docker engine, so they do nothing here.
+	Labels nomadplugin.Maps `json:"labels"`
+
+	// typed holds every key, also the refused ones.
+	typed map[string]any
 }
 
+// authBlock also takes Docker's two keys that registries have no use for.
 type authBlock struct {
-	Username string `json:"username"`
-	Password string `json:"password"`
+	node.Auth
+	Email  string `json:"email"`
+	Server string `json:"server_address"`
 }
 
 type gpuBlock struct {
-	Fraction      string   `json:"fraction"`
-	Memory        string   `json:"memory"`
-	Count         string   `json:"count"`
-	Pool          string   `json:"pool"`
-	Clamp         bool     `json:"clamp"`
-	MaxWait       string   `json:"max_wait"`
-	Retries       string   `json:"retries"`
-	OOMPatterns   []string `json:"oom_patterns"`
-	FrameworkCaps *bool    `json:"framework_caps"`
+	Fraction         string   `json:"fraction"`
+	Memory           string   `json:"memory"`
+	Count            string   `json:"count"`
+	Pool             string   `json:"pool"`
+	Clamp            bool     `json:"clamp"`
+	MaxWait          string   `json:"max_wait"`
+	Retries          string   `json:"retries"`
+	OOMPatterns      []string `json:"oom_patterns"`
+	FrameworkCaps    *bool    `json:"framework_caps"`
+	ContextAllowance string   `json:"context_allowance"`
+
+	MemoryMax    string `json:"memory_max"`
+	Priority     string `json:"priority"`
+	Owner        string `json:"owner"`
+	Keep         string `json:"keep"`
+	Preemptible  bool   `json:"preemptible"`
+	YieldSignal  string `json:"yield_signal"`
+	YieldTimeout string `json:"yield_timeout"`
 }
 
 const (
 	maxCards       = 1024
 	maxRetries     = 100
+	maxProcesses   = 1 << 22
 	maxOOMPatterns = 32
+	maxOwner       = 128
 )
 
-// job is a task's config, checked and with its defaults. It is part of the task's record.
-type job struct {
-	Command    string    `json:"command"`
-	Args       []string  `json:"args"`
-	WorkDir    string    `json:"work_dir"`
-	Image      string    `json:"image"`
-	Entrypoint []string  `json:"entrypoint"`
-	Auth       authBlock `json:"auth"`
-	ForcePull  bool      `json:"force_pull"`
-
-	NoNetwork bool          `json:"no_network"`
-	Shm       size.MiB      `json:"shm_mib"`
-	TimeLimit time.Duration `json:"time_limit_ns"`
-
-	// Request has a Count of 0 for a task that gets no card.
-	Request       ledger.Request            `json:"request"`
-	Devices       []fingerprint.Reservation `json:"devices"`
-	Clamp         bool                      `json:"clamp"`
-	MaxWait       time.Duration             `json:"max_wait_ns"`
-	Retries       int                       `json:"retries"`
-	OOMPatterns   []string                  `json:"oom_patterns"`
-	FrameworkCaps bool                      `json:"framework_caps"`
-}
-
-func (b jobBlock) read(devices []fingerprint.Reservation) (job, error) {
+func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (node.Job, error) {
 	var r reader
+	refuseKeys(&r, b.typed, t.Network.Namespace == "" && b.Network == "")
 	gpu := cmp.Or(b.GPU, &gpuBlock{})
-	j := job{
+	j := node.Job{
 		Command: b.Command, Args: b.Args, WorkDir: b.WorkDir,
-		Image: b.Image, Entrypoint: b.Entrypoint, Auth: b.Auth, ForcePull: b.ForcePull,
-		NoNetwork: r.choice("network", b.Network, "", "none") == "none",
-		Shm:       r.positiveSize("shm_size", b.ShmSize, 0),
-		TimeLimit: r.duration("time_limit", b.TimeLimit, 0),
+		Image: b.Image, Entrypoint: b.Entrypoint, Auth: b.Auth.Auth, ForcePull: b.ForcePull, Load: b.Load,
+		PullTimeout:   r.duration("image_pull_timeout", b.PullTimeout, 0),
+		Options:       sandbox.Options{NoInit: b.Init != nil && !*b.Init, ReadOnlyRoot: b.ReadOnlyRoot, Ulimits: r.ulimits(b.Ulimit)},
+		TaskAPI:       b.TaskAPI,
+		Shm:           r.bytes("shm_size", b.ShmSize),
+		Disk:          r.positiveSize("disk", b.Disk, 0),
+		Processes:     max(0, r.whole("pids_limit", b.PidsLimit, 0, -1, maxProcesses)),
+		NVIDIARuntime: r.choice("runtime", b.Runtime, "", "nvidia", "runc") == "nvidia",
+		TimeLimit:     r.duration("time_limit", b.TimeLimit, 0),
 
 		Devices: devices, Clamp: gpu.Clamp, OOMPatterns: gpu.OOMPatterns,
-		MaxWait:       r.duration("gpu.max_wait", gpu.MaxWait, 0),
-		Retries:       r.whole("gpu.retries", gpu.Retries, 3, 0, maxRetries),
-		FrameworkCaps: gpu.FrameworkCaps == nil || *gpu.FrameworkCaps,
+		MaxWait:          r.duration("gpu.max_wait", gpu.MaxWait, 0),
+		Retries:          r.whole("gpu.retries", gpu.Retries, 3, 0, maxRetries),
+		FrameworkCaps:    gpu.FrameworkCaps == nil || *gpu.FrameworkCaps,
+		ContextAllowance: r.optionalSize("gpu.context_allowance", gpu.ContextAllowance),
 	}
+	j.Network = b.readNetwork(&r, t, &j.Options)
+	j.NoNetwork = j.Network.None
+	b.readMounts(&r, &j.Options)
 	if len(devices) > 0 {
 		j.Request = gpu.besideDevices(&r, devices)
 	} else if b.GPU != nil {
 		j.Request = gpu.request(&r)
+	}
+	gpu.readTurns(&r, &j)
+	if b.Sleep != nil {
+		j.Sleep = b.Sleep.read(&r, t)
+		// The port is the proxy's.
+		j.Network.Forwards = slices.DeleteFunc(j.Network.Forwards, func(f sandbox.Forward) bool { return f.Label == b.Sleep.Port })
+		if j.Request.Count == 0 || j.Request.Max > 0 || j.NoNetwork {
+			r.failf("`sleep` needs a network and a share of a fixed size: add a `gpu` block, and remove memory_max, \"auto\" and network = \"none\"")
+		}
+	}
+	if a, share := j.ContextAllowance, j.Request.Memory; a != nil && share > 0 && *a >= share {
+		r.failf("gpu.context_allowance = %q is part of the share, and leaves nothing of its %s: lower it, or ask for more", gpu.ContextAllowance, share)
 	}
 	b.checkProgram(&r)
 	if len(j.OOMPatterns) > maxOOMPatterns || slices.ContainsFunc(j.OOMPatterns, func(p string) bool { return p == "" || len(p) > oomtext.MaxPattern }) {
@@ -105,22 +144,46 @@ func (b jobBlock) read(devices []fingerprint.Reservation) (job, error) {
 	return j, r.err()
 }
 
+// readTurns reads when the task runs, and when it makes way.
+func (g gpuBlock) readTurns(r *reader, j *node.Job) {
+	j.Priority, j.Owner = r.whole("gpu.priority", g.Priority, node.DefaultPriority, 1, 100), strings.TrimSpace(g.Owner)
+	j.Preemptible, j.YieldSignal = g.Preemptible, g.YieldSignal
+	j.YieldTimeout = r.duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
+	if g.Keep != "" {
+		j.Keep = new(r.duration("gpu.keep", g.Keep, 0))
+	}
+	if len(j.Owner) > maxOwner || strings.HasPrefix(j.Owner, "${") {
+		r.failf("gpu.owner = %.40q must be a name of up to %d bytes: if it comes from a variable, see that the variable is set", g.Owner, maxOwner)
+	}
+	if j.Auto, j.Request.Max = g.auto(), r.positiveSize("gpu.memory_max", g.MemoryMax, 0); j.Auto {
+		j.Request.Max = cmp.Or(j.Request.Max, node.AnyCard)
+	}
+	if j.Request.Max > 0 && j.Request.Max < j.Request.Memory {
+		r.failf("gpu.memory_max = %q is less than the share of %s: raise it, or remove it", g.MemoryMax, j.Request.Memory)
+	}
+}
+
+func (g gpuBlock) auto() bool { return strings.EqualFold(strings.TrimSpace(g.Memory), "auto") }
+
 func (b jobBlock) checkProgram(r *reader) {
 	switch {
 	case b.Image != "":
-		if err := image.CheckRef(b.Image); err != nil {
+		if err := image.CheckLoad(b.Image, b.Load); err != nil {
 			r.failf("%v", err)
 		}
 	case b.Command == "":
 		r.failf("there is nothing to run: set `command`, or `image`")
-	case b.Entrypoint != nil || b.Auth != authBlock{} || b.ForcePull:
-		r.failf("`entrypoint`, `auth` and `force_pull` need an `image`: add one, or remove them")
+	case b.Entrypoint != nil || b.Auth != authBlock{} || b.ForcePull || b.Load != "":
+		r.failf("`entrypoint`, `auth`, `force_pull` and `load` need an `image`: add one, or remove them")
 	}
 }
 
 func (g gpuBlock) request(r *reader) ledger.Request {
 	if g.Fraction != "" && g.Memory != "" {
 		r.failf("gpu.fraction = %s and gpu.memory = %q both give the share's size: keep one", shown(g.Fraction), g.Memory)
+	}
+	if g.auto() {
+		g.Memory = ""
 	}
 	return ledger.Request{
 		Pool:     cmp.Or(g.Pool, fingerprint.DefaultPool),
@@ -138,11 +201,6 @@ func (g gpuBlock) besideDevices(r *reader, devices []fingerprint.Reservation) le
 	first := devices[0]
 	request := ledger.Request{Pool: first.Pool, Count: len(devices), Memory: first.Memory, Fraction: first.Fraction}
 	for _, d := range devices {
-		if slices.Contains(request.Cards, d.Card) {
-			r.failf("Nomad put two of the task's `device` blocks on one card: give each a different constraint on " +
-				"${device.attr.index}, or ask each for more than half a card, or use `gpu { count = ... }` instead")
-			break
-		}
 		if d.Count != first.Count || d.Type != first.Type {
 			r.failf("the `device` blocks ask for %d of gpushare/%s and %d of gpushare/%s: make them equal, as a task has the same share on each card",
 				first.Count, first.Type, d.Count, d.Type)
@@ -152,7 +210,10 @@ func (g gpuBlock) besideDevices(r *reader, devices []fingerprint.Reservation) le
 		if d.Memory > 0 {
 			request.Memory, request.Fraction = d.Memory, 0
 		}
-		request.Cards = append(request.Cards, d.Card)
+		// The node finds another card for a block that Nomad put beside the first.
+		if !slices.Contains(request.Cards, d.Card) {
+			request.Cards = append(request.Cards, d.Card)
+		}
 	}
 	return request
 }

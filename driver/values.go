@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/duration"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -40,6 +41,13 @@ func (r *reader) size(key, text string, absent size.MiB) size.MiB {
 	return value
 }
 
+func (r *reader) optionalSize(key, text string) *size.MiB {
+	if text == "" {
+		return nil
+	}
+	return new(r.size(key, text, 0))
+}
+
 func (r *reader) positiveSize(key, text string, absent size.MiB) size.MiB {
 	value := r.size(key, text, -1)
 	if value == 0 {
@@ -49,6 +57,18 @@ func (r *reader) positiveSize(key, text string, absent size.MiB) size.MiB {
 		return absent
 	}
 	return value
+}
+
+// bytes is for Docker's keys, which take a bare number of bytes, and 0 for the default.
+func (r *reader) bytes(key, text string) size.MiB {
+	switch number, err := strconv.ParseUint(text, 10, 64); {
+	case err != nil:
+	case number == 0:
+		return 0
+	case number >= 1<<16: // less is more likely a size that lacks its unit
+		text += "B"
+	}
+	return r.positiveSize(key, text, 0)
 }
 
 func (r *reader) whole(key, text string, absent, least, most int) int {
@@ -77,9 +97,6 @@ func (r *reader) choice(key, text, absent string, choices ...string) string {
 var (
 	plainNumber = regexp.MustCompile(`^-?[0-9.]{1,20}$`)
 	ratio       = regexp.MustCompile(`^-?[0-9.]+(/[0-9]+)?$`)
-	longUnits   = strings.NewReplacer(" ", "",
-		"seconds", "s", "second", "s", "secs", "s", "sec", "s", "minutes", "m", "minute", "m", "mins", "m", "min", "m",
-		"hours", "h", "hour", "h", "hrs", "h", "hr", "h")
 )
 
 // shown gives a value as it was probably typed: HCL hands over numbers as text.
@@ -94,8 +111,8 @@ func (r *reader) duration(key, text string, absent time.Duration) time.Duration 
 	if text == "" {
 		return absent
 	}
-	value, err := time.ParseDuration(longUnits.Replace(strings.ToLower(text)))
-	if err != nil || value < 0 {
+	value, err := duration.Parse(text)
+	if err != nil {
 		r.failf(`%s = %s is not a length of time: write it with a unit, such as "90s", "10m" or "48h"`, key, shown(text))
 		return absent
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func (n node) awaitUsedAbove(mib int) {
@@ -40,7 +40,7 @@ func TestVictimIsRerunThoughNoOffenderWasStopped(t *testing.T) {
 	for _, c := range []struct{ name, take, then, blamed string }{
 		{"freed", "use 20GiB", "free forever", "of job 'freed"},
 		{"died", "use 20GiB", "segv", "of job 'died"},
-		{"managed", "use 256MiB managed 20GiB", "managed 0MiB forever", "no running process owns"},
+		{"managed", "managed 20GiB", "managed 0MiB forever", "no running process owns"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			n := n.in(t)
@@ -138,7 +138,7 @@ func TestTimeLimitLeavesOutTheWaitAndThePeakIsTold(t *testing.T) {
 
 func TestLingeringMemoryDelaysTheNextTaskAndIsBlamedOnNoOne(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: lingering(4 * time.Second), Plugin: `watchdog { grace = "0s" }`})
-	neighbour := n.share("", "use 6200MiB say ready await "+n.signal("done"))
+	neighbour := n.share("", "use 6100MiB say ready await "+n.signal("done"))
 	neighbour.prints("stdout", "ready")
 	hog := n.share("", "await "+n.signal("go")+" use 17GiB forever")
 	n.awaitLoad(2, 0)

@@ -9,9 +9,9 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/sandbox"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 // catboostScript stops where CatBoost would go to the card.
@@ -33,13 +33,13 @@ func TestHardLimitMakesBurstsImpossible(t *testing.T) {
 	const steps = "total env GPUSHARE_FRAMEWORK_FRACTION env XLA_PYTHON_CLIENT_MEM_FRACTION use 10GiB forever"
 	held := n.share("", steps)
 	held.fails("GPU out of memory: the task needed more than its own share")
-	containsAll(t, held.prints("stdout", "XLA"), "6077\n", "GPUSHARE_FRAMEWORK_FRACTION=0.91", "XLA_PYTHON_CLIENT_MEM_FRACTION is unset")
+	containsAll(t, held.prints("stdout", "XLA"), "5984\n", "GPUSHARE_FRAMEWORK_FRACTION=0.87", "XLA_PYTHON_CLIENT_MEM_FRACTION is unset")
 
 	n.Sim.Card(0).Set(simcard.LimitsFail)
 	unheld := n.share("", steps)
 	unheld.event("No hard limit")
 	unheld.fails("GPU share exceeded")
-	containsAll(t, unheld.prints("stdout", "XLA"), "24564\n", "GPUSHARE_FRAMEWORK_FRACTION=0.22", "XLA_PYTHON_CLIENT_MEM_FRACTION=0.22")
+	containsAll(t, unheld.prints("stdout", "XLA"), "24192\n", "GPUSHARE_FRAMEWORK_FRACTION=0.215", "XLA_PYTHON_CLIENT_MEM_FRACTION=0.215")
 }
 
 func TestFrameworksAreToldTheShare(t *testing.T) {
@@ -58,19 +58,18 @@ func TestFrameworksAreToldTheShare(t *testing.T) {
 	// Real CatBoost reads the simulated card's free memory from inside the sandbox.
 	hooked := n.submit(rig.Job{
 		RAM: 1024, Config: fmt.Sprintf("command = %q\nargs = %s\n%s", python, rig.List("-c", catboostScript), gpuBlock("")),
-		Task: fmt.Sprintf(`template {
+		Task: `template {
 			destination = "local/lib/sitecustomize.py"
 			data        = "print('own hook')"
 		}
 		env {
-			PYTHONPATH      = "/local/lib"
-			LD_LIBRARY_PATH = %q
-		}`, n.Sim.Dir()),
+			PYTHONPATH = "/local/lib"
+		}`,
 	})
 
-	must.Eq(t, fmt.Sprintf("--share=6077\nCARDS=on %s\nCUDA_VISIBLE_DEVICES=0\nCUPY_GPU_MEMORY_LIMIT=%d\nXLA_PYTHON_CLIENT_MEM_FRACTION=0.1\n",
-		n.Sim.Card(0).UUID, (6077-1024)<<20), expanded.prints("stdout", "XLA"))
+	must.Eq(t, fmt.Sprintf("--share=5984\nCARDS=on %s\nCUDA_VISIBLE_DEVICES=0\nCUPY_GPU_MEMORY_LIMIT=%d\nXLA_PYTHON_CLIENT_MEM_FRACTION=0.1\n",
+		n.Sim.Card(0).UUID, (5984-1024)<<20), expanded.prints("stdout", "XLA"))
 	uncapped.prints("stdout", "CUPY_GPU_MEMORY_LIMIT is unset\nPYTHONPATH is unset")
 	hooked.succeeds()
-	containsAll(t, hooked.prints("stdout", "part"), "own hook", "part 0.206")
+	containsAll(t, hooked.prints("stdout", "part"), "own hook", "part 0.205")
 }

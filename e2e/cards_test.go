@@ -5,49 +5,79 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
-const quickToDistrust = `watchdog { unreadable_after = "2s" }`
+const (
+	distrustAfter   = 2 * time.Second
+	quickToDistrust = `watchdog { unreadable_after = "2s" }`
+	cardTrouble     = "Retrying after a card's trouble"
+)
 
 func (n node) awaitAttribute(key, want string) *api.Node {
 	n.t.Helper()
 	return n.awaitNode(func(v *api.Node) bool { return v.Attributes["driver.gpushare."+key] == want })
 }
 
-func TestUnreadableCardStopsOnlyItsOwnSharedTasks(t *testing.T) {
+func TestUnreadableCardStopsOnlyTasksThatShareIt(t *testing.T) {
 	for name, fault := range map[string]simcard.Fault{"errors": simcard.Errors, "hang": simcard.Hang} {
 		t.Run(name, func(t *testing.T) {
-			n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{simcard.RTX4090, simcard.RTX4090, simcard.RTX4090}, Plugin: quickToDistrust})
+			n := startNode(t, rig.NodeConfig{Cards: slices.Repeat(oneCard, 3), Plugin: quickToDistrust + "\nplacement = \"pack\""})
 			var runs []run
-			for i, gpu := range []string{"", "fraction = 1", ""} { // on cards 0, 1 and 2
-				runs = append(runs, n.share(gpu, "use 1GiB forever"))
+			for i, gpu := range []string{"retries = 0", "", "fraction = 0.75"} { // on cards 0, 0 and 1
+				runs = append(runs, n.share(gpu, "env GPUSHARE_CARDS use 1GiB await "+n.signal("done")))
 				n.awaitLoad(i+1, 0)
+				runs[i].prints("stdout", "GPU-")
 			}
-			n.Sim.Card(0).Set(fault)
+			spent, moved, alone := runs[0], runs[1], runs[2]
 			n.Sim.Card(1).Set(fault)
-			runs[0].fails("GPU unreadable: card 0", "not to blame")
+			n.Sim.Card(0).Set(fault)
+			spent.fails("GPU unreadable: card 0", "not to blame")
+			moved.event(cardTrouble, "card 0", "no reading for 2s", "Attempt 2 of 4")
+			moved.prints("stdout", n.Sim.Card(2).UUID)
 			must.StrContains(t, n.awaitAttribute("healthy_cards", "1").Drivers["gpushare"].HealthDescription, "card 1 (NVIDIA GeForce RTX 4090) is unhealthy")
-			n.awaitLoad(2, 0)
 
 			n.share("fraction = 0.75", "use 20GiB forever").fails("GPU share exceeded", "card 2")
-			runs[1].stop()
-			runs[1].succeeds()
+			n.raise("done")
+			succeedsWith("GPUSHARE_CARDS="+n.Sim.Card(1).UUID)(t, alone)
+			must.Eq(t, 0, moved.succeeds().TaskStates[rig.TaskName].Restarts)
 			n.Sim.Card(0).Clear(fault)
-			n.share("fraction = 1", "use 1GiB").succeeds()
+			n.share("count = 2\nfraction = 1", "use 1GiB").succeeds()
 		})
 	}
 }
 
+func TestHardLimitKeepsTasksRunningOnAnUnreadableCardAcrossARestart(t *testing.T) {
+	limited := simcard.RTX4090
+	limited.HardLimits = true
+	if !sandbox.HasCgroup2() {
+		testenv.Missing(t, "a cgroup v2 hierarchy, alone or beside v1")
+	}
+	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{limited}, Plugin: quickToDistrust})
+	held, other := n.pair()
+	n.Sim.Card(0).Set(simcard.LimitsFail)
+	unheld := n.share("retries = 0", "use 1GiB say ready forever")
+	unheld.whenRunning()
+	n.restart(func() { n.Sim.Card(0).Set(simcard.Errors) })
+	unheld.fails("GPU unreadable")
+	must.Len(t, 1, n.awaitLoad(2, 0).Verdicts)
+	other.stop()
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, held)
+}
+
 func TestLostCardStopsItsTasksAndBlockedJobsStartWhenItIsBack(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true})
-	whole := n.share("fraction = 1", "use 1GiB say ready forever")
+	whole := n.submit(rig.Job{Steps: "use 1GiB say ready forever", Resources: deviceBlock("gib", 23)})
 	whole.prints("stdout", "ready")
 	n.Sim.Card(0).Set(simcard.Lost)
 	whole.fails("GPU fault on card 0", "lost", "not to blame")
@@ -65,22 +95,6 @@ func TestLostCardStopsItsTasksAndBlockedJobsStartWhenItIsBack(t *testing.T) {
 	n.Sim.Card(0).Clear(simcard.Lost)
 	queued.succeeds()
 	blocked.succeeds()
-}
-
-func TestOnlyACardsOwnXIDStopsItsTasks(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: quickToDistrust})
-	card := n.Sim.Card(0)
-	task := n.share("", "use 1GiB say ready forever")
-	task.prints("stdout", "ready")
-	eventually(t, func() error { return expect(card.Calls().Registrations > 0, "nobody listens for XIDs") })
-	card.RaiseXID(31)
-	n.awaitLists(0, 3)
-	must.True(t, n.awaitLoad(1, 0).Cards[0].Healthy)
-
-	card.RaiseXID(79)
-	n.awaitStatus(func(s control.Status) bool { return !s.Cards[0].Healthy })
-	task.fails("GPU fault on card 0", "XID 79")
-	n.share("", "use 1GiB").succeeds()
 }
 
 func TestOldLibraryThatAppearsLateWorks(t *testing.T) {

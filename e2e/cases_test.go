@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // jobCase is a job, and what must come of it.

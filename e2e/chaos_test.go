@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"net/http"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -18,8 +20,8 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 var (
@@ -46,16 +48,22 @@ type chaos struct {
 	plan, luck *rand.Rand
 	inFlight   []*chaosTask
 	tally      map[string]int
+	// mayYield has the numbers of the tasks that borrow or are preemptible.
+	mayYield map[string]bool
+	// service sleeps between the faults, and is woken after each.
+	service sleeper
 }
 
 func TestChaos(t *testing.T) {
 	c := &chaos{
-		fragileNode: startFragileNode(t, twoCards), tally: map[string]int{},
+		fragileNode: startFragileNode(t, twoCards), tally: map[string]int{}, mayYield: map[string]bool{},
 		plan: rand.New(rand.NewPCG(*chaosSeed, 1)), luck: rand.New(rand.NewPCG(*chaosSeed, 2)),
 	}
 	t.Logf("-chaos.seed=%d -chaos.tasks=%d -chaos.faults=%d", *chaosSeed, *chaosTasks, *chaosFaults)
 	endAudit := c.audit()
 	defer endAudit()
+
+	c.service = c.sleeper(c.sleeperJob(2, `after = "1s"`)).awaitHealthy()
 
 	var deck []string
 	for arrived, inflicted := 1, 0; arrived <= *chaosTasks; arrived++ {
@@ -74,6 +82,8 @@ func TestChaos(t *testing.T) {
 		}
 	}
 	c.awaitInFlight(0)
+	c.service.stop()
+	c.forget(c.service.run, c.service.await(rig.Ended))
 	c.leavesNothing()
 	c.checkJournal()
 	c.tally["status readings audited"] = endAudit()
@@ -86,7 +96,7 @@ func (c *chaos) arrive(number int) {
 	task := &chaosTask{number: number, code: c.plan.IntN(2) * (10 + number%100)}
 	pause := func() string { return fmt.Sprintf("sleep %dms", c.plan.IntN(1500)) }
 	gpu, steps := "", "use 1GiB "+pause()+" use 5GiB "+pause()
-	switch c.plan.IntN(12) {
+	switch c.plan.IntN(16) {
 	case 0, 1:
 		task.bursts, steps = true, pause()+" use 14GiB forever"
 	case 2:
@@ -95,8 +105,18 @@ func (c *chaos) arrive(number int) {
 		gpu = "count = 2"
 	case 4:
 		gpu, steps = "count = 0", pause()
+	case 5:
+		gpu, steps = "memory = \"2GiB\"\nmemory_max = \"12GiB\"", "use 1GiB "+pause()+" use 9GiB "+pause()
+	case 6:
+		gpu = `memory = "auto"`
+	case 7, 8:
+		gpu = "preemptible = true"
+	case 9:
+		gpu = "priority = 80"
 	}
-	task.run = c.submit(rig.Job{Name: "chaos", Config: gpuBlock(gpu), Task: `kill_timeout = "1s"`, Shell: fmt.Sprintf(
+	c.mayYield[fmt.Sprint(number)] = strings.Contains(gpu, "memory") || strings.Contains(gpu, "preemptible")
+	gpu += fmt.Sprintf("\nowner = \"team-%d\"", c.plan.IntN(3))
+	task.run = c.submit(rig.Job{Name: "chaos", Config: "disk = \"1GiB\"\n" + gpuBlock(gpu), Task: `kill_timeout = "1s"`, Shell: fmt.Sprintf(
 		"%s; %s %s || exit; %s; exit %d",
 		c.note(fmt.Sprint(number, " start $GPUSHARE_ATTEMPT")), c.Sim.Workload(), steps, c.note(fmt.Sprint(number, " end")), task.code)})
 	c.inFlight = append(c.inFlight, task)
@@ -142,15 +162,16 @@ func (c *chaos) inflict(fault string) {
 func (c *chaos) awaitService() {
 	probe := c.submit(rig.Job{Name: "probe", Shell: "true"})
 	c.forget(probe, probe.succeeds())
+	c.service.awaitHealthy().answers("/", http.StatusOK, c.service.ID)
 }
 
 func (c *chaos) orphanOne() {
 	eventually(c.t, func() error {
-		overseers := c.overseers()
+		supervisors := c.supervisors()
 		for _, i := range c.luck.Perm(len(c.inFlight)) {
-			if o, found := overseers[c.inFlight[i].ID]; found {
+			if o, found := supervisors[c.inFlight[i].ID]; found {
 				c.inFlight[i].orphaned = true
-				c.slay(o.Proc)
+				c.kill(o.Proc)
 				return nil
 			}
 		}
@@ -213,7 +234,7 @@ func (c *chaos) outcome(task *chaosTask, a rig.Alloc) string {
 	switch {
 	case finished && terminated && code == task.code && message == "":
 		return "ran to the end, with their own exit code"
-	case task.stopped && (!terminated || slices.Contains([]int{-1, 1, 130, 137}, code)):
+	case task.stopped && (!terminated || slices.Contains([]int{-1, 1, 130, 137, 143}, code)):
 		return "stopped by their owner"
 	case task.orphaned && code == -1 && says("Supervisor died"):
 		return "lost with their supervisor"
@@ -223,12 +244,8 @@ func (c *chaos) outcome(task *chaosTask, a rig.Alloc) string {
 		return ""
 	case task.bursts && code == 137 && says("GPU share exceeded"):
 		return "stopped by the watchdog"
-	case task.bursts && code == 137 && message == "":
-		return "stopped by the watchdog as the driver died"
 	case task.bursts && code == 1 && says("GPU out of memory"):
 		return "burst, and did not fit"
-	case code == 1 && says("GPU out of memory while the node's agent was down"):
-		return "victims of a burst that no driver saw"
 	case code == 1 && says("GPU out of memory through a neighbour's fault"):
 		return "victims with no rerun left"
 	}
@@ -236,7 +253,7 @@ func (c *chaos) outcome(task *chaosTask, a rig.Alloc) string {
 }
 
 // checkJournal requires that, within a boot, each task's attempts follow one
-// another and none follows its end.
+// another and none follows its end. One that yields may be ended before its first line, or after its last.
 func (c *chaos) checkJournal() {
 	attempts, finished := map[string]int{}, map[string]bool{}
 	for _, line := range c.journal() {
@@ -244,6 +261,13 @@ func (c *chaos) checkJournal() {
 		case line == "reboot":
 			clear(attempts)
 			clear(finished)
+		case c.mayYield[words[0]]:
+			if words[1] == "start" {
+				attempt, _ := strconv.Atoi(words[2])
+				must.Greater(c.t, attempts[words[0]], attempt, must.Sprint(line))
+				attempts[words[0]] = attempt
+				c.tally["resumptions"] += min(1, attempt-1)
+			}
 		case finished[words[0]]:
 			c.t.Errorf("the journal has %q after that task's end", line)
 		case words[1] == "end":
@@ -260,17 +284,17 @@ func (c *chaos) checkJournal() {
 	}
 }
 
-// audit checks the driver's books whenever it answers. The function that ends it counts the readings.
+// audit checks the driver's bookings whenever it answers. The function that ends it counts the readings.
 func (c *chaos) audit() (end func() int) {
 	ctx, cancel := context.WithCancel(context.Background())
 	readings := make(chan int)
 	go func() {
-		count, order := 0, queueOrder{}
+		count, order := 0, queueOrder{map[[2]string]bool{}, map[string]bool{}}
 		for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
 			c.taskFolders()
 			if s, err := c.Control.Status(); err == nil {
 				count++
-				if err := errors.Join(checkBooks(s), order.check(s.Queue)); err != nil {
+				if err := errors.Join(checkBookings(s), order.check(s.Queue)); err != nil {
 					c.t.Errorf("%v: %+v", err, s)
 					break
 				}
@@ -281,7 +305,7 @@ func (c *chaos) audit() (end func() int) {
 	return sync.OnceValue(func() int { cancel(); return <-readings })
 }
 
-func checkBooks(s control.Status) error {
+func checkBookings(s control.Status) error {
 	holding := map[string]bool{}
 	for _, card := range s.Cards {
 		var booked size.MiB
@@ -291,6 +315,9 @@ func checkBooks(s control.Status) error {
 				return fmt.Errorf("%s is booked twice", h.Job)
 			}
 			booked, here[h.Alloc], holding[h.Alloc] = booked+h.Share, true, true
+		}
+		for _, kept := range card.Kept {
+			booked += kept.Share
 		}
 		if booked != card.Booked || booked > card.Usable {
 			return fmt.Errorf("card %d has shares of %s", card.Index, booked)
@@ -305,18 +332,27 @@ func checkBooks(s control.Status) error {
 	return nil
 }
 
-// queueOrder remembers which waiter was seen ahead of which. A waiter is its
-// allocation and the start of its wait, which is new for a victim and after a reboot.
-type queueOrder map[[2]string]bool
+// queueOrder remembers which waiter was seen ahead of which, as owners take turns but each one's tasks keep their order.
+// A waiter is its allocation and the start of its wait, which is new for a victim and after a reboot.
+type queueOrder struct {
+	ahead map[[2]string]bool
+	// passes has the waiters for which others have yielded. They go first, but only until that memory is gone.
+	passes map[string]bool
+}
 
-func (ahead queueOrder) check(queue []control.Waiter) error {
+func (o queueOrder) check(queue []control.Waiter) error {
 	id := func(w control.Waiter) string { return fmt.Sprint(w.Alloc, w.Since.UnixNano()) }
 	for i, first := range queue {
+		o.passes[id(first)] = o.passes[id(first)] || strings.Contains(first.Reason, "making way")
+		// While the cards are closed, as under a new driver, the reason says only that.
+		if o.passes[id(first)] || strings.Contains(first.Reason, "too few cards") {
+			continue
+		}
 		for _, second := range queue[i+1:] {
-			if ahead[[2]string{id(second), id(first)}] {
+			if first.Owner == second.Owner && first.Priority == second.Priority && o.ahead[[2]string{id(second), id(first)}] {
 				return fmt.Errorf("%s has overtaken %s", first.Job, second.Job)
 			}
-			ahead[[2]string{id(first), id(second)}] = true
+			o.ahead[[2]string{id(first), id(second)}] = true
 		}
 	}
 	return nil

@@ -11,7 +11,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func deviceBlock(kind string, count int, more ...string) string {
@@ -103,7 +103,7 @@ func TestClusterSchedulerCountsSharesOnThreeNodes(t *testing.T) {
 
 		// Every instance of a card is the whole card.
 		last := submitAcross(t, nodes, rig.Job{Steps: tellGrant, Resources: deviceBlock("gib", 7, deviceWhere("memory", "<", "20 GiB"))})
-		last.hasGrant(7932, small.Sim.Card(0))
+		last.hasGrant(7560, small.Sim.Card(0))
 
 		urgent := submitAcross(t, nodes, rig.Job{
 			Steps: tellGrant + "use 12GiB forever", Resources: deviceBlock("gib", 12, deviceWhere("model", "=", "Tesla T4")), Job: "priority = 90",
@@ -152,7 +152,7 @@ func TestClusterSchedulerCountsSharesOnThreeNodes(t *testing.T) {
 		together := n.submit(rig.Job{Steps: tellGrant, Resources: on("0", 2) + on("0", 2)})
 		unequal := n.submit(rig.Job{Steps: tellGrant, Resources: on("0", 2) + on("1", 3)})
 		pair.hasGrant(3072, n.Sim.Card(0), n.Sim.Card(1))
-		together.fails("two of the task's `device` blocks on one card", "${device.attr.index}")
+		together.hasGrant(2048, n.Sim.Card(0), n.Sim.Card(1))
 		unequal.fails("2 of gpushare/gib", "3 of gpushare/gib", "make them equal")
 	})
 
@@ -166,20 +166,5 @@ func TestClusterSchedulerCountsSharesOnThreeNodes(t *testing.T) {
 			r.fails("the `device` block already gives the share")
 		}
 		allowed.hasGrant(1024, n.Sim.Card(0))
-	})
-
-	t.Run("another driver's task is scheduled but not policed", func(t *testing.T) {
-		n := t4.in(t)
-		n.awaitEmptyCard(0)
-		other := n.submit(rig.Job{Driver: "raw_exec", Resources: deviceBlock("gib", 2), Shell: fmt.Sprintf(
-			"echo $NVIDIA_VISIBLE_DEVICES $GPUSHARE_MEMORY_MIB; exec %s -card 0 use 13GiB say full await %s", n.Sim.Workload(), n.signal("done"))})
-		must.Eq(t, n.Sim.Card(0).UUID+" 2048\nfull\n", other.prints("stdout", "full"))
-		n.awaitForeign(13 * 1024)
-
-		placed := n.submit(rig.Job{Steps: "use 6GiB", Resources: deviceBlock("gib", 6)})
-		placed.event("Waiting for GPU", "programs outside Nomad", "13,312 MiB")
-		n.raise("done")
-		other.succeeds()
-		placed.succeeds()
 	})
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 // demo is a running `make demo`, with a temporary folder of its own.
@@ -29,7 +29,6 @@ type demo struct {
 }
 
 func startDemo(t *testing.T, args ...string) *demo {
-	t.Parallel()
 	testenv.Root(t)
 	program := filepath.Join(os.Getenv("GPUSHARE_PLUGIN_DIR"), "programs", "demo")
 	if _, err := os.Stat(program); err != nil {
@@ -79,12 +78,27 @@ func (d *demo) paste(text string) (string, error) {
 	return string(out), err
 }
 
-// allocIDs asks the demo's own Nomad.
-func (d *demo) allocIDs() (ids []string) {
+// nomad is the demo's own.
+func (d *demo) nomad() *api.Client {
 	client, err := api.NewClient(&api.Config{Address: regexp.MustCompile(`http://[\d.:]+`).FindString(d.printed.String())})
 	must.NoError(d.t, err)
-	defer client.Close()
-	allocs, _, err := client.Allocations().List(nil)
+	d.t.Cleanup(client.Close)
+	return client
+}
+
+// runCopy runs a copy of the user's own job that computes for ever, with these lines in its gpu block.
+func (d *demo) runCopy(name, gpu string) {
+	own, err := os.ReadFile(regexp.MustCompile(`\S+/mine.nomad.hcl`).FindString(d.printed.String()))
+	must.NoError(d.t, err)
+	jobs := d.nomad().Jobs()
+	job, err := jobs.ParseHCL(strings.NewReplacer(`"mine"`, `"`+name+`"`, `"sleep", "30s"`, `"busy", "50", "forever"`, `memory = "2GiB"`, gpu).Replace(string(own)), false)
+	must.NoError(d.t, err)
+	_, _, err = jobs.Register(job, nil)
+	must.NoError(d.t, err)
+}
+
+func (d *demo) allocIDs() (ids []string) {
+	allocs, _, err := d.nomad().Allocations().List(nil)
 	must.NoError(d.t, err)
 	for _, a := range allocs {
 		ids = append(ids, a.ID)
@@ -137,10 +151,13 @@ func (d *demo) endsClean(code int, allocIDs []string) {
 }
 
 func TestDemoTellsItsStoryAndTakesTheUsersOwnJob(t *testing.T) {
-	d := startDemo(t, "-stay")
+	t.Parallel()
+	scraper := startPrometheus(t)
+	d := startDemo(t, "-stay", "-metrics", demoMetrics)
 	d.reach("What happened")
 	containsAll(t, d.printed.String(), "two simulated RTX 4090s", "http://127.0.0.1:4646/ui", "GPU share granted: "+quarterText,
-		"latecomer  Waiting for GPU", "hog        Failed with exit code 137. GPU share exceeded", "trainer    "+retrying, "trainer    Succeeded")
+		"latecomer  Waiting for GPU", "hog        Failed with exit code 137. GPU share exceeded", "trainer    "+retrying, "trainer    Succeeded",
+		"chatbot    Asleep: no request", `200 OK after`, "Hello from start 2 of the chatbot")
 	d.reach("gpushare reran it")
 	trainersLink := d.reach("trainer    succeeded")
 	must.True(t, slices.ContainsFunc(d.allocIDs(), func(id string) bool { return strings.Contains(trainersLink, "/ui/allocations/"+id) }))
@@ -155,12 +172,24 @@ func TestDemoTellsItsStoryAndTakesTheUsersOwnJob(t *testing.T) {
 		return expect(err == nil && strings.Contains(string(out), "share_exceeded  mine/work"), "%v: %s", err, out)
 	})
 	d.reach("until you press Ctrl-C")
+
+	// The story has no loan and no compute, and its queue and its drain can fall between two scrapes.
+	out, err := exec.Command("/bin/sh", "-c", strings.Replace(status, "gpushare status", "gpushare drain 1", 1)).CombinedOutput()
+	must.NoError(t, err, must.Sprint(string(out)))
+	d.runCopy("borrower", "memory = \"768MiB\"\nmemory_max = \"2GiB\"")
+	anyone := laptop{t: t, address: d.nomad().Address()}
+	anyone.sees("running 1,024 768")
+	d.runCopy("waiter", "fraction = 1")
+	must.StrNotContains(t, anyone.sees("1. waiter/work", "asleep"), "Note:")
+	t.Run("Prometheus fills the dashboard", scraper.fillsTheDashboard)
+
 	allocIDs := d.allocIDs()
 	must.NoError(t, d.ctrlC())
 	d.endsClean(0, allocIDs)
 }
 
 func TestDemoLeavesNothingAfterTwoInterruptsAmongRunningJobs(t *testing.T) {
+	t.Parallel()
 	d := startDemo(t, "-port=0")
 	d.reach("2. One job")
 	allocIDs := d.allocIDs()
@@ -172,6 +201,7 @@ func TestDemoLeavesNothingAfterTwoInterruptsAmongRunningJobs(t *testing.T) {
 }
 
 func TestDemoLeavesNothingAfterAnInterruptWhileNomadStarts(t *testing.T) {
+	t.Parallel()
 	d := startDemo(t, "-port=0")
 	eventually(t, func() error { return expect(len(d.traces(nil)["file"]) > 0, "the demo has made no file yet") })
 	must.NoError(t, d.ctrlC())

@@ -18,8 +18,8 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/image/imagetest"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func readExample(t *testing.T, path string) string {
@@ -69,6 +69,17 @@ class Healthy(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer((flags["--host"], int(flags["--port"])), Healthy).serve_forever()
 `
 
+// standInImage runs a script with the Python of a conda environment that is among the node's host_paths.
+func standInImage(t *testing.T, python, script string) imagetest.Image {
+	image := shellImage(t, v1.Config{Entrypoint: []string{python, "-c", script}})
+	for _, library := range librariesOf(t, python) {
+		if !strings.HasPrefix(library.Name, filepath.Dir(filepath.Dir(python))) {
+			image.Layers[0] = append(image.Layers[0], library)
+		}
+	}
+	return image
+}
+
 func TestExampleJobs(t *testing.T) {
 	python, registry := frameworksPython(t), imagetest.NewRegistry(t)
 	env := filepath.Dir(filepath.Dir(python))
@@ -77,23 +88,18 @@ func TestExampleJobs(t *testing.T) {
 		// The examples ask for more RAM than they use, and than a small machine has.
 		Client: fmt.Sprintf("memory_total_mb = 65536\nhost_volume \"torch-env\" {\npath = %q\nread_only = true\n}", env),
 	})
-	must.Eq(t, []string{"conda", "hello", "image", "profile", "train", "two-cards", "vllm"}, examplesIn(t, "jobs"))
+	must.Eq(t, []string{"conda", "hello", "image", "profile", "resumable", "sleep-llama", "sleep-ollama", "sleep-vllm", "train", "two-cards", "vllm"}, examplesIn(t, "jobs"))
 
 	// The two public images need a card, so stand-ins take their place.
 	pytorch := registry.Push(t, "pytorch:1", shellImage(t, v1.Config{},
 		imagetest.Files(map[string]string{"usr/bin/python": "#!/bin/sh\necho $GPUSHARE_MEMORY_MIB MiB for $1"})))
-	vllm := shellImage(t, v1.Config{Entrypoint: []string{python, "-c", standInVLLM}})
-	for _, library := range librariesOf(t, python) {
-		if !strings.HasPrefix(library.Name, env) {
-			vllm.Layers[0] = append(vllm.Layers[0], library)
-		}
-	}
+	vllm := standInImage(t, python, standInVLLM)
 	vllmImage, withPython := imageKey(registry.Push(t, "vllm:1", vllm).Ref), fmt.Sprintf("python = %q", python)
 
 	service := n.example("vllm", vllmImage)
 	profile := n.example("profile", withPython)
 	for r, want := range map[run]string{
-		n.example("hello", fmt.Sprintf("command = %q", n.Sim.Workload()+" use 2GiB")): "I have 6077 MiB of GPU-",
+		n.example("hello", fmt.Sprintf("command = %q", n.Sim.Workload()+" use 2GiB")): "I have 5984 MiB of GPU-",
 		n.example("image", imageKey(pytorch.Ref)):                                     "2048 MiB for -c",
 		n.example("train", withPython):                                                "epoch 5 on cpu: loss 0.000",
 		n.example("conda", ""):                                                        "/opt/envs/torch/lib/",
@@ -106,11 +112,21 @@ func TestExampleJobs(t *testing.T) {
 	must.NoError(t, err)
 	must.StrContains(t, trace, "traceEvents")
 
-	// (8,192 - 512) / 24,564
-	service.prints("stdout", "--gpu-memory-utilization=0.312652")
+	// (8,192 - 512) / (24,564 - 372)
+	service.prints("stdout", "--gpu-memory-utilization=0.306878")
 	n.awaitDeployment(service, 0)
-	n.example("vllm", vllmImage+`model = "another"`)
+	service.prints("stdout", "--kv-cache-memory-bytes=2147483648 ")
+	n.example("vllm", vllmImage+"model = \"another\"\nshare_gib = 10\ncache_gib = 3.5")
 	n.awaitDeployment(service, 1)
+	servers, err := service.Allocs(patient(t))
+	must.NoError(t, err)
+	servers = slices.DeleteFunc(servers, func(a rig.Alloc) bool { return a.DesiredStatus != api.AllocDesiredStatusRun })
+	must.Len(t, 2, servers)
+	for _, server := range servers {
+		logs, err := server.Logs(patient(t), "stdout")
+		must.NoError(t, err)
+		containsAll(t, logs+server.String(), "--kv-cache-memory-bytes=3758096384 ", "GPU share granted: 10,240 MiB")
+	}
 	service.stop()
 
 	both := n.example("two-cards", withPython)
@@ -144,7 +160,7 @@ func TestExampleAgents(t *testing.T) {
 	// The rig writes host_paths itself, and a test takes no fixed port.
 	hostPaths, anyPort := regexp.MustCompile(`host_paths += (\[.*\])`), strings.NewReplacer(":9464", ":0")
 	// What `gpu {}` gets in the default pool, and card 1's pool.
-	want := map[string][2]string{"desktop": {"11,770 MiB", "default"}, "lab": {quarterText, "class"}, "cluster": {quarterText, "default"}}
+	want := map[string][2]string{"desktop": {"11,584 MiB", "default"}, "lab": {quarterText, "class"}, "cluster": {quarterText, "default"}}
 	must.Eq(t, slices.Sorted(maps.Keys(want)), examplesIn(t, "agents"))
 	for name, want := range want {
 		t.Run(name, func(t *testing.T) {

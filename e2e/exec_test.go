@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -16,7 +17,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func TestExec(t *testing.T) {
@@ -66,9 +67,14 @@ func TestExec(t *testing.T) {
 		waiter := n.in(t).share("fraction = 1", "forever")
 		queued, err := waiter.await(func(a rig.Alloc) bool { return a.ClientStatus == api.AllocClientStatusRunning }).Full(patient(t))
 		must.NoError(t, err)
+		waiter.event("Waiting for GPU")
 		result := n.in(t).execIn(queued, "", "true")
 		must.Eq(t, 1, result.code)
-		must.StrContains(t, result.stderr, "waiting for its GPU share")
+		containsAll(t, result.stderr, "number 1 in the queue", task.ID)
+		var screen bytes.Buffer
+		_, err = n.Cluster.API.Allocations().Exec(patient(t), queued, rig.TaskName, true, []string{"sh"}, strings.NewReader(""), &screen, io.Discard, nil, nil)
+		must.NoError(t, err)
+		must.StrContains(t, screen.String(), "number 1 in the queue")
 		must.NoError(t, n.Cluster.API.Allocations().Signal(queued, nil, rig.TaskName, "SIGHUP"))
 		waiter.stop()
 		waiter.await(rig.Ended)

@@ -11,7 +11,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func TestDeletedJobFreesItsCardAndItsWaitersNeverRun(t *testing.T) {
@@ -92,7 +92,12 @@ func (c competition) standing() (standing []string, all int) {
 }
 
 func (n node) stopAll(args ...string) (string, error) {
-	cmd := exec.CommandContext(patient(n.t), "../example/grading/stop-all.sh", args...)
+	return n.withNomad("../example/grading/stop-all.sh", args...)
+}
+
+// withNomad runs a program that calls Nomad's command line.
+func (n node) withNomad(program string, args ...string) (string, error) {
+	cmd := exec.CommandContext(patient(n.t), program, args...)
 	cmd.Env = append(n.nomad().Env, "PATH="+filepath.Dir(n.Cluster.Nomad)+":"+os.Getenv("PATH"))
 	out, err := cmd.CombinedOutput()
 	return string(out), err
@@ -114,7 +119,7 @@ func TestGradingExampleRunsSubmissionsAndStopsThemAll(t *testing.T) {
 	must.NoError(t, err, must.Sprint(string(out)))
 	eventually(t, func() error {
 		result, _ := os.ReadFile(n.signal("result"))
-		return expect(strings.HasPrefix(string(result), "otters 6077 ") && !strings.HasSuffix(string(result), " 0\n"), "it wrote %q", result)
+		return expect(strings.HasPrefix(string(result), "otters 5984 ") && !strings.HasSuffix(string(result), " 0\n"), "it wrote %q", result)
 	})
 	n.awaitLoad(0, 0)
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -18,15 +19,15 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/devagent"
-	"github.com/gpushare/gpushare/internal/rig"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/devagent"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
-// A quarter of a simulated RTX 4090: (24,564 - 256 reserved) / 4.
+// A quarter of a simulated RTX 4090: (24,564 - 372 for the driver - 256 reserved) / 4.
 const (
-	quarter     = "6077MiB"
-	quarterText = "6,077 MiB"
+	quarter     = "5984MiB"
+	quarterText = "5,984 MiB"
 )
 
 var (
@@ -57,16 +58,24 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
+// slowness stretches what a test allows for a busy machine. Under emulation, a process can go without the CPU for seconds.
+var slowness = func() time.Duration {
+	if os.Getenv("GPUSHARE_TEST_SLOW") != "" {
+		return 3
+	}
+	return 1
+}()
+
 // patient bounds one wait. It only turns a hang into a failure: no test depends on speed.
 func patient(t *testing.T) context.Context {
-	limit := 90 * time.Second
-	if os.Getenv("GPUSHARE_TEST_SLOW") != "" {
-		limit *= 5
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	ctx, cancel := context.WithTimeout(context.Background(), slowness*6*time.Minute)
 	t.Cleanup(cancel)
 	return ctx
 }
+
+// keepThread is for a test that starts a program with Pdeathsig. That fires when the thread
+// ends which started it, and the rig ends a thread with each agent.
+func keepThread() { runtime.LockOSThread() }
 
 // eventually waits until check returns nil.
 func eventually(t *testing.T, check func() error) {
@@ -97,12 +106,26 @@ func startNode(t *testing.T, config rig.NodeConfig) node {
 
 func anotherNode(t *testing.T, config rig.NodeConfig) node {
 	t.Helper()
+	needsAgents(t)
+	c, err := cluster()
+	must.NoError(t, err)
+	n := nodeOf(t, c, config)
+	if config.DevicePlugin {
+		must.NoError(t, n.WaitDevices(patient(t), len(config.Cards)))
+	}
+	return n
+}
+
+func needsAgents(t *testing.T) {
+	t.Helper()
 	testenv.Root(t)
 	if os.Getenv("GPUSHARE_NOMAD") == "" {
 		testenv.Missing(t, "Nomad and a built plugin")
 	}
-	c, err := cluster()
-	must.NoError(t, err)
+}
+
+func nodeOf(t *testing.T, c *rig.Cluster, config rig.NodeConfig) node {
+	t.Helper()
 	n, err := c.StartNode(patient(t), config)
 	must.NoError(t, err)
 	t.Cleanup(func() {
@@ -111,9 +134,6 @@ func anotherNode(t *testing.T, config rig.NodeConfig) node {
 		}
 		must.NoError(t, n.Close())
 	})
-	if config.DevicePlugin {
-		must.NoError(t, n.WaitDevices(patient(t), len(config.Cards)))
-	}
 	return node{n, t}
 }
 
@@ -220,6 +240,14 @@ func (n node) submit(j rig.Job) run {
 func (n node) share(gpu, steps string) run {
 	n.t.Helper()
 	return n.submit(rig.Job{Steps: steps, Config: gpuBlock(gpu)})
+}
+
+// dispatch starts a run of a parameterized job.
+func (n node) dispatch(parent run, meta map[string]string) run {
+	n.t.Helper()
+	child, _, err := n.Cluster.API.Jobs().Dispatch(parent.ID, meta, nil, "", nil)
+	must.NoError(n.t, err)
+	return run{n.Cluster.Follow(&api.Job{ID: &child.DispatchedJobID}), n.t}
 }
 
 func gpuBlock(lines string) string { return "gpu {\n" + lines + "\n}\n" }

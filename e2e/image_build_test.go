@@ -15,9 +15,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
-	"github.com/gpushare/gpushare/internal/rig"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 var lddPath = regexp.MustCompile(`(/\S+) \(0x`)
@@ -33,11 +33,20 @@ func librariesOf(t *testing.T, program string) (layer imagetest.Layer) {
 	return layer
 }
 
+// programLayer has these programs of this machine in /bin, with their libraries.
+func programLayer(t *testing.T, names ...string) (layer imagetest.Layer) {
+	t.Helper()
+	for _, name := range names {
+		layer = append(append(layer, librariesOf(t, "/bin/"+name)...), imagetest.HostFile(t, "bin/"+name, "/bin/"+name))
+	}
+	slices.SortFunc(layer, func(a, b imagetest.Entry) int { return strings.Compare(a.Name, b.Name) })
+	return slices.CompactFunc(layer, func(a, b imagetest.Entry) bool { return a.Name == b.Name })
+}
+
 // shellImage has this machine's /bin/sh, and no other program.
 func shellImage(t *testing.T, config v1.Config, more ...imagetest.Layer) imagetest.Image {
 	t.Helper()
-	base := append(librariesOf(t, "/bin/sh"), imagetest.HostFile(t, "bin/sh", "/bin/sh"))
-	return imagetest.Image{Config: config, Layers: append([]imagetest.Layer{base}, more...)}
+	return imagetest.Image{Config: config, Layers: append([]imagetest.Layer{programLayer(t, "sh")}, more...)}
 }
 
 // scriptImage runs a shell script.

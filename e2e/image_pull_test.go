@@ -11,8 +11,9 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // stallLastLayer holds a pull with its other layers on disk, until the puller leaves or resume is called.
@@ -50,6 +51,7 @@ func TestImagePull(t *testing.T) {
 		r := n.fromImage(pushed.Ref, gpuBlock(""))
 		r.event("Pulling image", pushed.Ref, "MiB")
 		awaitStalled(t, stalled, 1)
+		r.reports(control.Pulling, pushed.Ref)
 		r.stop()
 		_, message := r.succeeds().Exit()
 		must.StrContains(t, message, "never ran")
@@ -97,7 +99,7 @@ func TestImagePull(t *testing.T) {
 		must.NoError(t, err)
 		must.Len(t, 1, drivers)
 		must.NoError(t, syscall.Kill(drivers[0].PID, syscall.SIGKILL))
-		awaitStalled(t, stalled, 0)
+		eventually(t, func() error { return expect(syscall.Kill(drivers[0].PID, 0) != nil, "the driver lives") })
 		resume()
 		r.outputIs("/whole-too\n")
 		n.awaitImageCache("tmp", 0)

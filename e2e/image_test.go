@@ -13,8 +13,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // printIDs prints the uid and gid, with nothing but the shell.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 const retrying = "Retrying after a neighbour's burst"
@@ -20,8 +20,8 @@ func TestMainJobCardsBecomeNodeAttributes(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: twoCards})
 	attributes := n.awaitNode(func(v *api.Node) bool { return v.Drivers["gpushare"].Healthy }).Attributes
 	for key, want := range map[string]string{
-		"cards": "2", "healthy_cards": "2", "pools": "default", "max_share_mib": "24308", "hard_limit": "false",
-		"card.1.model": "NVIDIA GeForce RTX 4090", "card.1.memory_mib": "24564", "card.1.usable_mib": "24308",
+		"cards": "2", "healthy_cards": "2", "pools": "default", "max_share_mib": "23936", "hard_limit": "false",
+		"card.1.model": "NVIDIA GeForce RTX 4090", "card.1.memory_mib": "24564", "card.1.usable_mib": "23936",
 		"card.1.compute_capability": "8.9", "card.1.pool": "default",
 	} {
 		must.Eq(t, want, attributes["driver.gpushare."+key], must.Sprint(key))
@@ -34,15 +34,16 @@ func TestMainJobCardsBecomeNodeAttributes(t *testing.T) {
 
 func TestMainJobRunsThatOutgrowTheirShareAreStopped(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
-	neighbours := []run{n.share("", "use 2GiB say ready await "+n.signal("done")), n.share("", "use 2GiB say ready await "+n.signal("done"))}
+	neighbours := []run{n.share("", "use 1GiB say ready await "+n.signal("done")), n.share("", "use 1GiB say ready await "+n.signal("done"))}
 	for _, neighbour := range neighbours {
 		neighbour.prints("stdout", "ready")
 	}
-	for _, hog := range []struct{ size, seen, fits string }{{"10.4GB", "10,650 MiB", "11GiB"}, {"19.8GB", "20,276 MiB", "20GiB"}} {
+	for _, hog := range []struct{ size, seen, fits string }{{"10.4GB", "10,650 MiB", `memory = "13GiB"`}, {"19.8GB", "20,276 MiB", "fraction = 1"}} {
 		// A card with lingering memory might refuse the next hog outright.
-		n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used < 5000 })
-		a := n.share("", "use "+hog.size+" forever").
-			fails("GPU share exceeded", hog.seen, quarterText, "card 0 (NVIDIA GeForce RTX 4090)", hog.fits)
+		n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used < 3000 })
+		r := n.share("", "use "+hog.size+" forever")
+		a := r.fails("GPU share exceeded", hog.seen, quarterText, "card 0 (NVIDIA GeForce RTX 4090)")
+		r.reports(control.Ended, hog.fits)
 		code, _ := a.Exit()
 		must.Eq(t, 137, code)
 	}
@@ -54,7 +55,7 @@ func TestMainJobRunsThatOutgrowTheirShareAreStopped(t *testing.T) {
 
 // longLinger gives a victim time to run into a burst on a busy machine, where
 // the hog is stopped sooner than the victim gets the CPU.
-const longLinger = 2500 * time.Millisecond
+var longLinger = slowness * 2500 * time.Millisecond
 
 func lingering(d time.Duration) []simcard.Spec {
 	card := simcard.RTX4090
@@ -87,7 +88,10 @@ func TestMainJobVictimOfABurstIsRerunInItsAllocation(t *testing.T) {
 	a := victim.succeeds()
 	must.Eq(t, 0, a.TaskStates[rig.TaskName].Restarts)
 	must.Eq(t, "GPUSHARE_ATTEMPT=1\nGPUSHARE_ATTEMPT=2\ntrained\n", victim.prints("stdout", "trained"))
-	victim.prints("stderr", "CUDA out of memory")
+	victim.event("Now starting attempt 2")
+	first, _, _ := strings.Cut(victim.prints("stderr", "UTC; the one before wrote 1 line to stdout\n"), "\ngpushare: attempt 2 starts at ")
+	must.StrContains(t, first, "CUDA out of memory")
+	must.StrNotContains(t, first, "gpushare:")
 }
 
 func TestMainJobRerunsAreBounded(t *testing.T) {
@@ -110,7 +114,7 @@ func TestMainJobOwnOversizedRequestIsNotRerun(t *testing.T) {
 		n.share("", "use "+quarter+" say full forever").prints("stdout", "full")
 	}
 	// The second one dies too soon for any sample to see that the memory was its own.
-	for _, steps := range []string{"use 12GiB", "use 6000MiB use 12GiB"} {
+	for _, steps := range []string{"use 12GiB", "use 5900MiB use 12GiB"} {
 		greedy := n.share("", "say attempt "+steps)
 		greedy.fails("GPU out of memory: the task needed more than its own share of "+quarterText, "not rerun")
 		must.Eq(t, "attempt\n", greedy.prints("stdout", "attempt"))
@@ -148,7 +152,7 @@ func TestMainJobStoppedWaiterEndsAndNeverRuns(t *testing.T) {
 	holder := n.share("fraction = 1", "await "+n.signal("done"))
 	n.awaitLoad(1, 0)
 	waiter := n.share("", "touch "+n.signal("ran"))
-	waiter.event("Waiting for GPU", quarterText, "number 1 in the queue", holder.ID, "24,308 MiB")
+	waiter.event("Waiting for GPU", quarterText, "number 1 in the queue", holder.ID, "23,936 MiB")
 	waiter.stop()
 	_, message := waiter.succeeds().Exit()
 	must.StrContains(t, message, "never ran")
@@ -163,8 +167,8 @@ func TestMainJobSizesAreReadAsTyped(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: twoCards})
 	runs := map[run]string{}
 	for gpu, mib := range map[string]string{
-		``: "6077", `fraction = 0.5`: "12154", `fraction = 0.1`: "2430", `fraction = 1`: "24308", `fraction = 1/3`: "8102",
-		`fraction = "25%"`: "6077", `memory = "6GiB"`: "6144", `memory = "6 GB"`: "6144", `memory = "6g"`: "6144",
+		``: "5984", `fraction = 0.5`: "11968", `fraction = 0.1`: "2393", `fraction = 1`: "23936", `fraction = 1/3`: "7978",
+		`fraction = "25%"`: "5984", `memory = "6GiB"`: "6144", `memory = "6 GB"`: "6144", `memory = "6g"`: "6144",
 		`memory = "6144MiB"`: "6144", `memory = "1.5gb"`: "1536",
 	} {
 		runs[n.share(gpu, "env GPUSHARE_MEMORY_MIB")] = mib
@@ -184,7 +188,7 @@ func TestMainJobBadSizesFailAtOnceWithTheMend(t *testing.T) {
 		`fraction = 0`:                         {"gpu.fraction = 0 must be above 0", "write 0.25"},
 		`fraction = 25`:                        {"gpu.fraction = 25", "write 0.25 for 25%"},
 		"fraction = 0.5\n" + `memory = "2GiB"`: {"0.5", `"2GiB"`, "keep one"},
-		`memory = "40GiB"`:                     {"40,960 MiB", "24,308 MiB", "ask for less"},
+		`memory = "40GiB"`:                     {"40,960 MiB", "23,936 MiB", "ask for less"},
 	} {
 		// Restarts are allowed, and must not be spent on a mistake.
 		runs[n.submit(rig.Job{Steps: "say ran", Config: gpuBlock(gpu), Restart: "attempts = 3\ndelay = \"10m\""})] = parts

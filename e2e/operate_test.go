@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/version"
 )
 
@@ -138,8 +138,8 @@ func (n operatedNode) checkPipedStatus(t *testing.T) {
 	out, err := n.gpushare("status")
 	must.NoError(t, err, must.Sprint(out))
 	containsAll(t, squeezed(out),
-		"Card 0 NVIDIA GeForce RTX 4090 pool default healthy", "used 3,980 of 24,564 MiB", "booked 6,077 of 24,308 MiB",
-		"gpushare/gib: 0 of 23 in use", tamedName+" "+n.holder.ID[:8]+" 3,072 3,072 6,077 1 ", "(foreign) workload", "(unowned) 8",
+		"Card 0 NVIDIA GeForce RTX 4090 pool default healthy", "used 3,980 of 24,564 MiB", "booked 5,984 of 23,936 MiB",
+		"gpushare/gib: 0 of 23 in use", tamedName+" "+n.holder.ID[:8]+" 3,072 3,072 5,984 0% 1 ", "(foreign) workload", "(unowned) 8",
 		"Queue: 1 waiting", "1. "+n.waiter.JobID+"/work", "20,480 MiB in pool default", "other tasks hold the memory",
 		"share_exceeded "+n.hog.JobID+"/work", "GPU share exceeded: the task used 20,480 MiB", "rerun "+n.victim.JobID+"/work")
 	must.False(t, strings.ContainsAny(out, "\x1b\a\u202e█░"))
@@ -175,7 +175,7 @@ func (n operatedNode) checkTerminalStatus(t *testing.T) {
 		must.True(t, lines.Scan(), must.Sprint(shown))
 	}
 	// The bars are the card's use, its bookings, and the holder's use of its share.
-	containsAll(t, shown, "████"+strings.Repeat("░", 20), "██████"+strings.Repeat("░", 18), "m████░░░░\x1b", tamedName)
+	containsAll(t, shown, "████"+strings.Repeat("░", 20), "██████"+strings.Repeat("░", 18), "m███░░░\x1b", tamedName)
 	must.StrNotContains(t, shown, "\x1b[2J")
 	must.False(t, strings.ContainsAny(shown, "\a\u202e"))
 }
@@ -205,16 +205,22 @@ func (n operatedNode) checkJSONStatus(t *testing.T) {
 	must.ErrorContains(t, watch.Wait(), "broken pipe")
 }
 
-func (n operatedNode) checkMetrics(t *testing.T) {
-	reply, err := http.Get("http://" + operateMetrics + "/metrics")
+func scrape(t *testing.T, address string) string {
+	t.Helper()
+	reply, err := http.Get("http://" + address + "/metrics")
 	must.NoError(t, err)
 	defer func() { _ = reply.Body.Close() }()
 	page, err := io.ReadAll(reply.Body)
 	must.NoError(t, err)
+	return string(page)
+}
+
+func (n operatedNode) checkMetrics(t *testing.T) {
+	page := []byte(scrape(t, operateMetrics))
 	const mib = 1 << 20
 	for series, want := range map[string]float64{
-		`card_healthy\{`: 1, `card_used_bytes\{`: 3980 * mib, `card_booked_bytes\{`: 6077 * mib, `card_foreign_bytes\{`: 900 * mib,
-		`card_utilization_ratio\{`: 0.5, `task_used_bytes\{alloc_id="` + n.holder.ID: 3072 * mib, `task_share_bytes\{`: 6077 * mib,
+		`card_healthy\{`: 1, `card_used_bytes\{`: 3980 * mib, `card_booked_bytes\{`: 5984 * mib, `card_foreign_bytes\{`: 900 * mib,
+		`card_utilization_ratio\{`: 0.5, `task_used_bytes\{alloc_id="` + n.holder.ID: 3072 * mib, `task_share_bytes\{`: 5984 * mib,
 		`queue_length\{pool="default"`: 1, `wait_duration_seconds_count`: 4, `stop_latency_seconds_count`: 1,
 		`verdicts_total\{kind="share_exceeded"`: 1, `verdicts_total\{kind="rerun"`: 1, `verdicts_total\{kind="fault"`: 0,
 	} {
@@ -233,7 +239,7 @@ func (n operatedNode) checkVerdictLog(t *testing.T) {
 	for kind, alloc := range map[string]rig.Alloc{"share_exceeded": n.hog, "rerun": n.victim} {
 		i := slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, " kind="+kind+" ") })
 		must.NonNegative(t, i, must.Sprint(kind))
-		containsAll(t, lines[i], "[INFO]", alloc.ID, alloc.JobID, n.Sim.Card(0).UUID, "share_mib=6077", "20,480 MiB")
+		containsAll(t, lines[i], "[INFO]", alloc.ID, alloc.JobID, n.Sim.Card(0).UUID, "share_mib=5984", "20,480 MiB")
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func poolBlock(name, card, more string) string {
@@ -57,7 +57,7 @@ func TestPoolsKeepAClassAndSubmissionsApart(t *testing.T) {
 	submissions := n.submit(rig.Job{Count: 5, Steps: tellGrant + "await " + n.signal("marked"), Config: gpuBlock("")})
 	must.Len(t, 4, n.awaitLoad(4, 1).Cards[0].Holders)
 	lesson := n.share(`pool = "class"`, tellGrant+"await "+n.signal("bell"))
-	lesson.hasGrant(24308, class)
+	lesson.hasGrant(23936, class)
 	submissions.stop()
 
 	// And the other way round, for both ways of asking.
@@ -67,8 +67,8 @@ func TestPoolsKeepAClassAndSubmissionsApart(t *testing.T) {
 	n.submit(rig.Job{Steps: tellGrant, Resources: deviceBlock("gib", 1)}).hasGrant(1024, shared)
 	n.awaitLoad(1, 2)
 	n.raise("bell")
-	next.hasGrant(24308, class)
-	byDevice.hasGrant(24308, class)
+	next.hasGrant(23936, class)
+	byDevice.hasGrant(23936, class)
 
 	unknown.fails(`no pool "clas"`, `"default", "class"`)
 	n.gpushareRefuses([]string{"set", "-pool", "clas", "runs-per-card", "2"}, `no pool "clas"`, `"default", "class"`)
@@ -83,43 +83,45 @@ func TestPoolsKeepAClassAndSubmissionsApart(t *testing.T) {
 	half := n.submit(rig.Job{Steps: tellGrant, Resources: deviceBlock("class-share", 2)})
 	n.isUnplaced(half)
 	n.gpushareSays("undrain", "1")
-	half.hasGrant(12154, class)
+	half.hasGrant(11968, class)
 }
 
-func TestPoolThatDoesNotSuitTheCardsIsRefused(t *testing.T) {
-	for name, c := range map[string]struct{ pools, want string }{
-		"unknown card":        {poolBlock("class", "2", ""), `pool "class" names card "2"`},
-		"a card in two pools": {poolBlock("class", "1", "") + poolBlock("lab", "1", ""), `card 1 is in pools "class" and "lab"`},
-	} {
-		t.Run(name, func(t *testing.T) {
-			n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: c.pools})
-			driver := n.awaitNode(func(v *api.Node) bool { return v.Drivers["gpushare"].Detected }).Drivers["gpushare"]
-			must.False(t, driver.Healthy)
-			containsAll(t, driver.HealthDescription, c.want, "0 ("+n.Sim.Card(0).UUID, "1 ("+n.Sim.Card(1).UUID)
-		})
-	}
+func TestCardInTwoPoolsIsRefused(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: poolBlock("class", "1", "") + poolBlock("lab", "1", "")})
+	driver := n.awaitNode(func(v *api.Node) bool { return v.Drivers["gpushare"].Detected }).Drivers["gpushare"]
+	must.False(t, driver.Healthy)
+	containsAll(t, driver.HealthDescription, `card 1 is in pools "class" and "lab"`, "0 ("+n.Sim.Card(0).UUID, "1 ("+n.Sim.Card(1).UUID)
+}
+
+func TestPoolThatLacksACardEmptiesNoOther(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: poolBlock("class", "2", "") + poolBlock("lab", "1", "")})
+	const lacks = `pool "class" names card "2"`
+	n.awaitHealth(true, lacks)
+	n.share("", tellGrant).hasGrant(5984, n.Sim.Card(0))
+	n.share(`pool = "lab"`, tellGrant).hasGrant(5984, n.Sim.Card(1))
+	n.share(`pool = "class"`, tellGrant).event("Waiting for GPU", lacks, n.Sim.Card(1).UUID)
 }
 
 func TestLiveChangesSpareRunningTasksAndOutlastRestarts(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: "runs_per_card = 1"})
 	card := n.Sim.Card(0)
 	whole := n.share("", tellGrant+"use 20GiB await "+n.signal("first"))
-	whole.hasGrant(24308, card)
+	whole.hasGrant(23936, card)
 	early := n.share("", tellGrant+"await "+n.signal("second"))
 	n.awaitLoad(1, 1)
 
 	n.gpushareSays("set", "runs-per-card", "4")
-	n.submit(rig.Job{Count: 3, Steps: "use 6000MiB await " + n.signal("second"), Config: gpuBlock("")})
-	must.Eq(t, 24308, n.awaitLoad(1, 4).Cards[0].Booked)
+	n.submit(rig.Job{Count: 3, Steps: "use 5900MiB await " + n.signal("second"), Config: gpuBlock("")})
+	must.Eq(t, 23936, n.awaitLoad(1, 4).Cards[0].Booked)
 	n.raise("first")
 	whole.succeeds()
-	early.hasGrant(6077, card)
+	early.hasGrant(5984, card)
 	n.awaitLoad(4, 0)
 
 	n.gpushareSays("set", "runs-per-card", "2")
 	n.gpushareSays("drain", "0")
 	half := n.share("", tellGrant)
-	half.event("Waiting for GPU", "12,154 MiB", "card 0 is closed: drained")
+	half.event("Waiting for GPU", "11,968 MiB", "card 0 is closed: drained")
 
 	s := n.restartEdited()
 	must.Eq(t, control.Pool{Name: "default", RunsPerCard: 2, Overridden: true, Unit: "gib", Placement: "spread"}, s.Pools[0])
@@ -127,7 +129,7 @@ func TestLiveChangesSpareRunningTasksAndOutlastRestarts(t *testing.T) {
 	early.succeeds()
 	must.True(t, n.awaitLoad(0, 1).Cards[0].Drained)
 	n.gpushareSays("undrain", "0")
-	half.hasGrant(12154, card)
+	half.hasGrant(11968, card)
 	must.Eq(t, 0, card.FailedAllocations())
 
 	n.gpushareSays("unset", "runs-per-card")

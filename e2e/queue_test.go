@@ -8,8 +8,8 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // awaitEmptyCard waits until nothing is booked on the card, and nothing lingers.
@@ -42,7 +42,7 @@ func TestQueueOnANodeOfFourCards(t *testing.T) {
 		refused, clamped := n.share("count = 5", tellGrant), n.share("count = 5\nclamp = true", tellGrant+"forever")
 		refused.fails("gpu.count = 5", "has 4 cards", "clamp")
 		clamped.event("GPU share granted", "Clamped", "gpu.count = 5", "has 4 cards")
-		clamped.hasGrant(6077, all...)
+		clamped.hasGrant(5984, all...)
 		clamped.stop()
 		n.awaitLoad(0, 0)
 	})
@@ -90,7 +90,7 @@ func TestQueueOnANodeOfFourCards(t *testing.T) {
 		stream := n.submit(rig.Job{Count: 5, Config: gpuBlock(""), Steps: "forever"})
 		must.Eq(t, []int{1, 4, 0, 0}, holdersByCard(n.awaitLoad(5, 4)))
 		n.raise("old")
-		whole.hasGrant(24308, all[0])
+		whole.hasGrant(23936, all[0])
 		stuck.stop()
 		stream.stop()
 	})
@@ -99,8 +99,8 @@ func TestQueueOnANodeOfFourCards(t *testing.T) {
 func TestQueuePacksAndClampsOnUnlikeCards(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{simcard.RTX4060, simcard.RTX4090}, Plugin: `placement = "pack"`})
 	clamped := n.share("memory = \"40GiB\"\nclamp = true", tellGrant+"forever")
-	clamped.event("GPU share granted", "Clamped", "40,960 MiB", "24,308 MiB")
-	clamped.hasGrant(24308, n.Sim.Card(1))
+	clamped.event("GPU share granted", "Clamped", "40,960 MiB", "23,936 MiB")
+	clamped.hasGrant(23936, n.Sim.Card(1))
 	clamped.stop()
 	n.awaitEmptyCard(1)
 
@@ -115,12 +115,12 @@ func TestQueueOnAn8GBCardWithADesktopNeedsNoConfiguration(t *testing.T) {
 	fill := "exec " + n.Sim.Workload() + " " + tellGrant + `use "$GPUSHARE_MEMORY_MIB"MiB await ` + n.signal("done")
 
 	quarters := n.submit(rig.Job{Count: 4, Shell: fill, Config: gpuBlock("")})
-	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used == 8188 })
+	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used == simcard.RTX4060.Total-simcard.RTX4060.Reserve })
 	wholes := []run{n.submit(rig.Job{Shell: fill, Config: gpuBlock("fraction = 1")}), n.submit(rig.Job{Shell: fill, Resources: deviceBlock("gib", 7)})}
 	n.raise("done")
-	quarters.hasGrant(1820, n.Sim.Card(0))
+	quarters.hasGrant(1727, n.Sim.Card(0))
 	for _, whole := range wholes {
-		whole.hasGrant(7280, n.Sim.Card(0))
+		whole.hasGrant(6908, n.Sim.Card(0))
 		whole.succeeds()
 	}
 	must.Eq(t, 0, n.Sim.Card(0).FailedAllocations())

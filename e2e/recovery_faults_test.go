@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,8 +21,8 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 const driverProgram = "nomad-driver-gpushare"
@@ -36,16 +37,26 @@ type fragileNode struct {
 
 func startFragileNode(t *testing.T, cards []simcard.Spec) fragileNode {
 	t.Helper()
-	n := fragileNode{keys: new(sync.Map)}
-	n.node = startNode(t, rig.NodeConfig{Cards: cards, Prepare: func(n *rig.Node, config *rig.NodeConfig) error {
+	return startFragileNodeWith(t, rig.NodeConfig{Cards: cards}, linkProgram)
+}
+
+func linkProgram(n *rig.Node, installed string) error {
+	return os.Symlink(filepath.Join(n.Cluster.PluginDir, driverProgram), installed)
+}
+
+// startFragileNodeWith has install put the binary in its place.
+func startFragileNodeWith(t *testing.T, config rig.NodeConfig, install func(n *rig.Node, installed string) error) fragileNode {
+	t.Helper()
+	config.Prepare = func(n *rig.Node, config *rig.NodeConfig) error {
 		config.PluginDir = filepath.Join(n.Dir, "plugins")
 		return errors.Join(
 			os.Mkdir(config.PluginDir, 0o755),
-			os.Symlink(filepath.Join(n.Cluster.PluginDir, driverProgram), filepath.Join(config.PluginDir, driverProgram)),
+			install(n, filepath.Join(config.PluginDir, driverProgram)),
 			os.Mkdir(n.StateDir, 0o700),
 			unix.Mount("tmpfs", n.StateDir, "tmpfs", 0, "size=2m,mode=700"),
 		)
-	}})
+	}
+	n := fragileNode{startNode(t, config), new(sync.Map)}
 	t.Cleanup(func() { must.NoError(t, unix.Unmount(n.StateDir, unix.MNT_DETACH)) })
 	n.raise("journal")
 	must.NoError(t, os.Chmod(n.signal("journal"), 0o666))
@@ -76,17 +87,17 @@ func (n fragileNode) taskFolders() []string {
 	return folders
 }
 
-// overseer is a task's supervisor process.
-type overseer struct {
+// supervisorProcess is a task's supervisor process.
+type supervisorProcess struct {
 	procfs.Proc
 	folder string
 }
 
-// overseers lists the supervisors that answer, by job.
-func (n fragileNode) overseers() map[string]overseer {
+// supervisors lists the supervisors that answer, by job.
+func (n fragileNode) supervisors() map[string]supervisorProcess {
 	processes, err := n.Find(sandbox.SupervisorName)
 	must.NoError(n.t, err)
-	byJob := map[string]overseer{}
+	byJob := map[string]supervisorProcess{}
 	for _, p := range processes {
 		args, _ := p.CmdLine() // it may have ended
 		if len(args) != 2 {
@@ -98,21 +109,21 @@ func (n fragileNode) overseers() map[string]overseer {
 		}
 		var record struct{ Task struct{ Job string } }
 		if status, _ := sandbox.Attach(args[1]).Status(time.Minute); json.Unmarshal(status.Memo, &record) == nil {
-			byJob[record.Task.Job] = overseer{p, args[1]}
+			byJob[record.Task.Job] = supervisorProcess{p, args[1]}
 		}
 	}
 	return byJob
 }
 
-func (n fragileNode) overseerOf(r run) overseer {
+func (n fragileNode) supervisorOf(r run) supervisorProcess {
 	n.t.Helper()
-	all := n.overseers()
+	all := n.supervisors()
 	must.MapContainsKey(n.t, all, r.ID)
 	return all[r.ID]
 }
 
-// slay kills processes of this node, and waits for their end.
-func (n fragileNode) slay(processes ...procfs.Proc) {
+// kill kills processes of this node, and waits for their end.
+func (n fragileNode) kill(processes ...procfs.Proc) {
 	n.t.Helper()
 	for _, p := range processes {
 		_ = unix.Kill(p.PID, unix.SIGKILL) // it may have ended
@@ -131,7 +142,7 @@ func (n fragileNode) killDriver(meanwhile func()) {
 	drivers, err := n.Find(driverProgram)
 	must.NoError(n.t, err)
 	must.SliceNotEmpty(n.t, drivers)
-	n.slay(drivers...)
+	n.kill(drivers...)
 	meanwhile()
 	n.awaitDriver()
 }
@@ -152,17 +163,21 @@ func (n fragileNode) restartAgent(signal unix.Signal, meanwhile func()) {
 func (n fragileNode) stopAgent(meanwhile func()) { n.restartAgent(unix.SIGTERM, meanwhile) }
 func (n fragileNode) killAgent(meanwhile func()) { n.restartAgent(unix.SIGKILL, meanwhile) }
 
-// upgrade puts a new file in the binary's place, as a package manager does, and restarts the agent.
+// upgrade puts a copy of today's binary in the place of the node's, and restarts the agent.
 func (n fragileNode) upgrade(meanwhile func()) {
 	n.t.Helper()
-	installed := filepath.Join(n.Dir, "plugins", driverProgram)
-	fresh := filepath.Join(n.Dir, "fresh")
 	n.stopAgent(func() {
-		program, err := os.ReadFile(installed)
-		must.NoError(n.t, err)
-		must.NoError(n.t, errors.Join(os.WriteFile(fresh, append(program, 0), 0o755), os.Rename(fresh, installed)))
+		must.NoError(n.t, installProgram(filepath.Join(n.Cluster.PluginDir, driverProgram), filepath.Join(n.Dir, "plugins", driverProgram)))
 		meanwhile()
 	})
+}
+
+// installProgram makes a new file, as a package manager does, so that the old one's processes run on.
+func installProgram(from, to string) error {
+	if out, err := exec.Command("install", from, to).CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, out)
+	}
+	return nil
 }
 
 // damageRecords spoils every record in one of several ways, and has the driver read them.
@@ -202,7 +217,7 @@ func (n fragileNode) reboot(meanwhile func()) {
 			for _, p := range processes {
 				_ = unix.Kill(p.PID, unix.SIGSTOP) // it may have ended
 			}
-			n.slay(processes...)
+			n.kill(processes...)
 			return errors.Join(err, expect(len(processes) == 0, "%d processes are left", len(processes)))
 		})
 		eventually(n.t, func() (err error) {
@@ -238,7 +253,7 @@ func (n fragileNode) leavesNothing() {
 	n.awaitLoad(0, 0)
 	eventually(n.t, func() error {
 		left := slices.Concat(n.taskFolders(), n.cgroupsOfTasks())
-		for _, program := range []string{sandbox.SupervisorName, "gpushare-reaper", "sh", filepath.Base(n.Sim.Workload())} {
+		for _, program := range []string{sandbox.SupervisorName, sandbox.GuardName, "gpushare-reaper", "sh", filepath.Base(n.Sim.Workload())} {
 			processes, err := n.Find(program)
 			must.NoError(n.t, err)
 			for _, p := range processes {

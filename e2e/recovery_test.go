@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // busyNode has one card, and a task at each point of a task's life.
@@ -40,7 +40,7 @@ func (n fragileNode) journalled(name, gpu, steps string) run {
 func (n busyNode) fill() busyNode {
 	n.t.Helper()
 	victim := func(name string) run {
-		return n.journalled(name, "", fmt.Sprintf("use 300MiB touch %s await %s use 5GiB free touch %s await %s say done",
+		return n.journalled(name, "", fmt.Sprintf("use 500MiB touch %s await %s use 5GiB free touch %s await %s say done",
 			n.signal(name+"-ready"), n.signal(name+"-go"), n.signal(name+"-fitted"), n.signal("end")))
 	}
 	burstOn := func(name string) func() {
@@ -48,8 +48,8 @@ func (n busyNode) fill() busyNode {
 		_, stop := n.foreign(0, "use 20GiB touch "+n.signal(name+"-go")+" forever")
 		return stop
 	}
-	n.finisher = n.journalled("finisher", "", "use 300MiB await "+n.signal("finish")+" say last-words exit 7")
-	n.hog = n.journalled("hog", "", "use 300MiB await "+n.signal("gorge")+" use 12GiB forever")
+	n.finisher = n.journalled("finisher", "", "use 500MiB await "+n.signal("finish")+" say last-words exit 7")
+	n.hog = n.journalled("hog", "", "use 500MiB await "+n.signal("gorge")+" use 12GiB forever")
 	n.rerunning, n.paused = victim("rerunning"), victim("paused")
 	n.awaitLoad(4, 0)
 	for i := range 3 {
@@ -72,7 +72,7 @@ func (n busyNode) fill() busyNode {
 
 func (n fragileNode) awaitRecord(r run, text string) {
 	n.t.Helper()
-	supervisor := sandbox.Attach(n.overseerOf(r).folder)
+	supervisor := sandbox.Attach(n.supervisorOf(r).folder)
 	eventually(n.t, func() error {
 		status, _ := supervisor.Status(time.Minute)
 		return expect(strings.Contains(string(status.Memo), text), "the record lacks %s", text)
@@ -87,7 +87,7 @@ func startBusyNode(t *testing.T) busyNode {
 // finish has the finisher exit, whether or not anyone is there to see it.
 func (n busyNode) finish() {
 	n.t.Helper()
-	supervisor := sandbox.Attach(n.overseerOf(n.finisher).folder)
+	supervisor := sandbox.Attach(n.supervisorOf(n.finisher).folder)
 	n.raise("finish")
 	eventually(n.t, func() error {
 		status, alive := supervisor.Status(time.Minute)
@@ -95,12 +95,12 @@ func (n busyNode) finish() {
 	})
 }
 
-// awaitBooks waits for these holders of a quarter, and this queue.
-func (n busyNode) awaitBooks(holders []run, queue ...run) {
+// awaitBookings waits for these holders of a quarter, and this queue.
+func (n busyNode) awaitBookings(holders []run, queue ...run) {
 	n.t.Helper()
 	n.awaitStatus(func(s control.Status) bool {
 		card := s.Cards[0]
-		return len(card.Holders) == len(holders) && int(card.Booked) == 6077*len(holders) &&
+		return len(card.Holders) == len(holders) && int(card.Booked) == 5984*len(holders) &&
 			!slices.ContainsFunc(holders, func(r run) bool {
 				return !slices.ContainsFunc(card.Holders, func(h control.Holder) bool { return h.Job == r.ID })
 			}) &&
@@ -116,7 +116,7 @@ func (n busyNode) carriesOn() {
 	must.Eq(t, 7, code)
 	must.Eq(t, "", message)
 	n.finisher.prints("stdout", "last-words")
-	n.awaitBooks([]run{n.hog, n.rerunning}, append([]run{n.paused}, n.queued...)...)
+	n.awaitBookings([]run{n.hog, n.rerunning}, append([]run{n.paused}, n.queued...)...)
 
 	n.endBurst()
 	n.awaitSignal("paused-fitted")
@@ -153,7 +153,7 @@ func TestRecoveryFromAStoppedAgentAndAReplacedBinary(t *testing.T) {
 	n.upgrade(func() {})
 	n = n.fill()
 	n.upgrade(n.finish)
-	program, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", n.overseerOf(n.paused).PID))
+	program, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", n.supervisorOf(n.paused).PID))
 	must.NoError(t, err)
 	must.StrHasSuffix(t, "(deleted)", program)
 	n.carriesOn()
@@ -177,13 +177,13 @@ func TestRecoveryOnAFullDisk(t *testing.T) {
 	gate.succeeds()
 	stale.prints("stdout", "once")
 	n.killDriver(func() {})
-	n.awaitBooks([]run{stale})
+	n.awaitBookings([]run{stale})
 	n.raise("end-stale")
 	stale.succeeds()
 	must.Eq(t, "once\n", stale.prints("stdout", "once"))
 
 	n = n.fill()
-	must.FileNotExists(t, filepath.Join(n.overseerOf(n.paused).folder, "task.json"))
+	must.FileNotExists(t, filepath.Join(n.supervisorOf(n.paused).folder, "task.json"))
 	n.stopAgent(n.finish)
 	n.carriesOn()
 }
@@ -197,15 +197,15 @@ func TestRecoveryFromKilledSupervisors(t *testing.T) {
 			must.Eq(t, -1, code)
 		}
 	}
-	n.slay(n.overseerOf(n.rerunning).Proc, n.overseerOf(n.paused).Proc, n.overseerOf(n.queued[0]).Proc)
+	n.kill(n.supervisorOf(n.rerunning).Proc, n.supervisorOf(n.paused).Proc, n.supervisorOf(n.queued[0]).Proc)
 	lost(n.rerunning, n.paused, n.queued[0])
-	n.awaitBooks([]run{n.finisher, n.hog}, n.queued[1:]...)
+	n.awaitBookings([]run{n.finisher, n.hog}, n.queued[1:]...)
 
 	// With no driver to see it: one that had written down the exit and loses its record too, and one that had not.
 	n.stopAgent(func() {
-		finisher := n.overseerOf(n.finisher)
+		finisher := n.supervisorOf(n.finisher)
 		n.finish()
-		n.slay(finisher.Proc, n.overseerOf(n.hog).Proc)
+		n.kill(finisher.Proc, n.supervisorOf(n.hog).Proc)
 		must.NoError(t, os.Truncate(filepath.Join(finisher.folder, "task.json"), 10))
 	})
 	code, _ := n.finisher.fails().Exit()
@@ -263,7 +263,7 @@ func TestRecoveryPastAFrozenSupervisor(t *testing.T) {
 	frozen.prints("stdout", "ready")
 	next := n.journalled("next", "fraction = 1", "use 20GiB")
 	n.awaitLoad(1, 1)
-	must.NoError(t, unix.Kill(n.overseerOf(frozen).PID, unix.SIGSTOP))
+	must.NoError(t, unix.Kill(n.supervisorOf(frozen).PID, unix.SIGSTOP))
 	n.killDriver(func() {})
 	must.Eq(t, frozen.ID, n.awaitLoad(1, 1).Cards[0].Holders[0].Job)
 

@@ -14,7 +14,7 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // These tests aim only at files and processes of their own node, and in bounded
@@ -23,6 +23,8 @@ import (
 const (
 	notPermitted = ": Operation not permitted"
 	taskSecret   = "hunter2-do-not-log"
+	// Docker's list has most of these only with a capability, or not at all.
+	neededCalls = "get_mempolicy set_mempolicy mbind move_pages process_vm_readv pidfd_getfd personality"
 )
 
 // sandboxNode has a bystander, which must outlive all that the other tasks do.
@@ -66,6 +68,12 @@ func TestSandbox(t *testing.T) {
 	t.Run("limits are on the task's cgroup", n.checkLimits)
 	n.raise("done")
 	n.bystander.succeeds()
+}
+
+func (n sandboxNode) probeOnHost(t *testing.T, calls string) string {
+	out, err := exec.Command(n.probe, strings.Fields(calls)...).Output()
+	must.NoError(t, err)
+	return string(out)
 }
 
 func (n sandboxNode) reachCases() []jobCase {
@@ -148,6 +156,16 @@ func (n sandboxNode) rootCases() []jobCase {
 			"setuid"+notPermitted, "clone"+notPermitted, "unshare"+notPermitted, "clone3: Function not implemented",
 			"keyctl"+notPermitted, "family"+notPermitted, "inet: ok")},
 
+		{"cannot make a call outside the list", rig.Job{Shell: n.probe + " clock_settime"}, func(t *testing.T, r run) {
+			must.Eq(t, "clock_settime: Bad address\n", n.probeOnHost(t, "clock_settime"))
+			succeedsWith("clock_settime: Function not implemented")(t, r)
+		}},
+
+		// The host is the measure, as a kernel may be built without NUMA.
+		{"can make the calls of CUDA, libnuma and debuggers", rig.Job{Shell: n.probe + " " + neededCalls}, func(t *testing.T, r run) {
+			r.outputIs(n.probeOnHost(t, neededCalls))
+		}},
+
 		{"cannot pass root off as a dynamic user", rig.Job{Shell: "true", Task: `user = "nomad-0"`}, failsWith("allowed_users")},
 
 		{"cannot have root make its work_dir on the host", rig.Job{
@@ -214,7 +232,7 @@ func (n sandboxNode) greedCases() []jobCase {
 		{"too much RAM", rig.Job{Shell: probe("fill=100"), RAM: 64}, failsWith("Out of host RAM", "64 MiB")},
 
 		{"too much RAM for memory_max", rig.Job{Shell: probe("fill=80", "fill=80"), RAM: 64, Resources: "memory_max = 128"}, func(t *testing.T, r run) {
-			r.fails("Out of host RAM", "128 MiB")
+			r.fails("Out of host RAM", "128 MiB", "`memory_max`")
 			must.Eq(t, "fill=80: ok\n", r.output("stdout"))
 		}},
 

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -17,7 +16,7 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func TestTaskRunsAsUnderExec(t *testing.T) {
@@ -25,9 +24,8 @@ func TestTaskRunsAsUnderExec(t *testing.T) {
 		Plugin: `allowed_users = ["daemon", "no-such-account"]`,
 		Prepare: func(n *rig.Node, config *rig.NodeConfig) error {
 			openFolder(t, filepath.Join(n.Dir, "volume"), "given")
-			// Landlock would keep Nomad's downloader from its own libraries, where those are not the system's.
-			config.Client = hostVolume("data", filepath.Join(n.Dir, "volume")) + "artifact {\ndisable_filesystem_isolation = true\n}\n"
-			return addCNINetwork(n, config)
+			config.Client = hostVolume("data", filepath.Join(n.Dir, "volume")) + plainDownloads
+			return addCNINetwork(t)(n, config)
 		},
 	})
 	n.runCases(n.programCases())
@@ -62,18 +60,6 @@ func TestCoresAndStats(t *testing.T) {
 			r.await(rig.Ended)
 		}},
 	})
-}
-
-// addCNINetwork offers mode = "cni/test". Nomad 1.11 fails any group with mode = "none".
-func addCNINetwork(n *rig.Node, config *rig.NodeConfig) error {
-	const network = `{"cniVersion": "0.4.0", "name": "test", "plugins": [{"type": "stand-in"}]}`
-	dir := filepath.Join(n.Dir, "cni")
-	config.Client += fmt.Sprintf("cni_path = %q\ncni_config_dir = %[1]q\n", dir)
-	plugin, err := os.ReadFile("testdata/cni.sh")
-	return errors.Join(err, os.Mkdir(dir, 0o755),
-		os.WriteFile(filepath.Join(dir, "test.conflist"), []byte(network), 0o644),
-		os.WriteFile(filepath.Join(dir, "stand-in"), plugin, 0o755),
-		os.WriteFile(filepath.Join(dir, "loopback"), plugin, 0o755))
 }
 
 func exitsWith(want int, message ...string) func(*testing.T, run) {
@@ -113,7 +99,7 @@ func (n node) programCases() []jobCase {
 		}, succeedsWith("work", "key", "yes")},
 		{"artifacts", rig.Job{Config: `command = "local/tool"`, Task: "artifact {\nsource = " + rig.Quote(files.URL+"/tool") + "\n}"}, succeedsWith("fetched")},
 
-		{"a dynamic user by default", rig.Job{Shell: `[ $(id -u) -ge 80000 ] && [ $(id -un) = $USER ] && [ $USER = nomad-$(id -G) ] && echo $HOME`},
+		{"the job's own user by default", rig.Job{Shell: `[ $(id -u) -ge 80000 ] && [ $(id -un) = $USER ] && [ $USER = nomad-$(id -G) ] && echo $HOME`},
 			succeedsWith("/home/task")},
 		{"an allowed user", rig.Job{Shell: "id -un; id -u", Task: `user = "daemon"`}, succeedsWith("daemon", daemon.Uid)},
 		{"root is not allowed", rig.Job{Shell: "true", Task: `user = "root"`}, failsWith(`user = "root"`, "allowed_users", "daemon")},
@@ -187,11 +173,11 @@ func (n node) signalCases() []jobCase {
 }
 
 func TestTaskNeedsANamespaceWhereTheHostsNetworkIsClosed(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Plugin: "allow_host_network = false", Prepare: addCNINetwork})
+	n := startNode(t, rig.NodeConfig{Plugin: "allow_host_network = false", Prepare: addCNINetwork(t)})
 	n.runCases([]jobCase{
 		{"host", rig.Job{Shell: "echo ran"}, failsWith("off the host's network", `network = "none"`)},
 		{"none", rig.Job{Shell: "echo ran", Config: `network = "none"`}, succeedsWith("ran")},
-		{"the group's", rig.Job{Shell: "echo ran", Group: "network {\nmode = \"cni/test\"\n}"}, succeedsWith("ran")},
+		{"the group's", rig.Job{Shell: "echo ran", Group: ownNetwork}, succeedsWith("ran")},
 	})
 	t.Run("an agent that is not root says so", func(t *testing.T) {
 		driver := n.in(t).unprivilegedTwin()

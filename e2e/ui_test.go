@@ -12,11 +12,12 @@ import (
 	"time"
 
 	"github.com/chromedp/chromedp"
+	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 var screenshots = flag.String("screenshots", "", "write the README's pictures to this folder: ../docs/img")
@@ -37,6 +38,7 @@ func openBrowser(t *testing.T, chromium string) browser {
 	tab, _ := chromedp.NewContext(allocator)
 	// Only a browser that is asked to close removes its temporary files.
 	t.Cleanup(func() { _ = chromedp.Cancel(tab) })
+	keepThread()
 	must.NoError(t, chromedp.Do(tab))
 	return browser{t, tab}
 }
@@ -105,7 +107,7 @@ func TestUIShowsTheVerdictAndDrawsTheChart(t *testing.T) {
 	b := openBrowser(t, chromium)
 	page := func(a rig.Alloc) string { return n.Cluster.Address + "/ui/allocations/" + a.ID + "/" + rig.TaskName }
 	b.do(chromedp.Navigate(page(stopped)))
-	b.shows("GPU share granted", "GPU share exceeded: the task used 20,480 MiB", "20GiB")
+	b.shows("GPU share granted", "GPU share exceeded: the task used 20,480 MiB", "set fraction = 1", "share (342%). For a chart")
 
 	b.do(chromedp.Navigate(page(rerun)))
 	b.shows(retry)
@@ -122,4 +124,39 @@ func TestUIShowsTheVerdictAndDrawsTheChart(t *testing.T) {
 	must.NoError(t, err)
 	must.Greater(t, 500, width)
 	b.photograph(`//img[contains(@src, "work.png")]`, "chart.png")
+
+	t.Run("and what is true now", func(t *testing.T) { browser{t, b.tab}.checkThePresent(n.in(t)) })
+}
+
+func (b browser) checkThePresent(n node) {
+	ui := n.Cluster.Address + "/ui/"
+	text := func(a rig.Alloc, parts ...string) {
+		b.do(chromedp.Navigate(ui + "allocations/" + a.ID + "/fs/gpu-reports%2Fwork.txt"))
+		b.shows(parts...)
+	}
+	service := n.submit(rig.Job{Type: "service", Config: gpuBlock("fraction = 1"), Steps: "use 3GiB forever"})
+	service.reports(control.Running, "3,072 MiB")
+	text(service.alloc(), "running (attempt 1", "3,072 MiB")
+
+	waiter := n.submit(rig.Job{Type: "service", Config: gpuBlock(""), Steps: "forever"})
+	waiter.reports(control.Waiting)
+	text(waiter.alloc(), "number 1", "other tasks hold the memory")
+	b.do(chromedp.Navigate(ui + "allocations/" + waiter.alloc().ID + "/" + rig.TaskName))
+	b.shows("Waiting for GPU", "a deployment takes it for healthy")
+
+	refused := n.share(`memory = "6 gigs"`, "forever")
+	b.do(chromedp.Navigate(ui + "allocations/" + refused.fails().ID + "/" + rig.TaskName))
+	b.shows("Refused: gpu.memory")
+
+	n.gpushareSays("drain", "0")
+	view := n.awaitNode(func(view *api.Node) bool { return view.Attributes["driver.gpushare.card.0.state"] == "drained" })
+	b.do(chromedp.Navigate(ui + "clients/" + view.ID))
+	b.do(chromedp.Click(`//div[contains(@class, "accordion-head")][contains(., "gpushare")]//button`))
+	b.shows("card 0 (NVIDIA GeForce RTX 4090) is drained")
+
+	// This comes last, as the terminal's page asks before it may be left.
+	b.do(chromedp.Navigate(ui + "exec/" + waiter.ID + "/group/" + rig.TaskName))
+	b.shows("Customize your command")
+	b.do(chromedp.Click(`//div[contains(@class, "xterm-screen")]`), chromedp.KeyEvent("\r"))
+	b.shows("The task is not running: it is number 1")
 }

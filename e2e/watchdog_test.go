@@ -5,12 +5,13 @@ import (
 	"path/filepath"
 	"regexp"
 	"testing"
+	"time"
 
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // awaitLists waits until the watchdog has read a card's process lists so many more times.
@@ -74,11 +75,11 @@ func TestWatchdogBlamesNoOneForDoubtfulReadings(t *testing.T) {
 
 func TestWatchdogForgivesASpikeUnlessItEatsBookedMemory(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: `watchdog { grace = "1h" }`})
-	spiky := n.share("", fmt.Sprintf("use 10GiB await %s use 5800MiB await %s use 7GiB forever", n.signal("seen"), n.signal("booked")))
+	spiky := n.share("", fmt.Sprintf("use 10GiB await %s use 5700MiB await %s use 7GiB forever", n.signal("seen"), n.signal("booked")))
 	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used > 10000 })
 	n.awaitLists(0, 3)
 	n.raise("seen")
-	spiky.event("Near GPU share", "5,800 MiB", quarterText)
+	spiky.event("Near GPU share", "5,700 MiB", quarterText)
 
 	idle := n.share("fraction = 0.75", "await "+n.signal("done"))
 	n.awaitLoad(2, 0)
@@ -97,27 +98,15 @@ func TestWatchdogOnlyTellsInReportMode(t *testing.T) {
 	must.Len(t, 1, hog.succeeds().Messages("GPU share exceeded"))
 }
 
-func TestWatchdogHonoursItsToleranceUntilAVictimNeedsTheMemory(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: `watchdog { grace = "0s" }`})
-	victim := n.share("", n.victimSteps("use "+quarter+" say trained"))
-	n.awaitSignal("ready")
-	var neighbours []run
-	for range 3 {
-		neighbours = append(neighbours, n.share("", "use 6181MiB await "+n.signal("done")))
-	}
-	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used > 3*6181 })
+func TestWatchdogReadsASharedCardAtTheIntervalThatIsSet(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: `watchdog { interval = "500ms" }`})
+	n.share("fraction = 0.75", "forever")
+	hog := n.share("", "use 1GiB say ready await "+n.signal("burst")+" use 12GiB forever")
+	hog.prints("stdout", "ready")
+	before, began := n.Sim.Card(0).Calls().MemoryReads, time.Now()
 	n.awaitLists(0, 2)
-	must.SliceEmpty(t, n.awaitLoad(4, 0).Verdicts)
-
+	// The default would be 100 a second. A slow machine only makes it fewer.
+	must.Less(t, 30, float64(n.Sim.Card(0).Calls().MemoryReads-before)/max(1, time.Since(began).Seconds()))
 	n.raise("burst")
-	victim.succeeds()
-	n.raise("done")
-	var stopped []string
-	for _, neighbour := range neighbours {
-		if _, message := neighbour.await(rig.Ended).Exit(); message != "" {
-			stopped = append(stopped, message)
-		}
-	}
-	must.Len(t, 1, stopped)
-	containsAll(t, stopped[0], "GPU share exceeded", "6,181 MiB", "keeps another task from running")
+	hog.fails("GPU share exceeded", "12,288 MiB")
 }

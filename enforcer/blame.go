@@ -4,7 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -13,41 +14,47 @@ const (
 	lookBack = 20 * time.Second
 	// lookAhead allows for the sample that first shows the burst.
 	lookAhead = time.Second
+	// oneTraceback is how long a size holds for later texts: a traceback gives it once, and the error several times.
+	oneTraceback = time.Second
 	// printDelay is how much sooner a sample may see a death than the relay sees the last words.
 	printDelay = 250 * time.Millisecond
-	// longestHistory is 25 s of samples that all differ; a steady card needs one entry.
-	longestHistory = 512
 )
 
 // Culprit is who took the most of the memory that a victim lacked. With neither
 // Share nor PID, it was memory that no process owns.
 type Culprit struct {
-	Card string
+	Card string `json:"card"`
 	// Task and Share are those of a tenant.
-	Task  control.Task
-	Share size.MiB
+	Task  model.Task `json:"task"`
+	Share size.MiB   `json:"share_mib"`
 	// PID and Name are those of a foreign process.
-	PID  int
-	Name string
-	Used size.MiB
+	PID  int      `json:"pid"`
+	Name string   `json:"name"`
+	Used size.MiB `json:"used_mib"`
+	// Overbooked is true for a guest that kept to its share, for which the card had no room.
+	Overbooked bool `json:"overbooked,omitempty"`
+	// Borrowed is true for a tenant that kept within its limit, but not its share.
+	Borrowed bool `json:"borrowed,omitempty"`
 }
 
 func (c Culprit) excess() size.MiB { return c.Used - c.Share }
 
-// culprit finds the largest use outside any share, other than this tenant's.
-func (t tally) culprit(victim *Tenant) Culprit {
+// culprit finds the largest use outside any share, other than this tenant's. A foreign
+// process counts only for what it has taken since before, when the tenant's share was sized around it.
+func (t breakdown) culprit(victim *Tenant, before []Foreign) Culprit {
 	worst := Culprit{Used: t.unowned + t.lingering[nil]}
+	most := worst.Used
 	consider := func(c Culprit) {
-		if c.excess() > worst.excess() {
-			worst = c
+		taken := c.excess()
+		if i := slices.IndexFunc(before, func(f Foreign) bool { return f.PID == c.PID }); i >= 0 {
+			taken -= before[i].Used
+		}
+		if taken > most {
+			worst, most = c, taken
 		}
 	}
-	for _, owners := range []map[*Tenant]size.MiB{t.live, t.lingering} {
-		for other := range owners {
-			if other != victim && other != nil {
-				consider(Culprit{Task: other.Task, Used: t.of(other), Share: other.Grant.Share})
-			}
-		}
+	for _, other := range t.neighbours(victim) {
+		consider(Culprit{Task: other.Task, Used: t.of(other), Share: other.Grant.Share, Borrowed: t.of(other) <= other.Grant.Limit})
 	}
 	for _, f := range t.foreign {
 		consider(Culprit{PID: f.PID, Name: f.Name, Used: f.Used})
@@ -55,88 +62,128 @@ func (t tally) culprit(victim *Tenant) Culprit {
 	return worst
 }
 
-// spell is a run of samples that say the same about one tenant.
-type spell struct {
-	from, until time.Time
-	// left is what others' use left of the card.
-	left, unowned size.MiB
-	// alive: it had a process on the card. over: above share + tolerance.
-	alive, over bool
-	culprit     Culprit
-}
-
-type history []spell
-
-func (h history) with(share size.MiB, s spell) history {
-	if len(h) > 0 {
-		last := &h[len(h)-1]
-		squeezed := s.left < share
-		alike := squeezed == (last.left < share) && s.alive == last.alive && s.over == last.over &&
-			max(s.unowned-last.unowned, last.unowned-s.unowned) < jitter &&
-			(!squeezed || s.culprit == last.culprit)
-		if alike {
-			last.until, last.left = s.until, min(last.left, s.left)
-			return h
+// overbooker is the largest guest, if what the neighbours use within their
+// shares is more than there is room for. Only guests are booked without room.
+func (t breakdown) overbooker(neighbours []*Tenant, room size.MiB) (c Culprit, found bool) {
+	for _, other := range neighbours {
+		if room -= min(t.of(other), other.Grant.Share); other.Guest && t.of(other) > c.Used {
+			c = Culprit{Task: other.Task, Used: t.of(other), Share: other.Grant.Share, Overbooked: true}
 		}
 	}
-	if len(h) == longestHistory {
-		h = slices.Delete(h, 0, 1)
-	}
-	return append(h, s)
+	return c, room < 0 && c.Overbooked
 }
 
-type finding int
+// judge is a pure function of an attempt's samples and errors. It was a victim
+// if a neighbour caused any error, unless a later one was plainly its own.
+func (h history) judge(share size.MiB, errors []oomtext.Sighting, settled bool) (f Finding, tooEarly bool) {
+	var blamed, sized oomtext.Sighting
+	for _, e := range errors {
+		if e.Asked > 0 {
+			sized = e
+		} else if e.At.Sub(sized.At) < oneTraceback {
+			e.Asked = sized.Asked
+		}
+		switch found := h.blame(share, e, settled); {
+		case found.cause == neighbour:
+			blamed, f.Offenders = e, union(f.Offenders, found.offenders)
+			if !f.Victim || found.culprit.weight() > f.Culprit.weight() {
+				f.Victim, f.Culprit = true, found.culprit
+			}
+		case found.cause == notYetKnown:
+			tooEarly = true
+		case found.cause == nobody:
+			f.Unwatched = f.Unwatched || !h.covers(e.At)
+		// The same size again is a summary of the same error, whatever the task holds by now.
+		case e.Asked == 0 || e.Asked != blamed.Asked:
+			f, tooEarly = Finding{}, false
+		}
+	}
+	return f, tooEarly
+}
+
+type cause int
 
 const (
-	itself finding = iota
+	// nobody took its memory, as far as the samples show.
+	nobody cause = iota
+	// itself: it was over its share, or asked for more than that.
+	itself
 	neighbour
-	tooEarly
+	notYetKnown
 )
 
-// blame is a pure function of an attempt's samples. Unowned memory that came
-// as the attempt died may be its own, allocated since the last sample; that is
-// known only once its own would have gone, which settled says.
-func (h history) blame(share size.MiB, errorAt time.Time, settled bool) (Culprit, finding) {
+type blame struct {
+	cause     cause
+	culprit   Culprit
+	offenders []model.Task
+}
+
+// blame finds the cause of one error. Unowned memory that came as the attempt
+// died may be its own, allocated since the last sample; that is known only once
+// its own would have gone, which settled says.
+func (h history) blame(share size.MiB, e oomtext.Sighting, settled bool) blame {
 	var (
-		named, doubted *spell
+		named, doubted *period
+		offenders      []model.Task
 		surelyOthers   size.MiB
+		held           size.MiB
 		overAtTheError bool
 	)
 	for i := range h {
-		s := &h[i]
-		if s.from.After(errorAt.Add(lookAhead)) {
+		p := &h[i]
+		if p.from.After(e.At.Add(lookAhead)) {
 			break
 		}
-		overAtTheError = s.over || overAtTheError && s.from.After(errorAt)
-		if i == 0 || s.alive || s.from.Before(errorAt.Add(-printDelay)) {
-			surelyOthers = s.unowned
+		overAtTheError = p.over || overAtTheError && p.from.After(e.At)
+		// The lower of before and after, as PyTorch empties its cache before it gives up.
+		if p.alive && (p.own < held || held == 0 || !p.from.After(e.At)) {
+			held = p.own
+		}
+		if i == 0 || p.alive || p.from.Before(e.At.Add(-printDelay)) {
+			surelyOthers = p.unowned
 		}
 		switch {
-		case s.left >= share || s.over || s.until.Before(errorAt.Add(-lookBack)):
-		case s.left+max(0, s.unowned-surelyOthers) >= share:
-			doubted = s
-		case named == nil || s.culprit.weight() > named.culprit.weight():
-			named = s
+		case p.shortage == nil || p.over || p.until.Before(e.At.Add(-lookBack)):
+		case p.left+max(0, p.unowned-surelyOthers) >= share:
+			doubted = p
+		default:
+			offenders = union(offenders, p.shortage.offenders)
+			if named == nil || p.shortage.culprit.weight() > named.shortage.culprit.weight() {
+				named = p
+			}
 		}
 	}
 	switch {
-	case overAtTheError:
-		return Culprit{}, itself
+	case overAtTheError || e.Asked > 0 && held+e.Asked > share:
+		return blame{cause: itself}
 	case named != nil:
-		return named.culprit, neighbour
-	case doubted == nil || h[len(h)-1].left >= share:
-		return Culprit{}, itself
+		return blame{neighbour, named.shortage.culprit, offenders}
+	case doubted == nil || h[len(h)-1].shortage == nil:
+		return blame{cause: nobody}
 	case settled:
-		return doubted.culprit, neighbour
+		return blame{neighbour, doubted.shortage.culprit, doubted.shortage.offenders}
 	default:
-		return Culprit{}, tooEarly
+		return blame{cause: notYetKnown}
 	}
+}
+
+func union(tasks, more []model.Task) []model.Task {
+	for _, t := range more {
+		if !slices.Contains(tasks, t) {
+			tasks = append(tasks, t)
+		}
+	}
+	return tasks
 }
 
 // weight prefers a culprit seen at work to the memory that it left behind.
 func (c Culprit) weight() size.MiB {
-	if c.PID != 0 || c.Share != 0 {
+	switch {
+	case c.Overbooked:
+		return c.Used
+	case c.PID != 0 || c.Share != 0:
 		return 2 * c.excess()
+	default:
+		return c.excess() / 2
 	}
-	return c.excess() / 2
 }

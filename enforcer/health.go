@@ -13,20 +13,45 @@ type health struct {
 	// err is from the last read, and failingSince when reads began to fail.
 	err          error
 	failingSince time.Time
-	xid          int
-	xidAt        time.Time
+	fault        gpu.Fault
 }
 
-// problem says why the card is unhealthy, or "". Nothing announces the end of
-// an XID, so a card is trusted again once it has been quiet for UnreadableAfter.
-func (h health) problem(c Config, now time.Time) (NoticeKind, string) {
-	switch {
-	case errors.Is(h.err, gpu.ErrLost):
-		return Faulty, "the card is lost"
-	case h.xid != 0 && now.Sub(h.xidAt) < c.UnreadableAfter:
-		return Faulty, fmt.Sprintf("the card reported XID %d", h.xid)
-	case h.err != nil && now.Sub(h.failingSince) >= c.UnreadableAfter:
-		return Unreadable, fmt.Sprintf("no reading for %s (%v)", c.UnreadableAfter, h.err)
+// excused errors say nothing against the card or its tasks, so nobody is stopped for them.
+func excused(err error) bool {
+	return errors.Is(err, gpu.ErrLibrary) || errors.Is(err, gpu.ErrReleased)
+}
+
+// failed notes a read that began at this time.
+func (h *health) failed(began time.Time, err error) {
+	if h.err == nil || excused(h.err) {
+		h.failingSince = began
 	}
-	return 0, ""
+	h.err = err
+}
+
+// trouble is what a card's health means for its tasks.
+type trouble int
+
+const (
+	// harmless leaves them running.
+	harmless trouble = iota
+	// blind stops those that could harm a neighbour unseen.
+	blind
+	// broken stops them all.
+	broken
+)
+
+// problem says why the card is unhealthy, or "".
+func (h health) problem(c Config, now time.Time) (trouble, string) {
+	switch {
+	case h.fault.StopsWork():
+		return broken, h.fault.String()
+	case errors.Is(h.err, gpu.ErrLost):
+		return broken, "the card is lost"
+	case excused(h.err):
+		return harmless, h.err.Error() + " (running tasks go on, unwatched)"
+	case h.err != nil && now.Sub(h.failingSince) >= c.UnreadableAfter:
+		return blind, fmt.Sprintf("no reading for %s (%v)", c.UnreadableAfter, h.err)
+	}
+	return harmless, h.fault.String()
 }

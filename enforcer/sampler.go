@@ -1,27 +1,16 @@
 package enforcer
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
-)
-
-const (
-	// interval is how often the card's total is read, which takes microseconds.
-	interval = 50 * time.Millisecond
-	// idleTicks is how many intervals pass between reads of a card with no tenant.
-	idleTicks = 5
-	// listEvery is how often process lists are read while the total stands
-	// still. They take milliseconds, under a lock that programs also need.
-	listEvery = time.Second
-	// listWhileOver keeps `grace` accurate.
-	listWhileOver = 200 * time.Millisecond
-	// jitter is how far a desktop moves the total without anything happening.
-	jitter size.MiB = 32
 )
 
 // sampler reads one card and acts on what it sees.
@@ -29,61 +18,43 @@ type sampler struct {
 	*Watchdog
 	uuid  string
 	start sync.Once
+	// nudged has a value when the card's pace may have changed.
+	nudged chan struct{}
 
 	// sampling is held across a whole sample, including calls that may hang.
 	sampling sync.Mutex
+	// begun counts the samples.
+	begun    atomic.Int64
 	listedAt time.Time
-	books    books
+	// fullyListedAt is the last sample that could skip no list.
+	fullyListedAt time.Time
+	attribution   attribution
 
-	mu       sync.Mutex
-	capacity size.MiB
-	tenants  map[*Tenant]*tenancy
-	health   health
-	last     tally
+	mu        sync.Mutex
+	capacity  size.MiB
+	tenants   map[*Tenant]*tenancy
+	health    health
+	last      breakdown
+	pidOwners pidOwners
+	// total is the card's own figure at the last sample. The processes' sum, and so last.used, can be higher.
+	total size.MiB
 	// due is when the lists must next be read, even if the total has not moved.
-	due time.Time
-}
-
-func (s *sampler) run() {
-	for tick := 0; s.ctx.Err() == nil; tick++ {
-		s.mu.Lock()
-		idle := len(s.tenants) == 0 && !s.last.settling()
-		s.mu.Unlock()
-		if !idle || tick%idleTicks == 0 {
-			s.poll()
-		}
-		// All cards tick together, so that the process wakes once.
-		time.Sleep(time.Until(time.Now().Truncate(interval).Add(interval)))
-	}
-}
-
-func (s *sampler) poll() {
-	s.sampling.Lock()
-	defer s.sampling.Unlock()
-	began := time.Now()
-	used, err := s.cards.Used(s.uuid)
-	if err != nil {
-		s.failed(began, err)
-		return
-	}
-	s.mu.Lock()
-	moved := max(used-s.last.used, s.last.used-used)
-	stale := moved >= jitter || moved > 0 && s.last.settling() || !began.Before(s.due)
-	s.mu.Unlock()
-	if stale && s.sample() {
-		s.sample()
-	}
+	due    time.Time
+	ration ration
+	// booked is the sum of the card's shares at the last reading.
+	booked size.MiB
 }
 
 // refresh returns once a sample has begun after the call. It does not queue up behind a failing card.
 func (s *sampler) refresh() {
-	asked := time.Now()
+	defer s.nudge()
+	before := s.begun.Load()
 	if s.failing() {
 		return
 	}
 	s.sampling.Lock()
 	defer s.sampling.Unlock()
-	if s.listedAt.Before(asked) && !s.failing() && s.sample() {
+	if s.begun.Load() == before && !s.failing() && s.sample() {
 		s.sample()
 	}
 }
@@ -94,18 +65,26 @@ func (s *sampler) failing() bool {
 	return s.health.err != nil
 }
 
-func (s *sampler) problem() (NoticeKind, string) {
+func (s *sampler) problem() (trouble, string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.health.problem(s.config, time.Now())
 }
 
-func (s *sampler) moveIn(on *tenancy) {
+func (s *sampler) add(on *tenancy) {
+	defer s.nudge()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.tenants[on.Tenant] = on
-	// This is the baseline: none of it can be the attempt's own.
-	s.record(on, s.last)
+	s.tenants[on.Tenant], on.foreignBefore = on, s.last.foreign
+	on.compute.readAt = time.Now()
+	if on.Guest {
+		// It may have memory already, and its booking may be what a neighbour has taken.
+		s.due = time.Time{}
+	}
+	// The card as it was before the attempt: none of that memory can be its own.
+	if len(on.history) == 0 {
+		s.record(on, s.last)
+	}
 }
 
 func (s *sampler) present() []*tenancy {
@@ -114,96 +93,91 @@ func (s *sampler) present() []*tenancy {
 	return slices.Collect(maps.Values(s.tenants))
 }
 
-// sample reads the lists and acts on them. It returns true if a verdict waits only for a confirming read.
+// sample reads the lists and acts on them. It returns true if a stop waits only for a confirming sample.
 func (s *sampler) sample() (confirm bool) {
+	s.begun.Add(1)
 	s.listedAt = time.Now()
 	snap, err := s.read()
 	if err != nil {
 		s.failed(s.listedAt, err)
 		return false
 	}
-	t := s.books.settle(snap)
+	t := s.attribution.attribute(snap)
 
 	s.mu.Lock()
-	s.health.err, s.last, s.due = nil, t, t.at.Add(listEvery)
+	s.health.err, s.last, s.total, s.due = nil, t, snap.used[1], t.at.Add(listEvery)
+	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
 		s.measure(on, t)
-	}
-	reading, standings := s.reading(t), s.standings()
-	s.mu.Unlock()
-
-	claims := s.observe(reading)
-	// Memory that is about to go is no reason to hurry anyone.
-	claims.Room += reading.Pressure.Lingering + reading.Pressure.Fresh
-	verdicts, confirm := decide(s.config, standings, claims, t.at)
-
-	s.mu.Lock()
-	for tenant, kind := range verdicts {
-		if on := s.tenants[tenant]; on != nil {
-			n := Notice{Kind: kind, Stopped: !s.config.ReportOnly, Card: s.uuid, Used: on.used}
-			if kind == Exceeded {
-				n.After = time.Since(on.overSince)
-			}
-			on.tell(n)
-		}
-	}
-	for _, on := range s.tenants {
-		if _, judged := on.verdict(); on.used <= on.Grant.Share+s.config.Tolerance {
-			on.overSince = time.Time{}
-		} else if !judged {
-			s.due = t.at.Add(listWhileOver)
+		if err := snap.unlisted[on.Tenant]; err != nil {
+			on.health.failed(t.at, err)
+		} else {
+			on.health = health{}
 		}
 	}
 	if low, high := snap.bounds(); low < high {
 		s.due = t.at
 	}
+	reading, tenants := s.reading(t), maps.Clone(s.tenants)
 	s.mu.Unlock()
-	s.enforce()
-	return confirm
+	return s.enforce(reading, tenants, t.at)
 }
 
 // measure updates a tenant's figures. The caller holds s.mu.
-func (s *sampler) measure(on *tenancy, t tally) {
-	used, listed := t.live[on.Tenant]
+func (s *sampler) measure(on *tenancy, t breakdown) {
+	used, listed := t.inUse[on.Tenant]
+	if on.lingering = t.lingering[on.Tenant]; used > on.used {
+		on.grewAt = t.at
+	}
 	on.used, on.peak, on.measured = used, max(on.peak, used), on.measured || listed
-	switch share := on.Grant.Share; {
-	case used > share+s.config.Tolerance && on.overSince.IsZero():
-		on.overSince = t.at
-	case used*10 >= share*9 && used <= share+s.config.Tolerance:
-		on.tell(Notice{Kind: Near, Card: s.uuid, Used: used})
+	on.integrator.add(t.at, used)
+	switch limit := on.Grant.Limit; {
+	case used <= limit+s.config.Tolerance:
+		if on.overSince = (time.Time{}); used*10 >= limit*9 {
+			on.tell(Notice{Kind: Near, Card: s.uuid, Used: used})
+		}
+	case !on.state().reported:
+		on.confirmed = !on.overSince.IsZero()
+		if on.overSince = cmp.Or(on.overSince, t.at); !on.Guest {
+			s.due = t.at.Add(listWhileOver)
+		}
 	}
 	s.record(on, t)
-	if on.measured && on == on.cards[0] {
-		on.Chart(t.at, used, t.used-t.of(on.Tenant))
+	card, others := slices.Index(on.cards, on), t.used-t.of(on.Tenant)
+	if on.measured && on.Chart != nil && card == 0 {
+		on.Chart(t.at, used, others)
+	}
+	if on.measured && on.ChartEach != nil {
+		on.ChartEach(card, t.at, used, others)
 	}
 }
 
-func (s *sampler) record(on *tenancy, t tally) {
+func (s *sampler) record(on *tenancy, t breakdown) {
 	if t.at.IsZero() || s.capacity == 0 {
 		return
 	}
-	on.history = on.history.with(on.Grant.Share, spell{
-		from: t.at, until: t.at,
-		left: s.capacity - (t.used - t.of(on.Tenant)), unowned: t.unowned,
-		alive: t.live[on.Tenant] > 0, over: t.live[on.Tenant] > on.Grant.Share+s.config.Tolerance,
-		culprit: t.culprit(on.Tenant),
-	})
-}
-
-func (s *sampler) standings() []standing {
-	var all []standing
-	for tenant, on := range s.tenants {
-		_, judged := on.verdict()
-		all = append(all, standing{Tenant: tenant, used: on.used, overSince: on.overSince, judged: judged})
+	before := on.history.last()
+	on.history = on.history.with(t.periodOf(on, s.capacity, s.config.Tolerance))
+	if after := on.history.last(); before.over != after.over && after.shortage != nil || !before.shortage.sameParties(after.shortage) {
+		select {
+		case on.noted <- struct{}{}:
+		default:
+		}
 	}
-	return all
 }
 
 // reading describes the card. The caller holds s.mu.
-func (s *sampler) reading(t tally) Reading {
+func (s *sampler) reading(t breakdown) Reading {
 	p := ledger.Pressure{Unreadable: s.health.err != nil, Steady: t.steady, Fresh: t.fresh}
+	var lasting map[model.Task]size.MiB
 	for tenant, on := range s.tenants {
-		p.Excess += max(0, t.of(tenant)-on.Grant.Share)
+		excess := max(0, t.of(tenant)-on.Grant.Share)
+		if p.Excess += excess; excess > 0 && (on.Guest || t.of(tenant) <= on.Grant.Limit+s.config.Tolerance && !on.stopping()) {
+			if lasting == nil {
+				lasting = map[model.Task]size.MiB{}
+			}
+			lasting[on.Task] = excess
+		}
 	}
 	for tenant, amount := range t.lingering {
 		if s.tenants[tenant] == nil {
@@ -211,33 +185,44 @@ func (s *sampler) reading(t tally) Reading {
 		}
 	}
 	_, problem := s.health.problem(s.config, time.Now())
-	return Reading{UUID: s.uuid, Took: time.Since(s.listedAt), Problem: problem, Used: t.used, Unowned: t.unowned, Foreign: t.foreign, Pressure: p}
+	return Reading{UUID: s.uuid, Took: time.Since(s.listedAt), Problem: problem, Used: t.used, Unowned: t.unowned, Foreign: t.foreign, Pressure: p, Lasting: lasting}
 }
 
 func (s *sampler) failed(began time.Time, err error) {
 	s.mu.Lock()
-	if s.health.err == nil {
-		s.health.failingSince = began
-	}
-	s.health.err, s.due = err, time.Time{}
-	reading := s.reading(s.last)
+	s.health.failed(began, err)
+	s.due = time.Time{}
+	reading, tenants := s.reading(s.last), maps.Clone(s.tenants)
 	reading.Took = time.Since(began)
 	s.mu.Unlock()
-	s.observe(reading)
-	s.enforce()
+	s.enforce(reading, tenants, time.Now())
 }
 
-// enforce is the one killer. It strikes at every sample until the tenant is
-// gone, since a verdict can come while the attempt is still being launched.
-func (s *sampler) enforce() {
-	kind, problem := s.problem()
+// enforce carries out the policy, and is the only place that stops a tenant. It kills at
+// every sample until the tenant is gone, since an order can come while the attempt is being launched.
+// The tenants are those of the reading: one that has ended since still explains its part of it.
+func (s *sampler) enforce(reading Reading, tenants map[*Tenant]*tenancy, now time.Time) (confirm bool) {
+	card := cardState{uuid: s.uuid, claims: s.observe(reading)}
+	// Memory that is about to go is no reason to stop anyone before the grace is up.
+	card.claims.Room += reading.Pressure.Lingering + reading.Pressure.Fresh
+
+	s.mu.Lock()
+	card.health, s.booked = s.health, card.claims.Booked
+	for tenant, on := range tenants {
+		state := on.state()
+		state.stopping = state.stopping || s.tenants[tenant] == nil
+		card.tenants = append(card.tenants, state)
+	}
+	orders, confirm := s.config.stops(card, now)
+	for _, o := range orders {
+		tenants[o.tenant].tell(o.Notice)
+	}
+	s.mu.Unlock()
+
 	for _, on := range s.present() {
-		// Alone on its card, a task can harm no one while the watchdog is blind.
-		if problem != "" && (kind == Faulty || !on.Grant.Whole) {
-			on.tell(Notice{Kind: kind, Stopped: !s.config.ReportOnly, Card: s.uuid, Cause: problem})
-		}
-		if stopped, _ := on.verdict(); stopped {
+		if on.stopping() {
 			on.Kill()
 		}
 	}
+	return confirm
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
@@ -16,6 +17,8 @@ type snapshot struct {
 	// used is the card's total before and after its lists were read.
 	used      [2]size.MiB
 	processes []process
+	// unlisted tenants have processes that could not be told from others.
+	unlisted map[*Tenant]error
 }
 
 // bounds are the least and the most that the total was. They are equal unless it really moved.
@@ -38,33 +41,23 @@ type process struct {
 
 func (s *sampler) read() (snap snapshot, err error) {
 	snap.at = time.Now()
-	if snap.used[0], err = s.cards.Used(s.uuid); err != nil {
-		return snap, err
-	}
-	listed, err := s.cards.Processes(s.uuid)
+	listing, err := s.list(snap.at)
 	if err != nil {
 		return snap, err
 	}
-	if snap.used[1], err = s.cards.Used(s.uuid); err != nil {
-		return snap, err
-	}
+	listed := listing.Processes
+	snap.used = [2]size.MiB{listing.Before, listing.After}
 
-	// Membership comes from the cgroups' side. On v1, /proc/<pid>/cgroup forgets
-	// a process whose first thread has exited, while the others run on.
-	owners := map[int]*Tenant{}
-	for _, on := range s.present() {
-		pids, err := on.Pids()
-		if err != nil {
-			return snap, fmt.Errorf("listing a task's processes: %w", err)
-		}
-		for _, pid := range pids {
-			owners[pid] = on.Tenant
-		}
+	owners, unlisted := s.owners()
+	if slices.ContainsFunc(listed, func(p gpu.Process) bool { return owners[p.PID] == nil && !s.attribution.knows(p.PID) }) {
+		s.Stranger()
+		owners, unlisted = s.owners()
 	}
+	snap.unlisted = unlisted
 	for _, entry := range listed {
-		p := process{Process: entry, tenant: owners[entry.PID]}
-		var zombie bool
-		if p.name, p.started, zombie = identify(entry.PID); zombie && p.tenant == nil {
+		id := s.Identify(entry.PID)
+		p := process{Process: entry, tenant: owners[entry.PID], name: id.Name, started: id.Started}
+		if id.Zombie && p.tenant == nil {
 			p.started = ""
 		}
 		snap.processes = append(snap.processes, p)
@@ -72,15 +65,64 @@ func (s *sampler) read() (snap snapshot, err error) {
 	return snap, nil
 }
 
-// identify returns nothing for a process that is gone.
-func identify(pid int) (name, started string, zombie bool) {
+// Lister is what Cards may also be, to shorten the samples between a burst and its stop.
+type Lister interface {
+	// List, if quick, may skip lists that were empty, where the others account for every change in the total.
+	List(uuid string, quick bool) (gpu.Listing, error)
+}
+
+func (s *sampler) list(now time.Time) (l gpu.Listing, err error) {
+	if lister, can := s.cards.(Lister); can {
+		// Every list is read once in listEvery, since one change can hide another from the total.
+		quick := now.Sub(s.fullyListedAt) < listEvery
+		if !quick {
+			s.fullyListedAt = now
+		}
+		return lister.List(s.uuid, quick)
+	}
+	if l.Before, err = s.cards.Used(s.uuid); err != nil {
+		return l, err
+	}
+	if l.Processes, err = s.cards.Processes(s.uuid); err != nil {
+		return l, err
+	}
+	l.After, err = s.cards.Used(s.uuid)
+	return l, err
+}
+
+// owners goes by the cgroups' side. On v1, /proc/<pid>/cgroup forgets a process
+// whose first thread has exited, while the others run on.
+func (s *sampler) owners() (owners map[int]*Tenant, unlisted map[*Tenant]error) {
+	owners, unlisted = map[int]*Tenant{}, map[*Tenant]error{}
+	for _, on := range s.present() {
+		pids, err := on.Pids()
+		if err != nil {
+			// Its processes count as foreign, and its neighbours are watched as ever.
+			unlisted[on.Tenant] = fmt.Errorf("listing the task's processes: %w", err)
+		}
+		for _, pid := range pids {
+			owners[pid] = on.Tenant
+		}
+	}
+	return owners, unlisted
+}
+
+// Identity is who has a pid. It is empty for a process that is gone.
+type Identity struct {
+	// Started tells apart the processes that have had one pid.
+	Name, Started string
+	Zombie        bool
+}
+
+// Identify reads /proc.
+func Identify(pid int) Identity {
 	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	// The name is in brackets, and may itself hold brackets and spaces.
 	open, end := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')')
 	fields := bytes.Fields(stat[end+1:])
 	const stateField, startField = 0, 19
 	if open < 0 || len(fields) <= startField {
-		return "", "", false
+		return Identity{}
 	}
-	return string(stat[open+1 : end]), string(fields[startField]), string(fields[stateField]) == "Z"
+	return Identity{string(stat[open+1 : end]), string(fields[startField]), string(fields[stateField]) == "Z"}
 }

@@ -2,51 +2,68 @@ package enforcer
 
 import (
 	"context"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// Tenant is one attempt of a task.
+// Tenant is anything with a booking, processes and a way to stop them, such as one attempt of a task.
 type Tenant struct {
-	Task  control.Task
+	Task  model.Task
 	Grant ledger.Grant
-	// Pids lists the processes in its cgroup, and Kill ends them all.
+	// Guest is true for a task of another driver.
+	Guest bool
+	// Pids lists its processes, and Kill ends them all.
 	Pids func() ([]int, error)
 	Kill func()
-	// Chart gets each reading of its first card, and must not block.
+	// Chart, if set, gets each reading of its first card, and must not block.
 	Chart func(at time.Time, own, others size.MiB)
+	// ChartEach is Chart for all of its cards, each by its place in Grant.Cards.
+	ChartEach func(card int, at time.Time, own, others size.MiB)
+	// ChartBusy, if set, gets each reading of how busy it keeps its first card, with the time that it covers.
+	ChartBusy func(covered time.Duration, percent int)
+
+	// WatchedSince is set if another watchdog has watched it since then, and Notes is what that one saw.
+	WatchedSince time.Time
+	Notes        []Note
 }
 
 // NoticeKind is what the watchdog has to say about a tenant.
 type NoticeKind int
 
-// Each kind is given at most once for a tenant.
+// Each kind is given at most once for a tenant. Their numbers are in tasks' records.
 const (
 	// Near is 90% of the share.
 	Near NoticeKind = iota
 	Exceeded
-	// Crowding is excess within the tolerance that alone keeps a victim from rerunning.
+	// Crowding is never given: nobody is stopped for an excess within the tolerance.
+	//
+	// Deprecated: the name stays only for code that refers to it.
 	Crowding
 	Unreadable
 	Faulty
+	// Recalled: its loan has reached into booked memory.
+	Recalled
 	noticeKinds
 )
 
 // Notice is a warning or a verdict.
 type Notice struct {
-	Kind NoticeKind
+	Kind NoticeKind `json:"kind"`
 	// Stopped is true if the tenant is being killed for it.
-	Stopped bool
-	Card    string
-	Used    size.MiB
+	Stopped bool     `json:"stopped"`
+	Card    string   `json:"card"`
+	Used    size.MiB `json:"used_mib"`
 	// Cause is what is wrong with the card.
-	Cause string
+	Cause string `json:"cause"`
 	// After is the time since the excess was first seen.
-	After time.Duration
+	After time.Duration `json:"after_ns"`
 }
 
 // Watch is the watchdog's view of one tenant.
@@ -54,8 +71,13 @@ type Watch struct {
 	*Tenant
 	// Notices has a verdict before the kill that follows from it.
 	Notices <-chan Notice
+	// Noted has a value when Notes has news.
+	Noted <-chan struct{}
+
 	notices chan<- Notice
+	noted   chan<- struct{}
 	cards   []*tenancy
+	limited atomic.Bool
 
 	mu      sync.Mutex
 	told    [noticeKinds]bool
@@ -67,24 +89,37 @@ type tenancy struct {
 	*Watch
 	sampler    *sampler
 	used, peak size.MiB
+	lingering  size.MiB
+	integrator integrator
 	// measured is true once a reading has given a figure for one of its processes.
 	measured  bool
 	overSince time.Time
+	grewAt    time.Time
+	confirmed bool
 	history   history
+	compute   compute
+	// foreignBefore was on the card when the tenant came.
+	foreignBefore []Foreign
+	// health is that of its own list of processes.
+	health health
 }
 
 // Watch starts policing a tenant. Call it before the attempt's first instruction.
 func (w *Watchdog) Watch(t Tenant) *Watch {
-	notices := make(chan Notice, noticeKinds)
-	watch := &Watch{Tenant: &t, Notices: notices, notices: notices}
+	t.Grant.Limit = max(t.Grant.Limit, t.Grant.Share)
+	notices, noted := make(chan Notice, noticeKinds), make(chan struct{}, 1)
+	watch := &Watch{Tenant: &t, Notices: notices, notices: notices, Noted: noted, noted: noted}
 	for _, uuid := range t.Grant.Cards {
-		watch.cards = append(watch.cards, &tenancy{Watch: watch, sampler: w.sampler(uuid)})
+		watch.cards = append(watch.cards, &tenancy{Watch: watch, sampler: w.sampler(uuid), history: t.historyOn(uuid, time.Now())})
 	}
 	for _, on := range watch.cards {
-		on.sampler.moveIn(on)
+		on.sampler.add(on)
 	}
 	return watch
 }
+
+// SetLimited notes that a hard limit holds the tenant, so that it can harm nobody while its card is unreadable.
+func (w *Watch) SetLimited() { w.limited.Store(true) }
 
 // tell gives a notice unless it has been given, or the tenant is already stopped.
 func (w *Watch) tell(n Notice) {
@@ -96,18 +131,31 @@ func (w *Watch) tell(n Notice) {
 	}
 }
 
-// verdict reports whether the tenant is being killed, and whether it has been told of an excess.
-func (w *Watch) verdict() (stopped, judged bool) {
+func (w *Watch) stopping() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.stopped, w.stopped || w.told[Exceeded] || w.told[Crowding]
+	return w.stopped
 }
 
-// Usage is a tenant's memory on a card.
+// state needs the sampler's lock.
+func (on *tenancy) state() tenantState {
+	on.mu.Lock()
+	defer on.mu.Unlock()
+	return tenantState{
+		Tenant: on.Tenant, used: on.used, overSince: on.overSince, grewAt: on.grewAt, lingering: on.lingering, confirmed: on.confirmed, health: on.health,
+		stopping: on.stopped, reported: on.told[Exceeded], limited: on.limited.Load(),
+	}
+}
+
+// Usage is a tenant's use of a card.
 type Usage struct {
 	Used, Peak size.MiB
 	// Measured is false until the card has given a figure for one of its processes.
 	Measured bool
+	// Busy is the percent of about the last second in which it was computing, and nil when not measured.
+	Busy *int
+	// BusyAt is the last reading at which any of its processes was busy, and zero if there was none.
+	BusyAt time.Time
 }
 
 // Usage is for one card, or with "" the most on any.
@@ -116,38 +164,66 @@ func (w *Watch) Usage(uuid string) Usage {
 	for _, on := range w.cards {
 		if uuid == "" || uuid == on.sampler.uuid {
 			on.sampler.mu.Lock()
-			u = Usage{max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured}
+			u.Used, u.Peak, u.Measured = max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured
 			on.sampler.mu.Unlock()
 		}
 	}
+	u.Busy, u.BusyAt = w.busy(uuid)
 	return u
 }
 
-// Blame tells whether others left the tenant less than its share around the
-// time of its out-of-memory error. Call it once the attempt has ended.
-func (w *Watch) Blame(ctx context.Context, errorAt time.Time) (Culprit, bool) {
+// LostMemoryTo reports whether that task, above its share, has lately left this tenant less than its own.
+func (w *Watch) LostMemoryTo(offender model.Task) bool {
+	return slices.ContainsFunc(w.cards, func(on *tenancy) bool {
+		on.sampler.mu.Lock()
+		defer on.sampler.mu.Unlock()
+		return slices.ContainsFunc(on.history, func(p period) bool {
+			return p.shortage != nil && time.Since(p.until) < lookBack && slices.Contains(p.shortage.offenders, offender)
+		})
+	})
+}
+
+// Finding says whose fault an attempt's out-of-memory errors were.
+type Finding struct {
+	// Victim is true if others left it less than its share. Culprit took the most.
+	Victim  bool
+	Culprit Culprit
+	// Offenders are all the tasks that were above their share and tolerance then.
+	Offenders []model.Task
+	// Unwatched is true if a card was not being read at an error, so that its cause is unknown.
+	Unwatched bool
+}
+
+// Judge looks at the cards as they were around each error, oldest first. Call it once the attempt has ended.
+func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 	for endedAt := time.Now(); ; {
-		doubt := false
+		f, doubt := Finding{}, false
 		for _, on := range w.cards {
 			on.sampler.refresh()
 			on.sampler.mu.Lock()
-			culprit, found := on.history.blame(w.Grant.Share, errorAt, time.Since(endedAt) >= longestLinger)
+			here, tooEarly := on.history.judge(w.Grant.Share, errors, time.Since(endedAt) >= longestLinger)
 			on.sampler.mu.Unlock()
-			if found == neighbour {
-				culprit.Card = on.sampler.uuid
-				return culprit, true
+			if here.Victim && !f.Victim {
+				f.Victim, f.Culprit = true, here.Culprit
+				f.Culprit.Card = on.sampler.uuid
 			}
-			doubt = doubt || found == tooEarly
+			f.Offenders, f.Unwatched, doubt = union(f.Offenders, here.Offenders), f.Unwatched || here.Unwatched, doubt || tooEarly
 		}
-		if !doubt {
-			return Culprit{}, false
+		if f.Victim || !doubt {
+			return f
 		}
 		select {
 		case <-ctx.Done():
-			return Culprit{}, false
-		case <-time.After(2 * interval):
+			return f
+		case <-time.After(2 * listGap):
 		}
 	}
+}
+
+// Blame is Judge for one error of unknown size.
+func (w *Watch) Blame(ctx context.Context, errorAt time.Time) (Culprit, bool) {
+	f := w.Judge(ctx, []oomtext.Sighting{{At: errorAt}})
+	return f.Culprit, f.Victim
 }
 
 // End stops the watch. When it returns, what the attempt left on its cards has
@@ -159,7 +235,7 @@ func (w *Watch) End() {
 		on.sampler.mu.Unlock()
 		on.sampler.refresh()
 		// A card's fault can end a task before the watchdog has seen it.
-		if kind, problem := on.sampler.problem(); kind == Faulty {
+		if trouble, problem := on.sampler.problem(); trouble == broken {
 			w.tell(Notice{Kind: Faulty, Stopped: true, Card: on.sampler.uuid, Cause: problem})
 		}
 	}

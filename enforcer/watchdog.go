@@ -1,5 +1,5 @@
-// Package enforcer watches the cards. It stops a task that outgrows its share,
-// and tells whether a neighbour is to blame for an out-of-memory error.
+// Package enforcer turns samples of the cards into who uses what, and holds the
+// one policy: who is stopped, who is to blame, and who is rerun.
 package enforcer
 
 import (
@@ -9,16 +9,21 @@ import (
 
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 // Config is the agent's `watchdog` block.
 type Config struct {
+	// Interval is how often the total is read on a card where a burst could take booked memory.
+	Interval        time.Duration
 	Tolerance       size.MiB
 	Grace           time.Duration
 	UnreadableAfter time.Duration
 	// ReportOnly tells of every verdict and stops nothing.
 	ReportOnly bool
+	// ReportGuests does the same for the tasks of other drivers alone.
+	ReportGuests bool
 }
 
 // Cards reads the cards. Each call must return within a deadline.
@@ -38,6 +43,8 @@ type Reading struct {
 	Used, Unowned size.MiB
 	Foreign       []Foreign
 	Pressure      ledger.Pressure
+	// Lasting is the part of Pressure.Excess that the watchdog lets stand, such as loans, by task.
+	Lasting map[model.Task]size.MiB
 }
 
 // Foreign is a process that belongs to no task.
@@ -49,6 +56,12 @@ type Foreign struct {
 
 // Watchdog has one sampler for each card.
 type Watchdog struct {
+	// Identify looks a process up. It may be replaced before the first Add.
+	Identify func(pid int) Identity
+	// Stranger is called for a new process that is no tenant's, before that counts
+	// as foreign. It may Watch a tenant, and must return soon. It may be replaced before the first Add.
+	Stranger func()
+
 	ctx    context.Context
 	config Config
 	cards  Cards
@@ -61,7 +74,7 @@ type Watchdog struct {
 
 // New returns a watchdog that runs until the context ends.
 func New(ctx context.Context, config Config, cards Cards, observe func(Reading) ledger.Claims) *Watchdog {
-	return &Watchdog{ctx: ctx, config: config, cards: cards, observe: observe, samplers: map[string]*sampler{}}
+	return &Watchdog{Identify: Identify, Stranger: func() {}, ctx: ctx, config: config, cards: cards, observe: observe, samplers: map[string]*sampler{}}
 }
 
 // Add starts sampling a card, of which programs can use this much. Watch the
@@ -71,15 +84,20 @@ func (w *Watchdog) Add(uuid string, capacity size.MiB) {
 	s.mu.Lock()
 	s.capacity = capacity
 	s.mu.Unlock()
-	s.start.Do(func() { go s.run() })
+	s.start.Do(func() {
+		go s.run()
+		go s.runActivity()
+	})
 }
 
-// Fault reports an XID that means a faulty card.
+// Fault replaces what is known to be wrong with a card. It holds until a fault
+// with no XID and no action is given.
 func (w *Watchdog) Fault(f gpu.Fault) {
 	s := w.sampler(f.UUID)
 	s.mu.Lock()
-	s.health.xid, s.health.xidAt, s.due = f.XID, time.Now(), time.Time{}
+	s.health.fault, s.due = f, time.Time{}
 	s.mu.Unlock()
+	s.nudge()
 }
 
 func (w *Watchdog) sampler(uuid string) *sampler {
@@ -87,7 +105,7 @@ func (w *Watchdog) sampler(uuid string) *sampler {
 	defer w.mu.Unlock()
 	s := w.samplers[uuid]
 	if s == nil {
-		s = &sampler{Watchdog: w, uuid: uuid, tenants: map[*Tenant]*tenancy{}}
+		s = &sampler{Watchdog: w, uuid: uuid, nudged: make(chan struct{}, 1), tenants: map[*Tenant]*tenancy{}}
 		w.samplers[uuid] = s
 	}
 	return s

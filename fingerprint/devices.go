@@ -7,14 +7,17 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/gpushare/gpushare/internal/caps"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
 // The driver writes these files in state_dir, and the device plugin reads them.
-// Both are the same binary, and the driver rewrites them whenever it starts.
+// Both are the same binary. A new driver reads the last one's inventory, and rewrites both.
 const (
 	inventoryName = "inventory.json"
 	usageName     = "usage.json"
@@ -25,32 +28,17 @@ func (n Node) Publish(stateDir string) error {
 	return statefile.Write(filepath.Join(stateDir, inventoryName), n)
 }
 
+// Published returns what was last handed to the device plugin.
+func Published(stateDir string) (Node, error) {
+	return statefile.Read[Node](filepath.Join(stateDir, inventoryName))
+}
+
 // PublishUsage hands the tasks' memory to the device plugin.
 func PublishUsage(stateDir string, usage []nomadplugin.DeviceUsage) error {
 	return statefile.Write(filepath.Join(stateDir, usageName), usage)
 }
 
-// DeviceType is what follows "gpushare/" in a job. A named pool has its own, so no job strays into it.
-func (c Card) DeviceType() string {
-	if c.Pool.Name == DefaultPool {
-		return c.Pool.Unit
-	}
-	return c.Pool.Name + "-" + c.Pool.Unit
-}
-
-// Instances is how many devices the card offers.
-func (c Card) Instances() int {
-	switch {
-	case c.Pool.Unit == UnitGiB:
-		return max(1, int(c.Usable/size.GiB))
-	case c.Exclusive:
-		return 1
-	default:
-		return c.Pool.RunsPerCard
-	}
-}
-
-func (c Card) instancePrefix() string { return c.UUID + "/" }
+func instancePrefix(c Card) string { return c.UUID + "/" }
 
 // group is one card, since Nomad meets a request from one group. Its name must
 // never change: Nomad would hand out the instances a second time.
@@ -60,7 +48,7 @@ func (n Node) group(c Card) nomadplugin.DeviceGroup {
 		g.Problem = "drained by `gpushare drain`"
 	}
 	for i := range c.Instances() {
-		g.Instances = append(g.Instances, fmt.Sprint(c.instancePrefix(), i))
+		g.Instances = append(g.Instances, fmt.Sprint(instancePrefix(c), i))
 	}
 	healthy := len(g.Instances)
 	if g.Problem != "" {
@@ -88,13 +76,13 @@ type Reservation struct {
 // ReservationPrefix starts the names of the variables that carry reservations to the driver.
 const ReservationPrefix = "GPUSHARE_DEVICE_"
 
-// reserve returns the environment of a task that holds these instances.
-func (n Node) reserve(ids []string) (map[string]string, error) {
+// reserve returns the environment of a task that holds these instances, and the entry that its token stands for.
+func (n Node) reserve(ids []string) (map[string]string, reservation.Entry, error) {
 	i := slices.IndexFunc(n.Cards, func(c Card) bool {
-		return len(ids) > 0 && !slices.ContainsFunc(ids, func(id string) bool { return !strings.HasPrefix(id, c.instancePrefix()) })
+		return len(ids) > 0 && !slices.ContainsFunc(ids, func(id string) bool { return !strings.HasPrefix(id, instancePrefix(c)) })
 	})
 	if i < 0 {
-		return nil, fmt.Errorf("devices %q are not all on one of this node's cards; run the job again", ids)
+		return nil, reservation.Entry{}, fmt.Errorf("devices %q are not all on one of this node's cards; run the job again", ids)
 	}
 	c := n.Cards[i]
 	r := Reservation{Card: c.UUID, Pool: c.Pool.Name, Type: c.DeviceType(), Instance: slices.Min(ids), Count: len(ids)}
@@ -103,14 +91,33 @@ func (n Node) reserve(ids []string) (map[string]string, error) {
 	} else {
 		r.Fraction = min(1, float64(r.Count)/float64(c.Instances()))
 	}
-	text, err := json.Marshal(r)
-	return map[string]string{
+	entry := reservation.Entry{
 		// Each block needs its own name, as equal names overwrite each other.
-		ReservationPrefix + strings.NewReplacer("-", "_", "/", "_").Replace(r.Instance): string(text),
-		// These two are for tasks of other drivers.
-		"NVIDIA_VISIBLE_DEVICES": c.UUID,
-		"GPUSHARE_MEMORY_MIB":    fmt.Sprint(int64(r.Memory) + int64(r.Fraction*float64(c.Usable))),
-	}, err
+		Token: reservation.NewToken(ReservationPrefix + strings.NewReplacer("-", "_", "/", "_").Replace(r.Instance)),
+		Card:  c.UUID, Type: r.Type, Instances: ids, Share: r.Memory + size.MiB(r.Fraction*float64(c.Usable)), Made: time.Now(),
+	}
+	text, err := json.Marshal(r)
+	// All but the token are for tasks of other drivers.
+	env := map[string]string{entry.Token: string(text), "NVIDIA_VISIBLE_DEVICES": c.UUID, "GPUSHARE_MEMORY_MIB": fmt.Sprint(int64(entry.Share))}
+	return env, entry, err
+}
+
+// capsOf gives the frameworks' variables for a reservation. The Python hook cannot
+// go with them: Nomad puts a reservation's mounts in place of the task's volumes.
+func (n Node) capsOf(e reservation.Entry, figures bool) map[string]string {
+	c := n.Cards[slices.IndexFunc(n.Cards, func(c Card) bool { return c.UUID == e.Card })]
+	return caps.Variables(caps.Share{
+		Size: e.Share, CardTotal: c.Total - c.Reserve, Allowance: caps.Allowance(n.ContextAllowance, []Card{c}, e.Share), FrameworkCaps: figures,
+	})
+}
+
+// OwnEnv is the environment of one of our own tasks, less what its reservations hold for other drivers' tasks.
+func OwnEnv(t nomadplugin.Task) map[string]string {
+	env := maps.Clone(t.Env)
+	maps.DeleteFunc(env, func(name, value string) bool {
+		return strings.HasPrefix(name, ReservationPrefix) || value != "" && t.DeviceEnv[name] == value && caps.IsCap(name)
+	})
+	return env
 }
 
 // Reservations reads a task's device environment, which a job cannot forge.

@@ -5,12 +5,14 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -51,7 +53,7 @@ func TestEveryCardOffersAnInstanceAndAnExclusiveCardOneShare(t *testing.T) {
 func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
 	n, env := twoPools(t), map[string]string{}
 	for mib, ids := range map[string][]string{"2048": {"GPU-a/4", "GPU-a/3"}, "16000": {"GPU-b/0", "GPU-b/2"}} {
-		block, err := n.reserve(ids)
+		block, _, err := n.reserve(ids)
 		must.NoError(t, err)
 		must.Eq(t, mib, block["GPUSHARE_MEMORY_MIB"])
 		maps.Copy(env, block)
@@ -65,21 +67,21 @@ func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
 }
 
 func TestSharesPlacedBeforeALoweringAreAtMostTheCard(t *testing.T) {
-	env, err := twoPools(t).reserve([]string{"GPU-b/0", "GPU-b/1", "GPU-b/2", "GPU-b/7"})
+	env, _, err := twoPools(t).reserve([]string{"GPU-b/0", "GPU-b/1", "GPU-b/2", "GPU-b/7"})
 	must.NoError(t, err)
 	must.Eq(t, "24000", env["GPUSHARE_MEMORY_MIB"])
 }
 
 func TestInstancesOfNoOneCardAreRefused(t *testing.T) {
 	for _, ids := range [][]string{nil, {"GPU-gone/0"}, {"GPU-a/0", "GPU-b/0"}} {
-		_, err := twoPools(t).reserve(ids)
+		_, _, err := twoPools(t).reserve(ids)
 		must.ErrorContains(t, err, "not all on one")
 	}
 }
 
 func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	dir, n := t.TempDir(), twoPools(t)
-	plugin, sent := &devicePlugin{pluginConfig{dir}}, make(chan []nomadplugin.DeviceGroup)
+	plugin, sent := &devicePlugin{pluginConfig{StateDir: dir}}, make(chan []nomadplugin.DeviceGroup)
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan struct{})
 	go func() {
@@ -105,4 +107,43 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	must.Eq(t, before.Instances, after.Instances)
 	cancel()
 	<-done
+}
+
+func TestReservingInstancesAgainVoidsTheirToken(t *testing.T) {
+	dir := t.TempDir()
+	must.NoError(t, twoPools(t).Publish(dir))
+	plugin := &devicePlugin{pluginConfig{StateDir: dir}}
+	var envs []map[string]string
+	for _, ids := range [][]string{{"GPU-a/0", "GPU-a/1"}, {"GPU-a/2"}, {"GPU-a/1", "GPU-a/3", "GPU-a/4"}} {
+		env, err := plugin.Reserve(ids)
+		must.NoError(t, err)
+		envs = append(envs, env)
+	}
+	left := reservation.In(dir).All()
+	must.Len(t, 2, left)
+	must.Eq(t, []size.MiB{3072, 1024}, []size.MiB{left[0].Share, left[1].Share})
+	must.MapContainsKey(t, envs[2], left[0].Token)
+	must.MapContainsKey(t, envs[1], left[1].Token)
+}
+
+func TestReservationsCarryCapsForOtherDriversOnly(t *testing.T) {
+	dir, n := t.TempDir(), twoPools(t)
+	n.ContextAllowance = new(size.MiB(1024))
+	must.NoError(t, n.Publish(dir))
+	ids := []string{"GPU-a/0", "GPU-a/1", "GPU-a/2"}
+	reserved, err := (&devicePlugin{pluginConfig{StateDir: dir, FrameworkCaps: true}}).Reserve(ids)
+	must.NoError(t, err)
+	must.Eq(t, "2147483648", reserved["CUPY_GPU_MEMORY_LIMIT"])
+
+	// A template comes after the reservation.
+	env := maps.Clone(reserved)
+	env["CUPY_GPU_MEMORY_LIMIT"], env["OWN"] = "10%", ""
+	always := []string{"NVIDIA_VISIBLE_DEVICES", "GPUSHARE_MEMORY_MIB", "GPUSHARE_FRAMEWORK_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE", "TF_FORCE_GPU_ALLOW_GROWTH"}
+	own := OwnEnv(nomadplugin.Task{Env: env, DeviceEnv: reserved})
+	must.SliceContainsAll(t, append(always, "CUPY_GPU_MEMORY_LIMIT", "OWN"), slices.Collect(maps.Keys(own)))
+	must.Eq(t, "10%", own["CUPY_GPU_MEMORY_LIMIT"])
+
+	reserved, err = (&devicePlugin{pluginConfig{StateDir: dir}}).Reserve(ids)
+	must.NoError(t, err)
+	must.MapLen(t, len(always)+1, reserved)
 }

@@ -10,45 +10,33 @@ import (
 	"strings"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/version"
 )
 
-// DefaultPool has every card that no other pool names.
-const DefaultPool = "default"
-
-// The units in which a pool offers its cards to the scheduler.
+// The default pool's name, and the units in which a pool offers its cards.
 const (
-	UnitGiB   = "gib"
-	UnitShare = "share"
+	DefaultPool = model.DefaultPool
+	UnitGiB     = model.UnitGiB
+	UnitShare   = model.UnitShare
 )
 
-// Pool is a set of cards with one way of sharing.
-type Pool struct {
-	Name string
-	// Cards are indexes or UUIDs.
-	Cards       []string
-	RunsPerCard int
-	Unit        string
-	Placement   string
-}
-
-// Card is a card in its pool.
-type Card struct {
-	gpu.Card
-	Pool   Pool
-	Usable size.MiB
-	// Problem says why the card is unhealthy.
-	Problem string
-	Drained bool
-}
+type (
+	// Pool is a set of cards with one way of sharing.
+	Pool = model.Pool
+	// Card is a card in its pool.
+	Card = model.Card
+)
 
 // Node is what the cluster is told about one machine.
 type Node struct {
 	DriverVersion, CUDAVersion string
 	Cards                      []Card
 	Pools                      []Pool
+	// ContextAllowance is the agent's, and nil where it goes by the card.
+	ContextAllowance *size.MiB
 }
 
 // Names reports whether an operator who typed this index or UUID meant the card.
@@ -115,6 +103,7 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 		attributes[prefix+card+"usable_mib"] = int(c.Usable)
 		attributes[prefix+card+"compute_capability"] = c.ComputeCapability
 		attributes[prefix+card+"pool"] = c.Pool.Name
+		attributes[prefix+card+"state"] = c.State()
 		attributes["unique.gpushare."+card+"uuid"] = c.UUID
 	}
 	slices.Sort(pools)

@@ -3,12 +3,16 @@ package fingerprint
 import (
 	"context"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"reflect"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
+
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -17,6 +21,8 @@ const inventoryPoll = 250 * time.Millisecond
 
 type pluginConfig struct {
 	StateDir string `json:"state_dir"`
+	// FrameworkCaps is off unless asked for, since a reservation's variables replace a job's own.
+	FrameworkCaps bool `json:"framework_caps"`
 }
 
 // devicePlugin relays what the driver writes to state_dir. It never loads NVML.
@@ -39,9 +45,7 @@ func (p *devicePlugin) Configure(config nomadplugin.Config, _ nomadplugin.Host) 
 	return nil
 }
 
-func (p *devicePlugin) node() (Node, error) {
-	return statefile.Read[Node](filepath.Join(p.config.StateDir, inventoryName))
-}
+func (p *devicePlugin) node() (Node, error) { return Published(p.config.StateDir) }
 
 func (p *devicePlugin) Fingerprint(ctx context.Context, send func([]nomadplugin.DeviceGroup) error) error {
 	var sent *Node
@@ -65,7 +69,16 @@ func (p *devicePlugin) Reserve(ids []string) (map[string]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	return node.reserve(ids)
+	env, entry, err := node.reserve(ids)
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(env, node.capsOf(entry, p.config.FrameworkCaps))
+	if err := reservation.In(p.config.StateDir).Add(entry); err != nil {
+		// An error would fail the allocation, and our own tasks need no entry.
+		hclog.Default().Warn("a task of another driver will not be booked", "error", err)
+	}
+	return env, nil
 }
 
 func (p *devicePlugin) Stats(ctx context.Context, interval time.Duration, send func([]nomadplugin.DeviceUsage) error) error {

@@ -27,5 +27,6 @@ contents:
 overrides:
   deb:
     depends: ["libc6 (>= ${GLIBC})"]
+    suggests: [fonts-unifont]
   rpm:
     depends: ["glibc >= ${GLIBC}"]

@@ -22,7 +22,7 @@ strip -o "$stage/bundle/plugins/nomad-driver-gpushare" "$GPUSHARE_PLUGIN_DIR/nom
 in_bundle ln -s nomad-driver-gpushare plugins/gpushare
 
 # A Nomad from a conda environment could lean on that environment's libraries.
-programs=(gpu-check nomad plugins/nomad-driver-gpushare workloads/cudahog)
+programs=(gpu-check nomad plugins/nomad-driver-gpushare workloads/cudahog workloads/nvmlprobe)
 strangers=$(in_bundle readelf -d "${programs[@]}" | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p' |
 	grep -Ev '^(ld-linux.*|lib(c|dl|m|pthread|resolv|rt)\.so\.[0-9]+)$' || true)
 if [[ $strangers ]]; then

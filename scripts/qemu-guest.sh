@@ -27,8 +27,9 @@ for deb in *.deb; do
 done
 
 depmod -b root "$release"
-modprobe -d "$work/root" -S "$release" --show-depends -a virtio_pci 9pnet_virtio 9p overlay |
-	awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
+# The emulated processor lacks what crc32c-intel needs.
+modprobe -d "$work/root" -S "$release" --show-depends -a virtio_pci 9pnet_virtio 9p overlay virtio_blk crc32c_generic ext4 |
+	awk '$1 == "insmod" && $2 !~ /crc32c-intel/ && !seen[$2]++ { print $2 }' |
 	while read -r module; do
 		cp "$module" initrd/modules/
 		basename "$module"

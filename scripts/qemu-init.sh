@@ -26,9 +26,10 @@ ln -s /proc/self/fd dev/fd
 mount -t devpts -o ptmxmode=666 devpts dev/pts
 mount -t tmpfs shm dev/shm
 mount -t tmpfs -o mode=755 run run
-# TMPDIR, since device nodes and overlays need a plain file system. /tmp stays
-# the host's, as the checkout may be there. Nomad books 300 MB of it for each task.
-mount -t tmpfs -o size=64g tmp var/tmp
+# TMPDIR, since device nodes, overlays and idmapped mounts need a plain file
+# system. /tmp stays the host's, as the checkout may be there.
+mount -t ext4 -o noinit_itable dev/vda var/tmp
+chmod 1777 var/tmp
 mkdir run/job
 mount -t 9p -o ro,trans=virtio job run/job
 cp /bin/busybox run/

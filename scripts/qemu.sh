@@ -17,6 +17,8 @@ trap 'rm -rf "$job"' EXIT
 	done
 	echo "cd ${PWD@Q} && exec ${*@Q}"
 } >"$job/run"
+# The guest's TMPDIR. It is sparse, but large, as Nomad books 300 MB for each task.
+PATH=$PATH:/usr/sbin mkfs.ext4 -q -O ^has_journal -N 200000 "$job/disk" 64G >/dev/null
 
 # Emulated, not KVM, which build machines lack or hang on. --foreground lets Ctrl-C through.
 # With norandmaps a program keeps its addresses, so QEMU translates it only once.
@@ -27,6 +29,7 @@ timeout --foreground 35m qemu-system-x86_64 \
 	-append 'console=ttyS0 loglevel=0 panic=-1 mitigations=off cryptomgr.notests tsc=reliable norandmaps' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
 	-virtfs "local,path=$job,mount_tag=job,security_model=none,readonly=on" \
+	-drive "file=$job/disk,if=virtio,format=raw,cache=unsafe" \
 	-serial stdio -serial "file:$job/status" </dev/null
 
 status=$(tr -dc 0-9 <"$job/status")

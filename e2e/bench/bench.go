@@ -10,14 +10,14 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
-// quarter is the default share of a simulated RTX 4090: (24,564 - 256 reserved) / 4.
-const quarter = "6077MiB"
+// quarter is the default share of a simulated RTX 4090: (24,564 - 372 for the driver - 256 reserved) / 4.
+const quarter = "5984MiB"
 
 // bench is one Nomad server, on which each row starts the nodes that it needs.
 type bench struct {
@@ -109,7 +109,7 @@ func occupy(ctx context.Context, n *rig.Node, driver string, count int, steps st
 func awaitSettled(ctx context.Context, n *rig.Node, holders int) error {
 	_, err := lab.AwaitStatus(ctx, n, "a settled card", func(s control.Status) bool {
 		c := s.Cards[0]
-		return len(c.Holders) == holders && len(c.Foreign) == 0 && c.Lingering == 0 && c.Unowned <= simcard.RTX4090.Unowned
+		return len(c.Holders) == holders && len(c.Kept)+len(c.Foreign) == 0 && c.Lingering == 0 && c.Unowned <= simcard.RTX4090.Unowned
 	})
 	return err
 }

@@ -10,14 +10,16 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 // The baseline's rule: two samples in a row above a quarter of the card and 256 MiB.
@@ -26,6 +28,10 @@ const (
 	pollLimit size.MiB = 24564/4 + 256
 	// polledCards take turns at the baseline's bursts, each of which is seconds of waiting.
 	polledCards = 16
+	// neighbours book the rest of the hog's card.
+	neighbours = 3
+	// watchdogPeriod is a whole number of each period at which the watchdog reads a card with a task on it.
+	watchdogPeriod = 50 * time.Millisecond
 )
 
 func (b *bench) burst(ctx context.Context) ([]figure, error) {
@@ -40,11 +46,11 @@ func (b *bench) burst(ctx context.Context) ([]figure, error) {
 	return []figure{
 		{
 			fmt.Sprintf("Burst to kill, median of %d", b.bursts), fmt.Sprintf("%s (%.0f x faster)", median(ours), faster),
-			"3 s poll: " + median(polled), "20 x faster", faster >= 20,
+			"3 s poll: " + median(polled), "30 ms", lab.Median(ours) <= 30*time.Millisecond,
 		},
 		{
 			fmt.Sprintf("Burst to kill, worst of %d", b.bursts), worst(ours),
-			"3 s poll: " + worst(polled), "250 ms", slices.Max(ours) <= 250*time.Millisecond,
+			"3 s poll: " + worst(polled), "60 ms", slices.Max(ours) <= 60*time.Millisecond,
 		},
 	}, nil
 }
@@ -56,12 +62,11 @@ func burstSteps(ready, burst string, period time.Duration) string {
 
 func (b *bench) watchedBursts(ctx context.Context) (times []time.Duration, err error) {
 	err = b.onNode(ctx, rig.NodeConfig{Cards: cards(1)}, func(n *rig.Node) error {
-		const neighbours = 3
 		if err := occupy(ctx, n, "gpushare", neighbours, "use 2GiB"); err != nil {
 			return err
 		}
 		for range b.bursts {
-			took, err := b.watchedBurst(ctx, n)
+			took, err := b.watchedBurst(ctx, n, false)
 			if err != nil {
 				return err
 			}
@@ -72,8 +77,41 @@ func (b *bench) watchedBursts(ctx context.Context) (times []time.Duration, err e
 	return times, err
 }
 
-func (b *bench) watchedBurst(ctx context.Context, n *rig.Node) (time.Duration, error) {
-	const watchdogPeriod = 50 * time.Millisecond
+// guard has each burst come just after the agent has stopped.
+func (b *bench) guard(ctx context.Context) ([]figure, error) {
+	var (
+		times  []time.Duration
+		memory procfs.ProcSMapsRollup
+	)
+	err := b.onNode(ctx, rig.NodeConfig{Cards: cards(1)}, func(n *rig.Node) (err error) {
+		if err := errors.Join(occupy(ctx, n, "gpushare", neighbours, "use 2GiB"), lab.Sleep(ctx, settle)); err != nil {
+			return err
+		}
+		if memory, err = weigh(n, sandbox.GuardName); err != nil {
+			return err
+		}
+		for range b.reruns {
+			took, err := b.watchedBurst(ctx, n, true)
+			if err != nil {
+				return err
+			}
+			times = append(times, took)
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return []figure{
+		{
+			fmt.Sprintf("Burst to kill with the agent stopped, median of %d", len(times)), fmt.Sprintf("%s (worst %s)", median(times), worst(times)),
+			"", "1 s at worst", slices.Max(times) <= time.Second,
+		},
+		{"The guard's own memory", fmt.Sprintf("%s (%s resident)", mebibytes(memory.Anonymous), mebibytes(memory.Rss)), "", "", true},
+	}, nil
+}
+
+func (b *bench) watchedBurst(ctx context.Context, n *rig.Node, agentStopped bool) (time.Duration, error) {
 	ready, burst := b.signal(n.Sim), b.signal(n.Sim)
 	job, err := lab.Submit(ctx, n, sharing(1, "", "%s", burstSteps(ready, burst, watchdogPeriod)))
 	if err != nil {
@@ -86,7 +124,17 @@ func (b *bench) watchedBurst(ctx context.Context, n *rig.Node) (time.Duration, e
 	if err != nil {
 		return 0, err
 	}
+	if agentStopped {
+		// Nomad must have stored the task's handle, which it has done once the server knows of the start.
+		_, err := job.Wait(ctx, func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+		if err = errors.Join(err, n.Stop(unix.SIGTERM)); err != nil {
+			return 0, err
+		}
+	}
 	died, err := lab.TimeDeath(ctx, hog.PID, func() error { return lab.Raise(burst) })
+	if agentStopped {
+		err = errors.Join(err, n.Start(ctx))
+	}
 	if err != nil {
 		return 0, err
 	}

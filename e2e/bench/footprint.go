@@ -8,9 +8,9 @@ import (
 
 	"github.com/prometheus/procfs"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 const (

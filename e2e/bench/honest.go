@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 const (
@@ -20,11 +20,11 @@ const (
 type harm struct{ failed, hit int }
 
 func (b *bench) honest(ctx context.Context) ([]figure, error) {
-	ours, err := b.amongBursters(ctx, "stop", "")
+	ours, err := b.amongTakers(ctx, "stop", "", "", bursterSteps)
 	if err != nil {
 		return nil, err
 	}
-	unguarded, err := b.amongBursters(ctx, "report", "retries = 0")
+	unguarded, err := b.amongTakers(ctx, "report", "retries = 0", "retries = 0", bursterSteps)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,8 @@ func (b *bench) honest(ctx context.Context) ([]figure, error) {
 	}}, nil
 }
 
-func (b *bench) amongBursters(ctx context.Context, action, gpu string) (h harm, err error) {
+// amongTakers runs honest tasks among others that take more than their share.
+func (b *bench) amongTakers(ctx context.Context, action, gpu, takersGPU, takersSteps string) (h harm, err error) {
 	config := rig.NodeConfig{Cards: cards(2), Plugin: fmt.Sprintf("watchdog {\naction = %q\n}", action)}
 	err = b.onNode(ctx, config, func(n *rig.Node) error {
 		// Both runs get the same tasks in the same order.
@@ -43,7 +44,7 @@ func (b *bench) amongBursters(ctx context.Context, action, gpu string) (h harm, 
 		var honest []lab.Job
 		for i := range b.honestTasks {
 			if i%honestPerBurster == honestPerBurster/2 {
-				if _, err := lab.Submit(ctx, n, sharing(1, gpu, bursterSteps, 100+random.IntN(400))); err != nil {
+				if _, err := lab.Submit(ctx, n, sharing(1, takersGPU, takersSteps, 100+random.IntN(400))); err != nil {
 					return err
 				}
 			}

@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 const (
@@ -44,8 +44,7 @@ func (b *bench) load(ctx context.Context) ([]figure, error) {
 	fewGaps, manyGaps := few.Handovers(places), many.Handovers(places)
 	return []figure{
 		span("no linger", few, b.wholeFew, 0, 1.05),
-		span("500 ms linger", lingering, b.wholeFew, 0, 1.1),
-		span("linger in the ideal", lingering, b.wholeFew, simcard.RTX4090.Linger, 1.05),
+		span("500 ms linger", lingering, b.wholeFew, simcard.RTX4090.Linger, 1.05),
 		span("no linger", many, b.wholeMany, 0, 0),
 		{
 			fmt.Sprintf("Cost for each task at %d: end to next start", b.manyTasks), median(manyGaps),

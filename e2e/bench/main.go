@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/devagent"
+	"github.com/gpushare/gpushare/internal/testbed/rig/devagent"
 )
 
 // rowLimit only turns a hang into an error.
@@ -28,13 +28,22 @@ type row struct {
 // The whole-card baseline of "load" runs beside the rows before it, so those that need every core come after.
 var rows = []row{
 	{"burst", (*bench).burst},
+	{"guard", (*bench).guard},
+	{"docker", (*bench).docker},
 	{"rerun", (*bench).rerun},
+	{"yield", (*bench).yield},
 	{"launch", (*bench).launch},
 	{"steady", (*bench).steady},
 	{"supervisor", (*bench).supervisor},
 	{"honest", (*bench).honest},
+	{"borrowers", (*bench).borrowers},
 	{"load", (*bench).load},
+	{"learn", (*bench).learn},
+	{"auto", (*bench).auto},
 	{"relay", (*bench).relay},
+	{"wake", (*bench).wake},
+	{"awake", (*bench).awake},
+	{"asleep", (*bench).asleep},
 	{"image", (*bench).image},
 	{"growth", (*bench).growth},
 }
@@ -53,6 +62,10 @@ var (
 )
 
 func main() {
+	if len(os.Args) == 2 && os.Args[1] == serveArgument {
+		fmt.Fprintln(os.Stderr, serve())
+		os.Exit(1)
+	}
 	if err := run(); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 func (b *bench) rerun(ctx context.Context) ([]figure, error) {

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 // figure is one line of the table. With no goal it is only for information.

@@ -12,11 +12,50 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/gpushare/gpushare/example/cudahog"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
+
+// findCards reads the cards as the driver will.
+func (s *session) findCards(ctx context.Context) (string, error) {
+	s.nvml = gpu.Open(s.library)
+	// The driver too asks again, and all that follows would be lost to one slow answer.
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	err := rig.Poll(ctx, func() (err error) {
+		if s.inventory, err = s.nvml.Discover(); err != nil {
+			return fmt.Errorf("%w; with no card, -simulated tests the bundle itself", err)
+		}
+		if len(s.inventory.Cards) == 0 {
+			return fmt.Errorf("NVML shows no card that can be shared: %s", strings.Join(s.inventory.Notes, " "))
+		}
+		return nil
+	})
+	s.note("inventory", s.inventory)
+	if err != nil {
+		return "", err
+	}
+	s.cards = s.inventory.Cards[:min(2, len(s.inventory.Cards))]
+	for _, c := range s.cards {
+		used, err := s.nvml.Used(c.UUID)
+		if err != nil {
+			return "", err
+		}
+		if used > 2*size.GiB {
+			return "", fmt.Errorf("card %d has %s in use: the checks fill the cards, so stop what runs on them", c.Index, used)
+		}
+		s.idle = append(s.idle, used)
+	}
+	first := s.cards[0]
+	s.room, s.contextCost = first.Total-first.Reserve-s.idle[0], cudahog.Context
+	return fmt.Sprintf("the first is %s: %s, with %s reserved and %s in use", first.Model, first.Total, first.Reserve, s.idle[0]), nil
+}
 
 func (s *session) attributes(ctx context.Context) (string, error) {
 	node, err := s.node.Node(ctx)
@@ -51,15 +90,15 @@ func roundedApart(a, b string) bool {
 // smi gives a card's UUID, model, memory, compute capability and driver version.
 func (s *session) smi(ctx context.Context, c gpu.Card) ([]string, error) {
 	if s.simulated {
-		spec := s.node.Sim.Card(c.Index)
+		spec := s.sim.Card(c.Index)
 		return []string{spec.UUID, spec.Model, fmt.Sprint(int64(spec.Total)), fmt.Sprintf("%d.%d", spec.Capability[0], spec.Capability[1]), s.inventory.DriverVersion}, nil
 	}
-	output, err := exec.CommandContext(ctx, "nvidia-smi", fmt.Sprint("--id=", c.Index),
-		"--query-gpu=uuid,name,memory.total,compute_cap,driver_version", "--format=csv,noheader,nounits").CombinedOutput()
+	output, err := s.outputOf(ctx, "nvidia-smi", fmt.Sprint("--id=", c.Index),
+		"--query-gpu=uuid,name,memory.total,compute_cap,driver_version", "--format=csv,noheader,nounits")
 	if errors.Is(err, exec.ErrNotFound) {
 		return nil, skipped("nvidia-smi is not on PATH")
 	}
-	fields := strings.Split(strings.TrimSpace(string(output)), ", ")
+	fields := strings.Split(strings.TrimSpace(output), ", ")
 	if err != nil || len(fields) != 5 {
 		return nil, errors.Join(fmt.Errorf("nvidia-smi printed %q", output), err)
 	}
@@ -68,23 +107,24 @@ func (s *session) smi(ctx context.Context, c gpu.Card) ([]string, error) {
 
 // contextSize also corrects the workload's guess, for the checks that follow.
 func (s *session) contextSize(ctx context.Context) (string, error) {
-	cmd, err := s.foreign(ctx, 1)
+	p, err := s.foreign(ctx, 1)
 	if err != nil {
 		return "", err
 	}
+	used, usedErr := s.nvml.Used(s.cards[0].UUID)
 	listed, err := s.nvml.Processes(s.cards[0].UUID)
-	if err != nil {
+	if err := errors.Join(usedErr, err); err != nil {
 		return "", err
 	}
-	i := slices.IndexFunc(listed, func(p gpu.Process) bool { return p.PID == cmd.Process.Pid && p.Known })
+	grown := used - s.idle[0]
+	s.note("card_grew_mib", grown)
+	i := slices.IndexFunc(listed, func(l gpu.Process) bool { return l.PID == p.pid && l.Known })
 	if i < 0 {
-		return "", fmt.Errorf("NVML has no figure for the workload's pid %d, only %+v, so no share can be enforced: a container needs the host's pids", cmd.Process.Pid, listed)
+		return "", fmt.Errorf("the card's use grew by %s, but NVML has no figure for the workload's pid %d, only %+v, so no share can be enforced: a container needs the host's pids", grown, p.pid, listed)
 	}
 	s.contextCost = listed[i].Used
-	if s.contextCost > contextAllowance+tolerance {
-		return "", fmt.Errorf("a context costs %s, more than context_allowance and tolerance together, so a capped framework could be stopped", s.contextCost)
-	}
-	return fmt.Sprintf("a context costs %s; context_allowance is %s", s.contextCost, contextAllowance), nil
+	s.note("context_mib", s.contextCost)
+	return fmt.Sprintf("a context is listed as %s, and the card's use grew by %s", s.contextCost, grown), nil
 }
 
 func (s *session) nvmlLatency(ctx context.Context) (string, error) {
@@ -102,24 +142,52 @@ func (s *session) nvmlLatency(ctx context.Context) (string, error) {
 			return "", err
 		}
 	}
+	if err := s.timeTotalsBesideLists(ctx); err != nil {
+		return "", err
+	}
 	// A stop takes two such readings.
 	return s.within(lab.Median(totals)+lab.Median(lists), 50*time.Millisecond, fmt.Sprintf("memory total: median %s, worst %s; process lists: median %s, worst %s",
 		lab.Brief(lab.Median(totals)), lab.Brief(slices.Max(totals)), lab.Brief(lab.Median(lists)), lab.Brief(slices.Max(lists))))
 }
 
+// timeTotalsBesideLists shows whether a total waits for the lists' lock. On the simulated card it does not.
+func (s *session) timeTotalsBesideLists(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	var lists errgroup.Group
+	lists.Go(func() (err error) {
+		for err == nil && ctx.Err() == nil {
+			_, err = s.nvml.Processes(s.cards[0].UUID)
+		}
+		return err
+	})
+	var totals []time.Duration
+	for more := true; more; more = lab.Sleep(ctx, 10*time.Millisecond) == nil {
+		began := time.Now()
+		if _, err := s.nvml.Used(s.cards[0].UUID); err != nil {
+			return err
+		}
+		totals = append(totals, time.Since(began))
+	}
+	s.note("total_beside_lists_seconds", lab.Median(totals).Seconds())
+	return lists.Wait()
+}
+
 func (s *session) linger(ctx context.Context) (string, error) {
-	cmd, err := s.foreign(ctx, s.share())
+	p, err := s.foreign(ctx, s.share())
 	if err != nil {
 		return "", err
 	}
 	killed := time.Now()
-	died, err := lab.TimeDeath(ctx, cmd.Process.Pid, cmd.Process.Kill)
+	died, err := lab.TimeDeath(ctx, p.pid, p.kill)
 	for err == nil {
 		var used size.MiB
 		if used, err = s.nvml.Used(s.cards[0].UUID); err == nil && used <= s.idle[0]+slack {
 			// Past this, the watchdog takes what nobody was seen to leave for someone else's.
 			const assumed = 2 * time.Second
 			lingered := time.Since(died)
+			s.note("death_seconds", died.Sub(killed).Seconds())
+			s.note("linger_seconds", lingered.Seconds())
 			return s.within(lingered, assumed, fmt.Sprintf("a process with %s ended %s after its kill, and its memory was free %s later",
 				s.share(), lab.Brief(died.Sub(killed)), lab.Brief(lingered)))
 		}
@@ -153,7 +221,7 @@ func (s *session) sandbox(ctx context.Context) (string, error) {
 		if holders := status.Cards[0].Holders; len(holders) == 1 && holders[0].Used != nil {
 			used = *holders[0].Used
 		}
-		return max(used-amount, amount-used) <= contextAllowance
+		return max(used-amount, amount-used) <= margin
 	})
 	return fmt.Sprintf("uid %s saw only %s and took %s, which the watchdog read as %s", said["uid"], said["cards"], amount, used), err
 }

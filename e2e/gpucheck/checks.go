@@ -2,53 +2,71 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
 	"time"
 )
 
-const (
-	// checkLimit turns a hang into a failure, and runLimit leaves a minute of the eight for unpacking and tidying.
-	checkLimit = 2 * time.Minute
-	runLimit   = 7 * time.Minute
-)
-
 // A check returns what it saw, or an error. It starts on idle cards.
 type check struct {
 	name string
-	run  func(*session, context.Context) (string, error)
+	// needs is an earlier check that must pass first, and is run even if not chosen.
+	needs string
+	limit time.Duration
+	run   func(*session, context.Context) (string, error)
 }
 
-// The first ones tell a fault of the machine from one of the sandbox.
+const (
+	cards = "cards"
+	nomad = "set-up"
+
+	short = 30 * time.Second
+	usual = time.Minute
+	// long allows for reading a framework's gigabytes from a cold disk.
+	long = 2 * time.Minute
+)
+
+// A borrowed machine may give one try, so those that need least and teach most come first.
 var checks = []check{
-	{"attributes", (*session).attributes},
-	{"context", (*session).contextSize},
-	{"nvml-latency", (*session).nvmlLatency},
-	{"linger", (*session).linger},
-	{"sandbox", (*session).sandbox},
-	{"stop", (*session).stop},
-	{"rerun", (*session).rerunAfterNeighbour},
-	{"rerun-foreign", (*session).rerunAfterForeign},
-	{"hard-limit", (*session).hardLimit},
-	{"torch", capOf("torch", 0.9)},
-	{"torch-probed", capOf("torch-probed", 0.9)},
-	{"raise", (*session).raise},
-	{"purge", (*session).purge},
-	{"pools", (*session).pools},
-	{"load", (*session).load},
-	{"image", (*session).image},
-	{"image-cdi", (*session).imageWithCDI},
-	{"slowdown", (*session).slowdown},
+	{"machine", "", short, (*session).machine},
+	{"nvml-raw", "", usual, (*session).nvmlRaw},
+	{cards, "", usual, (*session).findCards},
+	{"context", cards, short, (*session).contextSize},
+	{"nvml-raw-busy", cards, short, (*session).nvmlRawBusy},
+	{"nvml-latency", cards, short, (*session).nvmlLatency},
+	{"linger", cards, short, (*session).linger},
+	{"torch-overhead", cards, long, (*session).torchOverhead},
+
+	{nomad, cards, usual, (*session).startNomad},
+	{"sandbox", nomad, short, (*session).sandbox},
+	{"training", nomad, long, (*session).training},
+	{"stop", nomad, usual, (*session).stop},
+	{"rerun", nomad, long, (*session).rerunAfterNeighbour},
+	{"rerun-foreign", nomad, usual, (*session).rerunAfterForeign},
+	{"compute", nomad, short, (*session).compute},
+	{"driver-libraries", nomad, short, (*session).driverLibraries},
+	{"image-cuda", nomad, short, (*session).imageWithCUDA},
+	{"image-cdi", nomad, short, (*session).imageWithCDI},
+	{"hard-limit", nomad, short, (*session).hardLimit},
+	{"attributes", nomad, short, (*session).attributes},
+	{"torch", nomad, usual, capOf("torch", 0.9)},
 	// Under a hard limit JAX takes 75% of the share, and CatBoost grows as it likes.
-	{"jax", capOf("jax", 0.6)},
-	{"cupy", capOf("cupy", 0.9)},
-	{"catboost", capOf("catboost", 0.5)},
+	{"jax", nomad, usual, capOf("jax", 0.6)},
+	{"cupy", nomad, usual, capOf("cupy", 0.9)},
+	{"catboost", nomad, usual, capOf("catboost", 0.5)},
+	{"slowdown", nomad, long, (*session).slowdown},
+
+	// These depend little on the card, so the simulated one says most of it already.
+	{"load", nomad, long, (*session).load},
+	{"purge", nomad, usual, (*session).purge},
+	{"raise", nomad, usual, (*session).raise},
+	{"pools", nomad, usual, (*session).pools},
+	{"torch-probed", nomad, usual, capOf("torch-probed", 0.9)},
+	{"image", nomad, short, (*session).image},
 }
 
-// skipped is the error of a check that cannot apply, and says why.
+// skipped is the error of a check that cannot apply, or cannot tell, and says why.
 type skipped string
 
 func (s skipped) Error() string { return string(s) }
@@ -61,63 +79,19 @@ func checkNames(list []check) string {
 	return strings.Join(names, ",")
 }
 
+// choose adds the checks that the named ones need.
 func choose(names []string) ([]check, error) {
 	for _, name := range names {
 		if !slices.ContainsFunc(checks, func(c check) bool { return c.name == name }) {
 			return nil, fmt.Errorf("there is no check %q: choose from %s", name, checkNames(checks))
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(checks), func(c check) bool { return !slices.Contains(names, c.name) }), nil
-}
-
-// runChecks tells progress of each result as it comes, in case the run is cut short.
-func runChecks(ctx context.Context, o options, chosen []check, progress io.Writer) record {
-	ctx, cancel := context.WithTimeout(ctx, runLimit)
-	defer cancel()
-	r, s := newRecord(o.simulated), &session{options: o}
-	add := func(res result) {
-		r.Results = append(r.Results, res)
-		fmt.Fprintf(progress, "%s %s (%.0f s): %s\n%s", res.Outcome, res.Check, res.Seconds, res.Detail, res.Diagnosis)
-	}
-	setUp := s.try(ctx, check{"set-up", (*session).open})
-	add(setUp)
-	if setUp.Outcome == pass {
-		r.describe(s)
-		for _, c := range chosen {
-			add(s.try(ctx, check{c.name, func(s *session, ctx context.Context) (string, error) {
-				if err := s.reset(ctx); err != nil {
-					return "", fmt.Errorf("not run: %w", err)
-				}
-				return c.run(s, ctx)
-			}}))
+	for _, c := range slices.Backward(checks) {
+		if slices.Contains(names, c.name) {
+			names = append(names, c.needs)
 		}
 	}
-	if err := s.close(); err != nil {
-		add(result{Check: "tidy-up", Outcome: fail, Detail: err.Error()})
-	}
-	r.Seconds = time.Since(r.Began).Seconds()
-	return r
-}
-
-func (s *session) try(ctx context.Context, c check) result {
-	res := result{Check: c.name, Outcome: fail, Detail: "not run: the time was used up, or the run was interrupted"}
-	if ctx.Err() != nil {
-		return res
-	}
-	ctx, cancel := context.WithTimeout(ctx, checkLimit)
-	defer cancel()
-	began := time.Now()
-	seen, err := c.run(s, ctx)
-	switch {
-	case err == nil:
-		res.Outcome, res.Detail = pass, seen
-	case errors.As(err, new(skipped)):
-		res.Outcome, res.Detail = skip, err.Error()
-	default:
-		res.Detail, res.Diagnosis = err.Error(), s.diagnose()
-	}
-	res.Seconds = time.Since(began).Seconds()
-	return res
+	return slices.DeleteFunc(slices.Clone(checks), func(c check) bool { return !slices.Contains(names, c.name) }), nil
 }
 
 // within holds a time to its goal. A simulated card's times are only given, as they would judge the machine's load.

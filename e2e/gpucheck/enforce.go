@@ -10,11 +10,11 @@ import (
 
 	"github.com/opencontainers/cgroups"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 const (
@@ -117,7 +117,7 @@ func (s *session) rerunAfterNeighbour(ctx context.Context) (string, error) {
 			return "", err
 		}
 		// The first step takes only what nobody has booked, so that the second is small and quick.
-		hog, err := s.start(ctx, 1, "", "use %dMiB use %dMiB touch %s forever", s.room-s.share()-contextAllowance, s.crowding(), burst)
+		hog, err := s.start(ctx, 1, "", "use %dMiB use %dMiB touch %s forever", s.room-s.share()-margin, s.crowding(), burst)
 		if err != nil {
 			return "", err
 		}
@@ -154,10 +154,10 @@ func (s *session) rerunAfterForeign(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if named := fmt.Sprintf("pid %d,", hog.Process.Pid); !strings.Contains(strings.Join(alloc.Messages("Retrying"), ""), named) {
+	if named := fmt.Sprintf("pid %d,", hog.pid); !strings.Contains(strings.Join(alloc.Messages("Retrying"), ""), named) {
 		return "", fmt.Errorf("no rerun was blamed on %s outside Nomad", named)
 	}
-	s.endForeigners()
+	s.endProcesses()
 	n, err := attempts(ctx, victim)
 	return fmt.Sprintf("a program outside Nomad was named, and its victim succeeded at attempt %d", n), err
 }

@@ -6,16 +6,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 //go:embed python/*.py
@@ -23,10 +21,11 @@ var scripts embed.FS
 
 // interpreter is the machine's Python, as python/describe.py tells of it.
 type interpreter struct {
-	Executable string   `json:"executable"`
-	Folders    []string `json:"folders"`
-	Installed  []string `json:"installed"`
-	err        error
+	Executable   string   `json:"executable"`
+	Folders      []string `json:"folders"`
+	Installed    []string `json:"installed"`
+	TorchHasCUDA bool     `json:"torch_has_cuda"`
+	err          error
 }
 
 func findPython(ctx context.Context, command string) (p interpreter) {
@@ -47,15 +46,21 @@ func findPython(ctx context.Context, command string) (p interpreter) {
 	return p
 }
 
+func (p interpreter) require(module string) error {
+	if p.err == nil && !slices.Contains(p.Installed, module) {
+		return skipped(fmt.Sprintf("%s has no %s", p.Executable, module))
+	}
+	return p.err
+}
+
+func (s *session) scriptPath(script string) string { return filepath.Join(s.dir, "python", script) }
+
 // script submits a script from python/ that needs this module.
 func (s *session) script(ctx context.Context, module, script string, args ...string) (lab.Job, error) {
-	if s.interpreter.err != nil {
-		return lab.Job{}, s.interpreter.err
+	if err := s.interpreter.require(module); err != nil {
+		return lab.Job{}, err
 	}
-	if !slices.Contains(s.interpreter.Installed, module) {
-		return lab.Job{}, skipped(fmt.Sprintf("%s has no %s", s.interpreter.Executable, module))
-	}
-	return s.submit(ctx, s.job("", s.interpreter.Executable, append([]string{"-u", filepath.Join(s.dir, "python", script)}, args...)...))
+	return s.submit(ctx, s.job("", s.interpreter.Executable, append([]string{"-u", s.scriptPath(script)}, args...)...))
 }
 
 // filled is what python/fill.py found.
@@ -65,6 +70,8 @@ type filled struct {
 	CUDABuild bool     `json:"cuda_build"`
 	Hooked    bool     `json:"hooked"`
 	Share     size.MiB `json:"share_mib"`
+	// Budget is the framework's cap, or the share under a hard limit.
+	Budget size.MiB `json:"budget_mib"`
 	// Held is nil for a framework that takes its memory unasked.
 	Held    *size.MiB `json:"held_mib"`
 	Refusal string    `json:"refusal"`
@@ -86,6 +93,7 @@ func capOf(name string, least float64) func(*session, context.Context) (string, 
 		if err := json.Unmarshal([]byte(said[0]), &f); err != nil {
 			return "", err
 		}
+		s.note("result", f)
 		limited := s.hardLimited(s.cards[0])
 		switch {
 		case f.Hooked == limited:
@@ -97,7 +105,8 @@ func capOf(name string, least float64) func(*session, context.Context) (string, 
 		if err != nil {
 			return "", err
 		}
-		return f.judge(peak, least, limited)
+		s.note("peak_mib", peak)
+		return f.judge(peak, least)
 	}
 }
 
@@ -109,9 +118,12 @@ func (s *session) device() string {
 	return "cuda"
 }
 
+// freshReading is longer than the watchdog ever waits between two process lists.
+const freshReading = 1500 * time.Millisecond
+
 // peak is that of the first card's one holder, once the watchdog has had time to read it.
 func (s *session) peak(ctx context.Context) (size.MiB, error) {
-	if err := lab.Sleep(ctx, 1500*time.Millisecond); err != nil {
+	if err := lab.Sleep(ctx, freshReading); err != nil {
 		return 0, err
 	}
 	status, err := s.node.Control.Status()
@@ -124,88 +136,16 @@ func (s *session) peak(ctx context.Context) (size.MiB, error) {
 	return 0, errors.New("the task has ended, or the watchdog has no figure for it")
 }
 
-func (f filled) judge(peak size.MiB, least float64, hardLimit bool) (string, error) {
+func (f filled) judge(peak size.MiB, least float64) (string, error) {
 	seen := fmt.Sprintf("version %s peaked at %s of a %s share", f.Version, peak, f.Share)
-	budget := f.Share - contextAllowance
 	if f.Held != nil {
 		seen += fmt.Sprintf(", holding %s when refused with %.60q", *f.Held, f.Refusal)
 	}
 	switch {
-	case f.Held != nil && (f.Refusal == "" || *f.Held > budget && !hardLimit), peak > f.Share+tolerance:
+	case f.Held != nil && (f.Refusal == "" || *f.Held > f.Budget), peak > f.Share+tolerance:
 		return "", fmt.Errorf("the cap did not hold: %s", seen)
-	case float64(peak) < least*float64(budget):
+	case float64(peak) < least*float64(min(f.Budget, f.Share-margin)):
 		return "", fmt.Errorf("the cap is too tight: %s", seen)
 	}
 	return seen, nil
-}
-
-// slowdown freezes the driver for every other window of one training run, so that the card's drift cancels out.
-func (s *session) slowdown(ctx context.Context) (string, error) {
-	// A longer freeze would outlast the deadline of an NVML call in flight.
-	window, pairs := 1500*time.Millisecond, 16
-	if s.simulated {
-		window, pairs = 200*time.Millisecond, 2
-	}
-	finish := s.signal()
-	job, err := s.script(ctx, "torch", "train.py", s.device(), finish)
-	if err != nil {
-		return "", err
-	}
-	devices, err := job.Said(ctx, "device", 1)
-	if err != nil {
-		return "", err
-	}
-	edges, err := s.freezeInTurns(ctx, window, pairs)
-	if err := errors.Join(err, lab.Raise(finish)); err != nil {
-		return "", err
-	}
-	if _, err := job.Said(ctx, "steps", 1); err != nil {
-		return "", err
-	}
-	steps, err := job.Stamps(ctx, "step", 1)
-	if err != nil {
-		return "", err
-	}
-	if devices[0] != "cuda" {
-		return "", skipped(fmt.Sprintf("PyTorch trained for %d steps in the sandbox, but only on the CPU", len(steps)))
-	}
-	loss, doubt := slowdownOf(steps, edges)
-	seen := fmt.Sprintf("training was %.2f%% slower with the watchdog on (standard error %.2f%%, %d steps)", loss, doubt, len(steps))
-	if loss < 1 {
-		return seen, nil
-	}
-	return "", fmt.Errorf("%s; the goal is under 1%%", seen)
-}
-
-// freezeInTurns returns the times between which the driver ran, stood still, ran, and so on.
-func (s *session) freezeInTurns(ctx context.Context, window time.Duration, pairs int) (edges []time.Time, err error) {
-	driver, err := lab.Driver(s.node)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, syscall.Kill(driver.PID, syscall.SIGCONT)) }()
-	for _, signal := range slices.Repeat([]syscall.Signal{syscall.SIGCONT, syscall.SIGSTOP}, pairs) {
-		edges = append(edges, time.Now())
-		if err := errors.Join(syscall.Kill(driver.PID, signal), lab.Sleep(ctx, window)); err != nil {
-			return nil, err
-		}
-	}
-	return append(edges, time.Now()), nil
-}
-
-// slowdownOf compares each window with the next, in percent: the mean and its standard error.
-func slowdownOf(steps, edges []time.Time) (mean, standardError float64) {
-	rate := func(window int) float64 {
-		from, _ := slices.BinarySearchFunc(steps, edges[window], time.Time.Compare)
-		to, _ := slices.BinarySearchFunc(steps, edges[window+1], time.Time.Compare)
-		return float64(to-from) / edges[window+1].Sub(edges[window]).Seconds()
-	}
-	pairs := len(edges) / 2
-	var sum, squares float64
-	for pair := range pairs {
-		loss := 100 * (1 - rate(2*pair)/rate(2*pair+1))
-		sum, squares = sum+loss, squares+loss*loss
-	}
-	n := float64(pairs)
-	return sum / n, math.Sqrt(max(0, squares-sum*sum/n) / (n - 1) / n)
 }

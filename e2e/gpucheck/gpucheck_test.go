@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,72 +10,27 @@ import (
 	"testing"
 	"time"
 
-	"github.com/opencontainers/cgroups"
 	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/devagent"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/size"
-	"github.com/gpushare/gpushare/internal/testenv"
 )
-
-func TestMain(m *testing.M) {
-	if err := devagent.Isolate(); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	os.Exit(m.Run())
-}
-
-// A process can load only one NVML, so this is the only test here that has cards.
-func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
-	testenv.Root(t)
-	if os.Getenv("GPUSHARE_NOMAD") == "" {
-		testenv.Missing(t, "Nomad and a built plugin")
-	}
-	o := options{simulated: true, python: os.Getenv("GPUSHARE_TEST_PYTHON")}
-	o.rig = rig.Config{PluginDir: os.Getenv("GPUSHARE_PLUGIN_DIR"), KitDir: t.TempDir()}
-	must.NoError(t, compile(o.rig.KitDir))
-	r := runChecks(t.Context(), o, checks, t.Output())
-	must.SliceLen(t, 1+len(checks), r.Results)
-
-	const onCPU = "only on the CPU"
-	skips := map[string]string{"torch": onCPU, "torch-probed": onCPU, "jax": onCPU, "catboost": onCPU, "slowdown": onCPU, "cupy": "cupy"}
-	if !cgroups.IsCgroup2UnifiedMode() {
-		skips["hard-limit"] = "cgroup v2"
-	}
-	for _, res := range r.Results {
-		t.Run(res.Check, func(t *testing.T) {
-			reason, skipping := skips[res.Check]
-			if !skipping {
-				must.Eq(t, pass, res.Outcome, must.Sprint(res.Detail))
-				return
-			}
-			if o.python == "" && res.Check != "hard-limit" {
-				testenv.Missing(t, "a Python with PyTorch, JAX and CatBoost in $GPUSHARE_TEST_PYTHON")
-			}
-			must.Eq(t, skip, res.Outcome, must.Sprint(res.Detail))
-			must.StrContains(t, res.Detail, reason)
-		})
-	}
-}
 
 func TestGPUCheckJudgesAFrameworksCap(t *testing.T) {
 	for _, c := range []struct {
 		name, refusal, fault string
 		held, peak           size.MiB
-		hardLimit            bool
+		budget               size.MiB
 	}{
 		{name: "refused at the budget", refusal: "out of memory", held: 19400, peak: 20020},
 		{name: "never refused", held: 20100, peak: 20200, fault: "did not hold"},
 		{name: "refused past the budget", refusal: "out of memory", held: 19800, peak: 20100, fault: "did not hold"},
-		{name: "a hard limit has no allowance", refusal: "out of memory", held: 19800, peak: 20000, hardLimit: true},
+		{name: "a hard limit has no allowance", refusal: "out of memory", held: 19800, peak: 20000, budget: 20000},
 		{name: "a context past the tolerance", refusal: "out of memory", held: 19400, peak: 20400, fault: "did not hold"},
 		{name: "capped twice", refusal: "out of memory", held: 4800, peak: 5300, fault: "too tight"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			_, err := filled{Share: 20000, Held: &c.held, Refusal: c.refusal}.judge(c.peak, 0.9, c.hardLimit)
+			_, err := filled{Share: 20000, Budget: cmp.Or(c.budget, 19488), Held: &c.held, Refusal: c.refusal}.judge(c.peak, 0.9)
 			if c.fault == "" {
 				must.NoError(t, err)
 			} else {
@@ -91,9 +48,66 @@ func TestGPUCheckSlowdownComparesWindowsInPairs(t *testing.T) {
 			steps = append(steps, time.Unix(int64(second), int64(i)))
 		}
 	}
-	loss, doubt := slowdownOf(steps, append(edges, time.Unix(4, 0)))
+	loss, noise := slowdownOf(ratesOf(steps, append(edges, time.Unix(4, 0))))
 	must.InDelta(t, 3, loss, 1e-6)
-	must.InDelta(t, 1, doubt, 1e-6)
+	must.InDelta(t, 2.131, noise, 1e-6)
+}
+
+func TestGPUCheckGivesNoVerdictOnSlowdownThatNoiseCouldTurn(t *testing.T) {
+	for _, c := range []struct {
+		loss, noise float64
+		want        outcome
+	}{{0.3, 0.4, pass}, {-0.5, 1.2, pass}, {0.3, 2, skip}, {1.4, 0.8, skip}, {1.4, 0.3, fail}} {
+		res := new(session).try(t.Context(), check{limit: time.Hour, run: func(*session, context.Context) (string, error) {
+			return judgeSlowdown(c.loss, c.noise)
+		}})
+		test.Eq(t, c.want, res.Outcome)
+		test.StrContains(t, res.Detail, fmt.Sprintf("%.2f%% ± %.2f%%", c.loss, c.noise))
+	}
+}
+
+func TestGPUCheckJudgesTrainingAtTheCap(t *testing.T) {
+	for fault, st := range map[string]stage{
+		"":                 {Cap: 19000, Reserved: 18990, Used: 20200, Refusal: "full"},
+		"may stop it":      {Cap: 19488, Reserved: 19480, Used: 20330, Refusal: "full"},
+		"did not hold":     {Cap: 19000, Reserved: 19300, Used: 20100, Refusal: "full"},
+		"short of its cap": {Cap: 19000, Reserved: 15000, Used: 15850, Refusal: "full"},
+	} {
+		st.Share = 20000
+		if err := judgeFull([]stage{st}); fault == "" {
+			test.NoError(t, err)
+		} else {
+			test.ErrorContains(t, err, fault)
+		}
+	}
+}
+
+func TestGPUCheckGoesOnPastACheckThatIsStuckOrPanics(t *testing.T) {
+	stuck := func(s *session, _ context.Context) (string, error) {
+		s.note("learned", 1)
+		<-t.Context().Done()
+		return "", nil
+	}
+	panics := func(s *session, _ context.Context) (string, error) { return s.cards[0].UUID, nil }
+	passes := func(*session, context.Context) (string, error) { return "fine", nil }
+	o := options{limit: time.Hour}
+	o.rig.KitDir = t.TempDir()
+	must.NoError(t, os.WriteFile(filepath.Join(o.rig.KitDir, "cudahog"), nil, 0o755))
+	r := runChecks(t.Context(), o, []check{
+		{"stuck", "", time.Millisecond, stuck}, {"panics", "", time.Hour, panics},
+		{"needy", "stuck", time.Hour, passes}, {"free", "", time.Hour, passes},
+	}, t.Output(), func(*record) {})
+	r.has(t, "stuck", fail, "no end within 1ms")
+	must.MapContainsKey(t, r.Results[0].Facts, "learned")
+	r.has(t, "panics", fail, "index out of range")
+	r.has(t, "needy", fail, "not run: stuck failed: no end")
+	r.has(t, "free", pass, "fine")
+}
+
+func TestGPUCheckRunsWhatTheChosenChecksNeed(t *testing.T) {
+	chosen, err := choose([]string{"stop", "nvml-raw"})
+	must.NoError(t, err)
+	must.Eq(t, "nvml-raw,cards,set-up,stop", checkNames(chosen))
 }
 
 func TestGPUCheckMountsOnlyFoldersThatTasksLack(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"debug/elf"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -14,6 +15,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -22,29 +24,68 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
+// cudaSteps go as far as the card allows: the simulated libcuda only counts cards.
+func (s *session) cudaSteps() (steps []string, done string) {
+	if s.simulated {
+		return []string{"count", "stamp", "ran"}, "libcuda was found and saw the card"
+	}
+	return s.steps("count use %dMiB stamp allocated kernel stamp ran", s.contextCost+slack), "CUDA allocated, and compiled and ran a kernel"
+}
+
+func (s *session) driverLibraries(ctx context.Context) (string, error) {
+	steps, done := s.cudaSteps()
+	return "with no LD_LIBRARY_PATH in the job, " + done, s.runs(ctx, s.bareJob("", s.cudahog, steps...))
+}
+
 func (s *session) image(ctx context.Context) (string, error) {
-	// Only the image has a /workload.
-	err := s.inImage(ctx, "/workload", s.steps("stamp ran"))
-	return "a program ran from an archive made on the spot, with a share of the card", err
+	return "a program ran from an archive made on the spot, with a share of the card", s.inImage(ctx, "stamp", "ran")
+}
+
+func (s *session) imageWithCUDA(ctx context.Context) (string, error) {
+	steps, done := s.cudaSteps()
+	return "in an image with only libc, and with no CDI spec, " + done, s.inImage(ctx, steps...)
 }
 
 func (s *session) imageWithCDI(ctx context.Context) (string, error) {
-	status, err := s.node.Control.Status()
-	if err != nil {
+	defer func() { _ = os.RemoveAll(s.cdiDir()) }()
+	steps, done := s.cudaSteps()
+	if s.simulated {
+		// The only thing that this spec brings.
+		steps, done = []string{"await", simulatedLibrary, "stamp", "ran"}, "its mount was there"
+	}
+	if err := s.showCDISpecs(); err != nil {
 		return "", err
 	}
-	if _, found := sandbox.FindCDI(status.Setup.CDISpecDirs, []string{s.cards[0].UUID}); !found {
-		return "", skipped(fmt.Sprintf("no CDI spec in %s names the card's UUID; `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` makes one", status.Setup.CDISpecDirs))
+	if _, found := sandbox.FindCDI([]string{s.cdiDir()}, []string{s.cards[0].UUID}); !found {
+		return "", skipped(fmt.Sprintf("no CDI spec in %s names the card's UUID; `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` makes one", cdi.DefaultSpecDirs))
 	}
-	steps := s.steps("use %dMiB stamp ran", s.share()/2)
+	return "in an image with only libc, and with the node's CDI spec, " + done, s.inImage(ctx, steps...)
+}
+
+// showCDISpecs links the machine's specs into the agent's folder.
+func (s *session) showCDISpecs() error {
+	if err := os.Mkdir(s.cdiDir(), 0o755); err != nil {
+		return err
+	}
 	if s.simulated {
-		steps = append([]string{"await", simulatedLibrary}, steps...)
+		return writeSimulatedCDI(s.cdiDir(), s.cards[0].UUID)
 	}
-	return "the card worked in an image that has no NVIDIA library of its own", s.inImage(ctx, s.workload, steps)
+	// A later folder's spec wins, as it does for CDI.
+	for _, dir := range slices.Backward(cdi.DefaultSpecDirs) {
+		specs, _ := os.ReadDir(dir) // most machines have neither folder
+		for _, spec := range specs {
+			if err := os.Symlink(filepath.Join(dir, spec.Name()), filepath.Join(s.cdiDir(), spec.Name())); err != nil && !errors.Is(err, fs.ErrExist) {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // simulatedLibrary is where the simulated card's CDI spec mounts a file, as a real one does libcuda.
@@ -56,35 +97,45 @@ func writeSimulatedCDI(dir, uuid string) error {
 		{"mounts": [{"hostPath": %q, "containerPath": %q, "options": ["ro", "bind"]}]}}]}`, uuid, path, simulatedLibrary), 0o644)
 }
 
-// inImage requires the command to stamp "ran" and succeed. Nomad fetches the archive from loopback, as an artifact.
-func (s *session) inImage(ctx context.Context, command string, args []string) error {
+// inImage runs cudahog from an image. Nomad fetches the archive from loopback, as an artifact.
+func (s *session) inImage(ctx context.Context, steps ...string) error {
 	archive := s.signal() + ".tar"
 	if err := s.writeImage(ctx, archive); err != nil {
 		return fmt.Errorf("making the image: %w", err)
 	}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, archive) }))
 	defer server.Close()
-	j := s.job("", command, args...)
+	// Only the image has a /workload.
+	j := s.bareJob("", "/workload", steps...)
 	j.Config += `image = "docker-archive:local/image.tar"`
 	j.Task += fmt.Sprintf("artifact {\nsource = \"%s/image\"\ndestination = \"local/image.tar\"\nmode = \"file\"\n}\n", server.URL)
+	return s.runs(ctx, j)
+}
+
+// runs requires the job to stamp "ran" and succeed, on the libraries that it was meant to get.
+func (s *session) runs(ctx context.Context, j rig.Job) error {
 	job, err := s.submit(ctx, j)
 	if err != nil {
 		return err
 	}
-	if _, err := job.Succeeded(ctx); err != nil {
+	allocs, err := job.Succeeded(ctx)
+	if err != nil {
 		return err
+	}
+	if passedOver := allocs[0].Messages("Not using CDI"); len(passedOver) > 0 {
+		return errors.New(passedOver[0])
 	}
 	_, err = job.Said(ctx, "ran", 1)
 	return err
 }
 
 func (s *session) writeImage(ctx context.Context, archive string) error {
-	libraries, err := cLibrary(ctx, s.workload)
+	libraries, err := cLibrary(ctx, s.cudahog)
 	if err != nil {
 		return err
 	}
 	// NVIDIA's CDI hook runs ldconfig only in an image that has a cache to update.
-	files := map[string]string{"/workload": s.workload}
+	files := map[string]string{"/workload": s.cudahog}
 	for _, path := range append(libraries, "/etc/ld.so.cache") {
 		if _, err := os.Stat(path); err == nil {
 			files[path] = path

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -15,8 +16,8 @@ import (
 
 	"github.com/gpushare/gpushare/example/cudahog"
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/internal/devagent"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 func main() {
@@ -30,6 +31,9 @@ func run() error {
 	var o options
 	flag.BoolVar(&o.simulated, "simulated", false, "use two simulated cards, which tests only the bundle itself")
 	flag.StringVar(&o.python, "python", "python3", "the Python that has PyTorch")
+	flag.DurationVar(&o.limit, "limit", runLimit, "the most that all checks together may take")
+	flag.DurationVar(&o.each, "each", 0, "the most that one check may take, in place of its own limit")
+	flag.StringVar(&o.allowance, "context-allowance", "", "the agent's watchdog.context_allowance, such as 768MiB")
 	only := flag.String("only", checkNames(checks), "the checks to run, separated by commas")
 	recordPath := flag.String("json", "gpu-check.json", "where to write the record")
 	compileInto := flag.String("compile", "", "only compile the workloads into this `folder`, for the bundle")
@@ -44,11 +48,11 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	if os.Geteuid() != 0 {
-		return errors.New("this needs root, for Nomad's cgroups and mounts: run it with sudo, and name your Python with -python")
+	if o.limit <= 0 || o.each < 0 {
+		return errors.New("-limit and -each must be above zero, such as 90s")
 	}
-	if err := devagent.Isolate(); err != nil {
-		return fmt.Errorf("%w: in a container, it must be privileged and have the host's pids", err)
+	if _, err := size.Parse(cmp.Or(o.allowance, "1MiB")); err != nil {
+		return fmt.Errorf("-context-allowance: %w", err)
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -57,19 +61,24 @@ func run() error {
 	bundle := filepath.Dir(self)
 	o.rig = rig.Config{Nomad: filepath.Join(bundle, "nomad"), PluginDir: filepath.Join(bundle, "plugins"), KitDir: filepath.Join(bundle, "workloads")}
 
-	file, err := os.Create(*recordPath)
-	if err != nil {
+	if err := searchContainerDriver(); err != nil {
+		return err
+	}
+	o.noNomad = isolate(filepath.Join(bundle, "tmp"))
+	if err := newRecord(o.simulated).save(*recordPath); err != nil {
 		return fmt.Errorf("%w: choose another place with -json", err)
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
-	r := runChecks(ctx, o, chosen, os.Stderr)
-	if err := errors.Join(r.writeJSON(file), file.Close(), r.writeTable(os.Stdout)); err != nil {
+	// A save that fails ends nothing: the next may work, and the results are printed too.
+	var saveErr error
+	r := runChecks(ctx, o, chosen, os.Stderr, func(r *record) { saveErr = r.save(*recordPath) })
+	if err := errors.Join(r.writeTable(os.Stdout), saveErr); err != nil {
 		return err
 	}
 	fmt.Println("The record is in", *recordPath)
 	if failed := r.count(fail); failed > 0 {
-		return fmt.Errorf("%d failed; what is known about each is above the table, and in the record", failed)
+		return fmt.Errorf("%d failed or were not run; what is known about each is above the table, and in the record", failed)
 	}
 	return nil
 }
@@ -79,5 +88,5 @@ func compile(dir string) error {
 		return err
 	}
 	_, err := cudahog.Build(dir)
-	return err
+	return errors.Join(err, buildProbe(dir))
 }

@@ -1,18 +1,18 @@
 package main
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
 
+	"github.com/google/renameio/v2"
 	"github.com/opencontainers/cgroups"
 
 	"github.com/gpushare/gpushare/internal/version"
@@ -26,51 +26,84 @@ const (
 	skip outcome = "skip"
 )
 
+// notRun starts the detail of a check that failed without a try.
+const notRun = "not run: "
+
 type result struct {
-	Check     string  `json:"check"`
-	Outcome   outcome `json:"outcome"`
-	Detail    string  `json:"detail"`
-	Seconds   float64 `json:"seconds"`
-	Diagnosis string  `json:"diagnosis,omitempty"`
+	Check     string                     `json:"check"`
+	Outcome   outcome                    `json:"outcome"`
+	Detail    string                     `json:"detail"`
+	Seconds   float64                    `json:"seconds"`
+	Diagnosis string                     `json:"diagnosis,omitempty"`
+	Facts     map[string]json.RawMessage `json:"facts,omitempty"`
 }
 
 // record is one run, and the machine that it ran on.
 type record struct {
-	Version   string    `json:"gpushare"`
-	Began     time.Time `json:"began"`
-	Seconds   float64   `json:"seconds"`
-	Simulated bool      `json:"simulated"`
-	Kernel    string    `json:"kernel"`
-	CgroupV2  bool      `json:"cgroup_v2"`
-	Driver    string    `json:"nvidia_driver"`
-	CUDA      string    `json:"cuda"`
-	Cards     []string  `json:"cards"`
-	Results   []result  `json:"results"`
+	Version string    `json:"gpushare"`
+	Began   time.Time `json:"began"`
+	Seconds float64   `json:"seconds"`
+	// Finished is false in the record of a run that was killed.
+	Finished  bool     `json:"finished"`
+	Simulated bool     `json:"simulated"`
+	Kernel    string   `json:"kernel"`
+	CgroupV2  bool     `json:"cgroup_v2"`
+	Driver    string   `json:"nvidia_driver"`
+	CUDA      string   `json:"cuda"`
+	Cards     []string `json:"cards"`
+	Results   []result `json:"results"`
 }
 
-func newRecord(simulated bool) record {
+func newRecord(simulated bool) *record {
 	kernel, _ := os.ReadFile("/proc/sys/kernel/osrelease") // only a label
-	return record{
+	return &record{
 		Version: version.Number, Began: time.Now(), Simulated: simulated,
 		Kernel: strings.TrimSpace(string(kernel)), CgroupV2: cgroups.IsCgroup2UnifiedMode(),
 	}
 }
 
-func (r *record) describe(s *session) {
-	r.Driver, r.CUDA = s.inventory.DriverVersion, s.inventory.CUDAVersion
+func (r *record) update(s *session) *record {
+	r.Seconds, r.Driver, r.CUDA, r.Cards = time.Since(r.Began).Seconds(), s.inventory.DriverVersion, s.inventory.CUDAVersion, nil
 	for _, c := range s.cards {
 		r.Cards = append(r.Cards, fmt.Sprintf("%s, %s", c.Model, c.Total))
 	}
+	return r
+}
+
+// note adds a fact to the current check's result, whatever its outcome.
+func (s *session) note(name string, value any) {
+	// Encoded now, so that one bad value cannot cost the whole record.
+	encoded, err := json.Marshal(value)
+	if err != nil {
+		encoded = strconv.AppendQuote(nil, err.Error())
+	}
+	s.facts.Store(name, json.RawMessage(encoded))
+}
+
+func (s *session) takeFacts() map[string]json.RawMessage {
+	facts := map[string]json.RawMessage{}
+	for name, value := range s.facts.Range {
+		facts[name.(string)] = value.(json.RawMessage)
+	}
+	s.facts.Clear()
+	return facts
 }
 
 func (r *record) count(o outcome) int {
 	return len(slices.DeleteFunc(slices.Clone(r.Results), func(res result) bool { return res.Outcome != o }))
 }
 
-func (r *record) writeJSON(out io.Writer) error {
-	encoder := json.NewEncoder(out)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(r)
+// save replaces the file at once, so that a kill never leaves half a record.
+func (r *record) save(path string) error {
+	text, err := json.MarshalIndent(r, "", "  ")
+	if err != nil {
+		return err
+	}
+	text = append(text, '\n')
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return os.WriteFile(path, text, 0o644) // /dev/null and its like must not be replaced
+	}
+	return renameio.WriteFile(path, text, 0o644, renameio.WithTempDir(filepath.Dir(path)))
 }
 
 func (r *record) writeTable(out io.Writer) error {
@@ -83,69 +116,6 @@ func (r *record) writeTable(out io.Writer) error {
 	for _, res := range r.Results {
 		fmt.Fprintf(table, "%s\t%s\t%.240s\n", res.Outcome, res.Check, strings.Join(strings.Fields(res.Detail), " "))
 	}
-	fmt.Fprintf(table, "\n%d passed, %d failed and %d skipped, in %.0f s.\n", r.count(pass), r.count(fail), r.count(skip), r.Seconds)
+	fmt.Fprintf(table, "\n%d passed, %d failed or were not run, and %d skipped, in %.0f s.\n", r.count(pass), r.count(fail), r.count(skip), r.Seconds)
 	return table.Flush()
-}
-
-// diagnose gathers what could explain a failure, since the machine may be gone by the time that it is read.
-func (s *session) diagnose() string {
-	ctx, cancel := context.WithTimeout(context.Background(), 15*time.Second)
-	defer cancel()
-	var text strings.Builder
-	section := func(title, body string) {
-		lines := strings.Split(strings.TrimSpace(body), "\n")
-		fmt.Fprintf(&text, "  -- %s\n", title)
-		for _, line := range lines[max(0, len(lines)-30):] {
-			fmt.Fprintf(&text, "     %.500s\n", line)
-		}
-	}
-	command := func(program string, args ...string) {
-		output, err := exec.CommandContext(ctx, program, args...).CombinedOutput()
-		if err != nil {
-			output = fmt.Appendln(output, err)
-		}
-		section(filepath.Base(program)+" "+args[0], string(output))
-	}
-	if !s.simulated {
-		command("nvidia-smi", "--query-compute-apps=gpu_uuid,pid,process_name,used_memory", "--format=csv")
-	}
-	gpushare := filepath.Join(s.rig.PluginDir, "gpushare")
-	if s.node == nil {
-		command(gpushare, "doctor")
-		return text.String()
-	}
-	for _, job := range s.jobs {
-		allocs, err := job.Allocs(ctx)
-		if len(allocs) == 0 {
-			section("job "+job.ID, fmt.Sprint("no allocation: ", err))
-		}
-		// The first few stand for the rest.
-		for _, a := range allocs[:min(2, len(allocs))] {
-			section("job "+job.ID, a.String())
-			section("its output", job.Output(a))
-		}
-	}
-	command(gpushare, "status", "-state-dir", s.node.StateDir)
-	if !s.sawDoctor {
-		s.sawDoctor = true
-		command(gpushare, "doctor", "-state-dir", s.node.StateDir, "-config", s.node.ConfigPath())
-	}
-	section("the agent's log", s.newTrouble())
-	return text.String()
-}
-
-// newTrouble is the warnings, errors and verdicts that the agent has logged since the last call.
-func (s *session) newTrouble() string {
-	log, err := os.ReadFile(s.node.LogPath())
-	if err != nil {
-		return err.Error()
-	}
-	var trouble strings.Builder
-	for line := range strings.Lines(string(log[s.logRead:])) {
-		if !strings.Contains(line, "[DEBUG]") && !strings.Contains(line, "[INFO]") || strings.Contains(line, "verdict") || strings.Contains(line, "panic") {
-			trouble.WriteString(line)
-		}
-	}
-	s.logRead = len(log)
-	return trouble.String()
 }

@@ -7,9 +7,9 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/gpushare/gpushare/e2e/internal/lab"
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 // poolOf is the line of a gpu block that asks for this one of the session's cards.
@@ -66,7 +66,7 @@ func (s *session) purge(ctx context.Context) (string, error) {
 		return "", err
 	}
 	// It fits only once all that the purged tasks held is free.
-	next, err := s.start(ctx, 1, "fraction = 1\nretries = 0", "use %dMiB", s.room-contextAllowance)
+	next, err := s.start(ctx, 1, "fraction = 1\nretries = 0", "use %dMiB", s.room-margin)
 	if err != nil {
 		return "", err
 	}

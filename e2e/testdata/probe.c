@@ -8,9 +8,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/personality.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
 
 static long clone_and_exit(long flags) {
@@ -46,6 +50,11 @@ static long spawn(int count) {
 	return 0;
 }
 
+static long read_own_memory(void) {
+	char from = 1, to;
+	return process_vm_readv(getpid(), &(struct iovec){&to, 1}, 1, &(struct iovec){&from, 1}, 1, 0);
+}
+
 static long call(const char *name) {
 	if (name[0] == '/') return open(name, O_RDWR);
 	if (!strncmp(name, "fill=", 5)) return fill(atoi(name + 5));
@@ -60,6 +69,15 @@ static long call(const char *name) {
 	if (!strcmp(name, "inet")) return socket(AF_INET, SOCK_STREAM, 0);
 	if (!strcmp(name, "sibling")) return clone_and_exit(CLONE_PARENT);
 	if (!strcmp(name, "traced")) return traced_thread();
+	// The kernel would answer this one's null pointer with EFAULT.
+	if (!strcmp(name, "clock_settime")) return syscall(SYS_clock_settime, CLOCK_REALTIME, NULL);
+	if (!strcmp(name, "get_mempolicy")) return syscall(SYS_get_mempolicy, NULL, NULL, 0, NULL, 0);
+	if (!strcmp(name, "set_mempolicy")) return syscall(SYS_set_mempolicy, 0, NULL, 0);
+	if (!strcmp(name, "mbind")) return syscall(SYS_mbind, mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, 0, NULL, 0, 0);
+	if (!strcmp(name, "move_pages")) return syscall(SYS_move_pages, 0, 0, NULL, NULL, NULL, 0);
+	if (!strcmp(name, "process_vm_readv")) return read_own_memory();
+	if (!strcmp(name, "pidfd_getfd")) return syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, getpid(), 0), 1, 0);
+	if (!strcmp(name, "personality")) return personality(ADDR_NO_RANDOMIZE);
 	abort();
 }
 

@@ -1,9 +1,10 @@
 // Package cudahog builds a small program that takes memory on a real NVIDIA
 // card. It needs only a C compiler to build, and only NVIDIA's driver to run.
 //
-// Its arguments are steps of the simulated card's workload: use, try, free,
+// Its arguments are steps of the simulated card's workload: use, try, free, busy,
 // total, sleep, forever, await, touch, say, warn, stamp, env and exit. See
-// docs/simulated-card.md. It uses the first visible card.
+// docs/simulated-card.md. It uses the first visible card. Two steps are its own:
+// count prints how many cards CUDA sees, and kernel compiles and runs a kernel.
 //
 // As there, the size in "use" is the process's total. CUDA does not say what its
 // context costs, so the program allocates the size less Context, and NVML's

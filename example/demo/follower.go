@@ -11,7 +11,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 const lookEvery = 50 * time.Millisecond
@@ -34,13 +34,17 @@ func newFollower(s *stage) *follower {
 }
 
 func (f *follower) submit(ctx context.Context, name string, fraction float64, steps ...string) error {
-	run, err := f.node.Submit(ctx, rig.Job{
-		Name: name, Exact: true,
-		RAM:    512, // for a real CUDA context
+	return f.follow(ctx, rig.Job{
+		Name:   name,
 		Config: fmt.Sprintf("command = %s\nargs = %s\ngpu {\nfraction = %v\n}", rig.Quote(f.workload), rig.List(steps...), fraction),
 	})
+}
+
+func (f *follower) follow(ctx context.Context, j rig.Job) error {
+	j.Exact, j.RAM = true, 512 // the RAM is for a real CUDA context
+	run, err := f.node.Submit(ctx, j)
 	if err == nil {
-		f.jobs, f.runs[name] = append(f.jobs, name), run
+		f.jobs, f.runs[j.Name] = append(f.jobs, j.Name), run
 	}
 	return err
 }

@@ -1,5 +1,5 @@
 // Command demo is `make demo`: a throwaway Nomad cluster on this machine, in
-// which jobs share a card, one bursts and is stopped, and its victim is rerun.
+// which jobs share a card, one bursts and is stopped, its victim is rerun, and a service sleeps and wakes.
 package main
 
 import (
@@ -26,13 +26,19 @@ var errInterrupted = errors.New("interrupted")
 type options struct {
 	stay, simulated bool
 	port            int
+	metrics         string
 }
 
 func main() {
+	if len(os.Args) > 2 && os.Args[1] == serveArgument {
+		fmt.Fprintln(os.Stderr, serve(os.Args[2:]))
+		os.Exit(1)
+	}
 	var o options
 	flag.BoolVar(&o.stay, "stay", onTerminal(), "keep Nomad up until Ctrl-C, for its UI and your own jobs; on by default on a terminal")
 	flag.BoolVar(&o.simulated, "simulated", false, "use simulated cards even if the machine has real ones")
 	flag.IntVar(&o.port, "port", nomadsUsualPort, "the port of Nomad's UI, if it is free; 0 for any")
+	flag.StringVar(&o.metrics, "metrics", "", "serve the driver's Prometheus metrics at this address, such as 127.0.0.1:9464")
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "Usage: make demo [ARGS='-stay=false -simulated']")
 		flag.PrintDefaults()

@@ -13,7 +13,7 @@ import (
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // stage is a cluster of one node, and a program that takes memory on its cards.
@@ -26,6 +26,9 @@ type stage struct {
 
 func (s *stage) open(ctx context.Context, o options) (err error) {
 	config := rig.NodeConfig{DevicePlugin: true}
+	if o.metrics != "" {
+		config.Plugin = "metrics_address = " + rig.Quote(o.metrics)
+	}
 	if why := whySimulate(o.simulated); why != "" {
 		say("%s, so the demo uses two simulated RTX 4090s. Nomad, gpushare and its sandbox are real; "+
 			"the cards and every figure from them are simulated.", why)

@@ -11,8 +11,8 @@ import (
 
 	"github.com/gpushare/gpushare/example/cudahog"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/rig"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
 // story is what the jobs do. What comes of it is never assumed: it is read from Nomad and the driver.
@@ -24,7 +24,7 @@ type story struct {
 func newStory(s *stage) *story { return &story{follower: newFollower(s)} }
 
 func (s *story) tell(ctx context.Context) error {
-	for _, act := range []func(context.Context) error{s.chooseCard, s.share, s.queue, s.burst, s.conclude} {
+	for _, act := range []func(context.Context) error{s.chooseCard, s.share, s.queue, s.burst, s.finish, s.wake, s.conclude} {
 		if err := act(ctx); err != nil {
 			return err
 		}
@@ -161,16 +161,15 @@ func (s *story) judged(job string, kind control.VerdictKind) bool {
 	return slices.ContainsFunc(s.status.Verdicts, func(v control.Verdict) bool { return v.Job == job && (kind == "" || v.Kind == kind) })
 }
 
-func (s *story) conclude(ctx context.Context) error {
+func (s *story) finish(ctx context.Context) error {
 	heading("4. The others finish")
 	if err := s.raise("done"); err != nil {
 		return err
 	}
-	if err := s.until(ctx, "the jobs to finish", func() bool { return s.ended(s.jobs...) }); err != nil {
-		return err
-	}
-	pause(ctx)
+	return s.until(ctx, "the jobs to finish", func() bool { return s.ended(s.jobs...) })
+}
 
+func (s *story) conclude(context.Context) error {
 	heading("What happened")
 	switch {
 	case !s.judged("hog", control.ShareExceeded):
@@ -183,8 +182,8 @@ func (s *story) conclude(ctx context.Context) error {
 	}
 	say("\nEach page says why. For a chart, go up to its allocation, then to Files and gpu-reports.")
 	for _, job := range s.jobs {
-		outcome := "failed"
-		if s.allocs[job].ClientStatus == api.AllocClientStatusComplete {
+		outcome := s.allocs[job].ClientStatus
+		if outcome == api.AllocClientStatusComplete {
 			outcome = "succeeded"
 		}
 		fmt.Printf("  %-*s  %-9s  %s/ui/allocations/%s/%s\n", nameWidth, job, outcome, s.cluster.Address, s.allocs[job].ID, rig.TaskName)

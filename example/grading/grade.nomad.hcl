@@ -1,4 +1,5 @@
-# Grades untrusted submissions, each on a share of a card.
+# Runs small untrusted scripts, each on a share of a card, with no set-up on the node.
+# To take notebooks, score them and get a table, use notebooks.nomad.hcl.
 #
 #   nomad job run grade.nomad.hcl
 #   nomad job dispatch -meta team=otters grade submission.py
@@ -23,7 +24,7 @@ job "grade" {
   name = var.competition
   type = "batch"
 
-  # A payload holds 16 KiB at most. Fetch anything larger with an artifact block.
+  # A payload holds 16 KiB at most.
   parameterized {
     payload       = "required"
     meta_required = ["team"]
@@ -54,10 +55,12 @@ job "grade" {
         work_dir   = "/local"
         network    = "none"
         time_limit = "10m"
+        disk       = "1GiB"
 
         # The pool's default share, so `gpushare set runs-per-card` applies to those that wait.
         gpu {
-          pool = var.pool
+          pool  = var.pool
+          owner = "${NOMAD_META_team}"
         }
       }
 

@@ -1,5 +1,4 @@
-# PyTorch from its image, with no Docker daemon. The node needs a CDI spec:
-#   sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml
+# PyTorch from its image, with no Docker daemon.
 
 variable "image" {
   default = "pytorch/pytorch:2.6.0-cuda12.4-cudnn9-runtime"

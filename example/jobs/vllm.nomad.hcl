@@ -1,5 +1,5 @@
 # Two vLLM servers, with health checks and rolling updates. The nodes need the
-# device plugin and a CDI spec. Find the servers with `nomad service info vllm`.
+# device plugin. Find the servers with `nomad service info vllm`.
 
 variable "image" {
   default = "vllm/vllm-openai:v0.11.0"
@@ -7,6 +7,16 @@ variable "image" {
 
 variable "model" {
   default = "Qwen/Qwen2.5-1.5B-Instruct"
+}
+
+# The share must hold the model's weights (3 GiB here), the cache, and about
+# 3 GiB for activations, CUDA graphs and the context.
+variable "share_gib" {
+  default = 8
+}
+
+variable "cache_gib" {
+  default = 2
 }
 
 job "vllm" {
@@ -60,7 +70,17 @@ job "vllm" {
           "--host=${NOMAD_IP_http}",
           "--port=${NOMAD_PORT_http}",
           "--max-model-len=8192",
+
+          # Left to itself, vLLM sizes its cache from how the whole card's free
+          # memory changes as it starts, which any busy neighbour spoils.
+          "--kv-cache-memory-bytes=${floor(var.cache_gib * 1024 * 1024 * 1024)}",
+
+          # It still refuses to start unless this part of the card is free.
           "--gpu-memory-utilization=$GPUSHARE_FRAMEWORK_FRACTION", # no braces: the driver fills it in
+
+          # These grow with the card by default, and the activations with them.
+          "--max-num-seqs=64",
+          "--max-num-batched-tokens=2048",
         ]
       }
 
@@ -70,7 +90,7 @@ job "vllm" {
 
         # A device, not a `gpu` block, so that the scheduler finds a card with room.
         device "gpushare/gib" {
-          count = 8
+          count = var.share_gib
         }
       }
     }

@@ -25,8 +25,9 @@ type Card struct {
 type Calls struct {
 	MemoryReads   int
 	ProcessLists  int // compute lists read in full
+	ActivityReads int // of each process's utilisation
 	Registrations int // for events
-	Hanging       int // calls blocked by Hang now
+	Hanging       int // calls blocked by Hang or ActivityHangs now
 }
 
 // Command is a workload on this card that runs on the host, as a foreign process would.
@@ -52,6 +53,31 @@ func (c *Card) RaiseXID(xid int) {
 	c.state.xids[c.state.xidsRaised.Load()%maxXIDs].Store(int64(xid))
 	c.state.xidsRaised.Add(1)
 	c.node.state.announce()
+}
+
+// SetRecoveryAction sets what the driver says must be done to the card, by
+// NVML's numbers: 0 is nothing, 1 a reset, 2 a reboot.
+func (c *Card) SetRecoveryAction(action int) { c.state.recoveryAction.Store(int64(action)) }
+
+// Reset is `nvidia-smi --gpu-reset`. It fails while any process has NVML
+// initialised or a context on the card. Otherwise it clears the recovery action
+// and Lost, and handles from before are dead.
+func (c *Card) Reset() error {
+	clients, err := c.node.NVMLClients()
+	if err != nil {
+		return err
+	}
+	users, err := c.users()
+	if err != nil {
+		return err
+	}
+	if len(clients)+len(users) > 0 {
+		return fmt.Errorf("simulated card %d is in use, so end these processes first: %v have NVML initialised and %v have a context", c.Index, clients, users)
+	}
+	c.state.losses.Add(1)
+	c.SetRecoveryAction(0)
+	c.Clear(Lost)
+	return nil
 }
 
 // Invent puts one made-up entry in the compute list, in place of any earlier
@@ -82,6 +108,7 @@ func (c *Card) Calls() Calls {
 	return Calls{
 		MemoryReads:   int(c.state.memoryReads.Load()),
 		ProcessLists:  int(c.state.listReads.Load()),
+		ActivityReads: int(c.state.activityReads.Load()),
 		Registrations: int(c.state.registrations.Load()),
 		Hanging:       int(c.state.hanging.Load()),
 	}

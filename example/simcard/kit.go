@@ -33,7 +33,18 @@ const (
 
 func (v Variant) file() string { return fmt.Sprintf("nvml-%d.so", v) }
 
-const workloadFile = "workload"
+// version is that of the NVIDIA driver which the variant stands for.
+func (v Variant) version() string {
+	if v == CurrentLibrary {
+		return "615.00"
+	}
+	return "470.00"
+}
+
+const (
+	workloadFile = "workload"
+	cudaFile     = "cuda.so"
+)
 
 // A Kit is the compiled library and workload, from which nodes are made.
 type Kit struct {
@@ -64,10 +75,14 @@ func Build(dir string) (*Kit, error) {
 		return nil, err
 	}
 	for variant := range CurrentLibrary + 1 {
-		if err := cc("-shared", fmt.Sprintf("-DLEVEL=%d", variant), "-o", filepath.Join(dir, variant.file()),
-			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread", "-ldl"); err != nil {
+		if err := cc("-shared", fmt.Sprintf("-DLEVEL=%d", variant), fmt.Sprintf("-DVERSION=%q", variant.version()),
+			"-Wl,-soname,"+nvmlName+".1", "-o", filepath.Join(dir, variant.file()),
+			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread"); err != nil {
 			return nil, err
 		}
+	}
+	if err := cc("-shared", "-Wl,-soname,"+cudaName+".1", "-o", filepath.Join(dir, cudaFile), "libcuda.c", "state.o"); err != nil {
+		return nil, err
 	}
 	link := []string{"-o", filepath.Join(dir, workloadFile), "workload.o", "cuda.o", "state.o", "memory.o", "limits.o"}
 	// Not every distribution installs a static libc with its compiler.

@@ -21,7 +21,7 @@ func TestABuiltKitNeedsNoCompiler(t *testing.T) {
 	must.NoError(t, err)
 	node, err := opened.NewNode(t.TempDir(), RTX4060)
 	must.NoError(t, err)
-	must.Eq(t, "8188\n", succeed(t, node.Card(0).Command("total")))
+	must.Eq(t, "7816\n", succeed(t, node.Card(0).Command("total")))
 	must.NoError(t, node.Close())
 }
 
@@ -57,7 +57,7 @@ func TestAnImpossibleNodeIsRefused(t *testing.T) {
 	tiny := T4
 	tiny.Total = 500
 	_, err := kit.NewNode(t.TempDir(), T4, tiny)
-	must.ErrorContains(t, err, "card 1: its total (500 MiB) must be from 714 MiB")
+	must.ErrorContains(t, err, "card 1: its total (500 MiB) must be from 558 MiB")
 	_, err = kit.NewNode(t.TempDir(), make([]Spec, 17)...)
 	must.ErrorContains(t, err, "at most 16 cards")
 }

@@ -14,7 +14,7 @@ import (
 func TestUseSetsTheProcessTotalAndFreeKeepsTheContext(t *testing.T) {
 	card := newNode(t, RTX4090).Card(0)
 	output := succeed(t, card.Command("used", "use", "6GiB", "used", "use 10.4GB", "used", "free", "used", "use", "1MiB", "used"))
-	must.Eq(t, []string{"8", "6152", "10658", "264", "264"}, strings.Fields(output))
+	must.Eq(t, []string{"8", "6152", "10658", "481", "481"}, strings.Fields(output))
 }
 
 func TestACardHoldsExactlyItsTotalLessReserveAndUnownedMemory(t *testing.T) {
@@ -44,7 +44,7 @@ func TestLingeringEndsThoughNobodyWatchedTheDeath(t *testing.T) {
 func TestManagedMemoryComesWithAContextAndTakesNoMoreThanIsFree(t *testing.T) {
 	card := newNode(t, RTX4090).Card(0)
 	output := succeed(t, card.Command("managed", "4GiB", "used", "managed", "100GiB", "used", "managed", "0MiB", "used"))
-	must.Eq(t, []string{"4360", "24564", "264"}, strings.Fields(output))
+	must.Eq(t, []string{"4577", "24192", "481"}, strings.Fields(output))
 	must.Eq(t, 1, card.MostProcesses())
 }
 
@@ -68,7 +68,7 @@ func TestProcessesKilledOrFrozenMidAllocationHoldUpNobodyAndLeakNothing(t *testi
 		endKilled()
 		succeed(t, card.Command("use", "21GiB"))
 		endFrozen()
-		must.Eq(t, "24564\n", succeed(t, card.Command("use", "24556MiB", "used")))
+		must.Eq(t, "24192\n", succeed(t, card.Command("use", "24184MiB", "used")))
 	}
 }
 

@@ -20,11 +20,12 @@ const (
 	uvmMinor     = 254
 )
 
-// A Node is one machine's cards: a folder with the library, the workload, their
+// A Node is one machine's cards: a folder with the libraries, the workload, their
 // shared state and the stand-in device nodes.
 type Node struct {
 	kit   *Kit
 	dir   string
+	file  *os.File // of state; kept open, as closing it would drop this process's record locks
 	state *nodeState
 	cards []*Card
 }
@@ -45,7 +46,7 @@ func (k *Kit) NewNode(dir string, cards ...Spec) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{kit: k, dir: dir}
-	if n.state, err = createState(filepath.Join(dir, "state")); err != nil {
+	if n.file, n.state, err = createState(n.statePath()); err != nil {
 		return nil, err
 	}
 	for index, spec := range cards {
@@ -73,6 +74,8 @@ func (n *Node) furnish() error {
 		os.Chmod(n.dir, 0o755),
 		freshDir(n.DevRoot(), 0o755),
 		freshDir(n.Signal(""), 0o777|fs.ModeSticky),
+		freshDir(filepath.Dir(n.LibraryDir()), 0o755),
+		freshDir(n.LibraryDir(), 0o755),
 		n.copyFromKit(workloadFile, n.Workload()),
 		n.Install(CurrentLibrary),
 	); err != nil || os.Geteuid() != 0 {
@@ -94,11 +97,10 @@ func (n *Node) furnish() error {
 	return nil
 }
 
+func (n *Node) statePath() string { return filepath.Join(n.dir, "state") }
+
 // Dir is the folder that tasks need, writable, at the same path.
 func (n *Node) Dir() string { return n.dir }
-
-// Library is the value for nvml_library.
-func (n *Node) Library() string { return filepath.Join(n.dir, "libnvidia-ml.so.1") }
 
 // DevRoot is the value for dev_root.
 func (n *Node) DevRoot() string { return filepath.Join(n.dir, "dev") }
@@ -118,15 +120,9 @@ func (n *Node) MostProcesses() int { return int(n.state.mostProcesses.Load()) }
 // SetDriver decides how NVML's start goes from now on.
 func (n *Node) SetDriver(state DriverState) { n.state.driver.Store(int64(state)) }
 
-// Install puts that build of the library in place, for processes that have not loaded one yet.
-func (n *Node) Install(variant Variant) error { return n.copyFromKit(variant.file(), n.Library()) }
-
-// Uninstall removes the library.
-func (n *Node) Uninstall() error { return os.Remove(n.Library()) }
-
 // Close ends this process's control of the node and its cards, which must not
 // be used afterwards. The folder stays.
-func (n *Node) Close() error { return n.state.unmap() }
+func (n *Node) Close() error { return errors.Join(n.state.unmap(), n.file.Close()) }
 
 func (n *Node) copyFromKit(name, to string) error {
 	content, err := os.ReadFile(filepath.Join(n.kit.dir, name))

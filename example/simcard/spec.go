@@ -24,20 +24,20 @@ type Spec struct {
 	HardLimits bool
 }
 
-// The GeForce presets have no reserve, so that shares follow from the total alone.
+// Reserves and contexts follow public reports. docs/simulated-card.md says which are estimates.
 var (
-	RTX4090 = preset("NVIDIA GeForce RTX 4090", [2]int{8, 9}, 24564, 0)
-	RTX4060 = preset("NVIDIA GeForce RTX 4060", [2]int{8, 9}, 8188, 0)
-	T4      = preset("Tesla T4", [2]int{7, 5}, 15360, 450)
-	A100    = preset("NVIDIA A100-SXM4-80GB", [2]int{8, 0}, 81920, 690)
+	RTX4090 = preset(Spec{Model: "NVIDIA GeForce RTX 4090", Capability: [2]int{8, 9}, Total: 24564, Reserve: 372, Context: 473})
+	RTX4060 = preset(Spec{Model: "NVIDIA GeForce RTX 4060", Capability: [2]int{8, 9}, Total: 8188, Reserve: 372, Context: 128})
+	T4      = preset(Spec{Model: "Tesla T4", Capability: [2]int{7, 5}, Total: 15360, Reserve: 450, Context: 100})
+	A100    = preset(Spec{Model: "NVIDIA A100-SXM4-80GB", Capability: [2]int{8, 0}, Total: 81920, Reserve: 690, Context: 501})
+	H100    = preset(Spec{Model: "NVIDIA H100 80GB HBM3", Capability: [2]int{9, 0}, Total: 81559, Reserve: 504, Context: 516})
 )
 
-func preset(model string, capability [2]int, total, reserve size.MiB) Spec {
-	return Spec{
-		Model: model, Capability: capability,
-		Total: total, Reserve: reserve, Context: 256, Unowned: 8,
-		Linger: 500 * time.Millisecond, ListLatency: 4500 * time.Microsecond, MemoryLatency: 12 * time.Microsecond,
-	}
+// preset adds what all the presets have in common.
+func preset(s Spec) Spec {
+	s.Unowned, s.Linger = 8, 500*time.Millisecond
+	s.ListLatency, s.MemoryLatency = 4500*time.Microsecond, 12*time.Microsecond
+	return s
 }
 
 func (s Spec) validate() error {

@@ -17,6 +17,7 @@ import (
 
 const (
 	maxCards   = 16
+	maxSlots   = 512
 	maxXIDs    = 64
 	modelBytes = 64
 	stateBytes = 2 << 20
@@ -39,19 +40,25 @@ type Fault int64
 
 // The faults of a card.
 const (
-	Errors        Fault = 1 << iota // every call fails
-	Hang                            // every call blocks until this is cleared
-	Lost                            // off the bus; handles from before stay dead
-	UnknownUsage                    // lists give no figures
-	GarbledUsage                    // lists give more than the card has
-	TwoLists                        // every process is also in the graphics list
-	NoProcessList                   // lists are not supported
-	BadListSize                     // lists ask for room for 0 entries
-	LimitsFail                      // setting a hard limit fails
-	Exclusive                       // compute mode: one process at a time
-	Prohibited                      // compute mode: none
-	MIG                             // MIG mode is on
-	UnifiedMemory                   // memory info is not supported
+	Errors           Fault = 1 << iota // every call fails
+	Hang                               // every call blocks until this is cleared
+	Lost                               // off the bus; handles from before stay dead
+	UnknownUsage                       // lists give no figures
+	GarbledUsage                       // lists give more than the card has
+	TwoLists                           // every process is also in the graphics list
+	NoProcessList                      // lists are not supported
+	BadListSize                        // lists ask for room for 0 entries
+	LimitsFail                         // setting a hard limit fails
+	Exclusive                          // compute mode: one process at a time
+	Prohibited                         // compute mode: none
+	MIG                                // MIG mode is on
+	UnifiedMemory                      // memory info is not supported
+	NoRecoveryAction                   // the recovery action is not supported, as before driver 570
+	NoActivity                         // each process's utilisation is not supported
+	GarbledActivity                    // its list is filled up with impossible entries
+	ActivityHangs                      // that call alone blocks until this is cleared
+	LongEntries                        // a process list's entries have 32 bytes, as under driver 535.54
+	ShortEntries                       // they have 16, whatever the function's version
 )
 
 type cardState struct {
@@ -66,9 +73,10 @@ type cardState struct {
 
 	faults, losses, invented, xidsRaised atomic.Int64
 	xids                                 [maxXIDs]atomic.Int64
+	recoveryAction                       atomic.Int64
 
-	failedAllocations, mostProcesses               atomic.Int64
-	memoryReads, listReads, registrations, hanging atomic.Int64
+	failedAllocations, mostProcesses                              atomic.Int64
+	memoryReads, listReads, activityReads, registrations, hanging atomic.Int64
 }
 
 type nodeState struct {
@@ -78,23 +86,23 @@ type nodeState struct {
 	cards                 [maxCards]cardState
 }
 
-// createState makes the shared file and maps it.
-func createState(path string) (*nodeState, error) {
+// createState makes the shared file, opens it and maps it.
+func createState(path string) (*os.File, *nodeState, error) {
 	// Written in full: a hole in a mapped file is a SIGBUS on a full disk.
 	if err := place(path, make([]byte, stateBytes), 0o666); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	file, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	mapped, err := unix.MmapPtr(int(file.Fd()), 0, nil, stateBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err := errors.Join(err, file.Close()); err != nil {
-		return nil, err
+	if err != nil {
+		return nil, nil, errors.Join(err, file.Close())
 	}
 	state := (*nodeState)(mapped)
 	state.cardBytes = int64(unsafe.Sizeof(cardState{}))
-	return state, nil
+	return file, state, nil
 }
 
 // announce wakes every process that waits for an event.

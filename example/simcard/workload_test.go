@@ -13,7 +13,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 func TestStepsRunInOrderUntilExit(t *testing.T) {

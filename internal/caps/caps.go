@@ -5,6 +5,7 @@
 package caps
 
 import (
+	"cmp"
 	"maps"
 	"regexp"
 	"strconv"
@@ -20,6 +21,11 @@ type Share struct {
 	Allowance size.MiB // set aside for the CUDA context, which frameworks do not count
 	Cards     []string // UUIDs; empty for a task with no card
 	Attempt   int      // from 1
+
+	Guaranteed size.MiB // the part of Size that is not borrowed; 0 for all of it
+	Offer      size.MiB // for frameworks that fill all that they are offered, where that would mislead; 0 for Size
+	Resumed    bool     // an earlier attempt has yielded
+	Port       int      // where a service that sleeps must listen
 
 	HardLimit     bool // the NVIDIA driver holds the task to Size, and CUDA reports that as the total
 	FrameworkCaps bool // the job's gpu.framework_caps
@@ -41,26 +47,64 @@ func Apply(env map[string]string, args []string, s Share) (map[string]string, []
 	maps.Copy(newEnv, facts)
 	newEnv["CUDA_VISIBLE_DEVICES"] = ordinals(len(s.Cards))
 	delete(newEnv, hookBudget)
+	if !s.Resumed {
+		delete(newEnv, "GPUSHARE_RESUMED")
+	}
+	if s.Offer > 0 {
+		delete(newEnv, "XLA_PYTHON_CLIENT_PREALLOCATE")
+		delete(newEnv, "TF_FORCE_GPU_ALLOW_GROWTH")
+	}
+	if s.Guaranteed > 0 && s.Guaranteed < s.Size {
+		growOnDemand(newEnv) // also under a hard limit, or they would borrow all that they may
+	}
 	// Under a hard limit the frameworks' own fractions are already parts of the
 	// share, and scaling them again would leave a quarter of a quarter.
 	if s.FrameworkCaps && len(s.Cards) > 0 && !s.HardLimit {
 		capFrameworks(newEnv, s)
+		addHook(newEnv, s)
 	}
 	return newEnv, newArgs
 }
 
+// Variables returns what needs no file in the task, for one whose environment is not known.
+// Without FrameworkCaps it has no figure that a job could have chosen for itself.
+func Variables(s Share) map[string]string {
+	env := map[string]string{"GPUSHARE_FRAMEWORK_FRACTION": formatFraction(s.fraction())}
+	if growOnDemand(env); s.FrameworkCaps {
+		capFrameworks(env, s)
+	}
+	return env
+}
+
+// IsCap reports whether this is one of the variables that FrameworkCaps adds to those.
+func IsCap(name string) bool {
+	small := Share{Size: size.GiB, CardTotal: 80 * size.GiB} // a small share has them all
+	_, always := Variables(small)[name]
+	small.FrameworkCaps = true
+	_, capped := Variables(small)[name]
+	return capped && !always
+}
+
 // facts returns the variables that a job may refer to.
 func (s Share) facts() map[string]string {
-	memory, fraction := size.MiB(0), 0.0
+	memory, most, fraction := size.MiB(0), size.MiB(0), 0.0
 	if len(s.Cards) > 0 {
-		memory, fraction = s.Size, s.fraction()
+		memory, most, fraction = cmp.Or(s.Guaranteed, s.Size), s.Size, s.fractionOf(cmp.Or(s.Offer, s.Size))
 	}
-	return map[string]string{
+	facts := map[string]string{
 		"GPUSHARE_MEMORY_MIB":         strconv.FormatInt(int64(memory), 10),
+		"GPUSHARE_MEMORY_MAX_MIB":     strconv.FormatInt(int64(most), 10),
 		"GPUSHARE_FRAMEWORK_FRACTION": formatFraction(fraction),
 		"GPUSHARE_CARDS":              strings.Join(s.Cards, ","),
 		"GPUSHARE_ATTEMPT":            strconv.Itoa(s.Attempt),
 	}
+	if s.Resumed {
+		facts["GPUSHARE_RESUMED"] = "1"
+	}
+	if s.Port != 0 {
+		facts["GPUSHARE_PORT"] = strconv.Itoa(s.Port)
+	}
+	return facts
 }
 
 // leastBudget is for shares that the allowance would swallow. Many contexts
@@ -75,11 +119,14 @@ func (s Share) budget() size.MiB {
 
 // fraction is the budget over the total that the task's CUDA reports, rounded
 // down to six places.
-func (s Share) fraction() float64 {
+func (s Share) fraction() float64 { return s.fractionOf(s.Size) }
+
+func (s Share) fractionOf(offer size.MiB) float64 {
 	total := s.CardTotal
 	if s.HardLimit {
 		total = s.Size
 	}
+	s.Size = offer
 	const million = 1_000_000
 	return float64(s.budget()*million/max(total, s.budget())) / million
 }

@@ -25,6 +25,7 @@ func TestEveryFrameworkIsToldTheShareLessTheAllowance(t *testing.T) {
 	env, _ := Apply(nil, nil, quarter())
 	must.Eq(t, vars{
 		"GPUSHARE_MEMORY_MIB":            "6141",
+		"GPUSHARE_MEMORY_MAX_MIB":        "6141",
 		"GPUSHARE_FRAMEWORK_FRACTION":    "0.229156",
 		"GPUSHARE_CARDS":                 "GPU-a,GPU-b",
 		"GPUSHARE_ATTEMPT":               "2",
@@ -36,6 +37,7 @@ func TestEveryFrameworkIsToldTheShareLessTheAllowance(t *testing.T) {
 		"TF_FORCE_GPU_ALLOW_GROWTH":      "true",
 		"CUPY_GPU_MEMORY_LIMIT":          strconv.Itoa(5629 << 20),
 		"OLLAMA_GPU_OVERHEAD":            strconv.Itoa((24564 - 5629) << 20),
+		"LLAMA_ARG_FIT_TARGET":           "18935",
 	}, env)
 }
 
@@ -54,11 +56,11 @@ func TestWithoutCapsOnlyTheFactsAreSetAndForgeriesAreOverwritten(t *testing.T) {
 			tc.change(&share)
 			env, _ := Apply(vars{
 				"GPUSHARE_MEMORY_MIB": "99999", "GPUSHARE_FRAMEWORK_FRACTION": "1", "GPUSHARE_CARDS": "GPU-z",
-				"GPUSHARE_ATTEMPT": "9", "GPUSHARE_CAP_MIB": "99999", "CUDA_VISIBLE_DEVICES": "3",
+				"GPUSHARE_ATTEMPT": "9", "GPUSHARE_RESUMED": "1", "GPUSHARE_CAP_MIB": "99999", "CUDA_VISIBLE_DEVICES": "3",
 				"XLA_CLIENT_MEM_FRACTION": ".9",
 			}, nil, share)
 			must.Eq(t, vars{
-				"GPUSHARE_MEMORY_MIB": tc.memory, "GPUSHARE_FRAMEWORK_FRACTION": tc.fraction, "GPUSHARE_CARDS": tc.cards,
+				"GPUSHARE_MEMORY_MIB": tc.memory, "GPUSHARE_MEMORY_MAX_MIB": tc.memory, "GPUSHARE_FRAMEWORK_FRACTION": tc.fraction, "GPUSHARE_CARDS": tc.cards,
 				"GPUSHARE_ATTEMPT": "2", "CUDA_VISIBLE_DEVICES": tc.visible,
 				"XLA_CLIENT_MEM_FRACTION": ".9",
 			}, env)
@@ -68,6 +70,7 @@ func TestWithoutCapsOnlyTheFactsAreSetAndForgeriesAreOverwritten(t *testing.T) {
 
 func TestTheSettingThatTakesLessMemoryWins(t *testing.T) {
 	const jax, cupy, ollama = "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUPY_GPU_MEMORY_LIMIT", "OLLAMA_GPU_OVERHEAD"
+	const llama = "LLAMA_ARG_FIT_TARGET"
 	ours, _ := Apply(nil, nil, quarter())
 	for _, tc := range []struct{ name, own, want string }{
 		{jax, ".10", "0.1"},
@@ -83,6 +86,12 @@ func TestTheSettingThatTakesLessMemoryWins(t *testing.T) {
 		{cupy, "1e99", ours[cupy]},
 		{ollama, "24000000000", "24000000000"},
 		{ollama, "1000", ours[ollama]},
+		{llama, "20000", "20000"},
+		{llama, "512", ours[llama]},
+		{llama, "512, 21000", "21000"},
+		{llama, "22000/512", "22000"},
+		{llama, "-1", ours[llama]},
+		{llama, "lots", ours[llama]},
 		{"XLA_PYTHON_CLIENT_PREALLOCATE", "true", "true"},
 		{"TF_FORCE_GPU_ALLOW_GROWTH", "false", "false"},
 		{"PYTHONPATH", "local/lib:/opt/lib", HookDir + ":local/lib:/opt/lib"},
@@ -91,6 +100,15 @@ func TestTheSettingThatTakesLessMemoryWins(t *testing.T) {
 		env, _ := Apply(vars{tc.name: tc.own}, nil, quarter())
 		must.Eq(t, tc.want, env[tc.name], must.Sprintf("%s=%s", tc.name, tc.own))
 	}
+}
+
+func TestLlamaCppKeepsItsDefaultMarginWhereThatIsLarger(t *testing.T) {
+	whole := quarter()
+	whole.Size = whole.CardTotal - 256
+	env, _ := Apply(nil, nil, whole)
+	must.MapNotContainsKey(t, env, "LLAMA_ARG_FIT_TARGET")
+	env, _ = Apply(vars{"LLAMA_ARG_FIT_TARGET": "0"}, nil, whole)
+	must.Eq(t, "768", env["LLAMA_ARG_FIT_TARGET"])
 }
 
 func TestJAXNeverSeesBothOfItsNames(t *testing.T) {

@@ -3,6 +3,8 @@ package caps
 import (
 	"strconv"
 	"strings"
+
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // capFrameworks adds every framework's settings to env. Where the job has a
@@ -11,11 +13,15 @@ func capFrameworks(env map[string]string, s Share) {
 	capJAX(env, s)
 	capCuPy(env, s)
 	capOllama(env, s)
-	// Left alone, both take all they may at the start, which hides the task's
-	// true peak and leaves nothing for its other processes.
+	capLlamaCpp(env, s)
+	growOnDemand(env)
+}
+
+// Left alone, JAX and TensorFlow take all they may at the start, which hides
+// the task's true peak and leaves nothing for its other processes.
+func growOnDemand(env map[string]string) {
 	setDefault(env, "XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 	setDefault(env, "TF_FORCE_GPU_ALLOW_GROWTH", "true")
-	addHook(env, s)
 }
 
 // JAX has two names for its fraction and raises if both are set. Every version
@@ -48,14 +54,35 @@ func capCuPy(env map[string]string, s Share) {
 }
 
 // Ollama has no cap, only a margin that it leaves free, so the larger wins.
+// From 0.30 this one holds only for its MLX models: llama.cpp loads the rest.
 func capOllama(env map[string]string, s Share) {
 	const name = "OLLAMA_GPU_OVERHEAD"
-	margin := max(0, s.CardTotal-s.budget()).Bytes()
+	margin := s.margin().Bytes()
 	if own, err := strconv.ParseInt(strings.TrimSpace(env[name]), 10, 64); err == nil {
 		margin = max(margin, own)
 	}
 	env[name] = strconv.FormatInt(margin, 10)
 }
+
+// llama.cpp's margin is in MiB. A job may give one for each card, of which the
+// largest counts.
+func capLlamaCpp(env map[string]string, s Share) {
+	const name, defaultMargin = "LLAMA_ARG_FIT_TARGET", 1024
+	margin := int64(s.margin())
+	// Any value also stops Ollama from making room for a vision projector.
+	if env[name] == "" && margin <= defaultMargin {
+		return
+	}
+	for field := range strings.FieldsFuncSeq(env[name], func(r rune) bool { return r == ',' || r == '/' }) {
+		if own, err := strconv.ParseInt(strings.TrimSpace(field), 10, 32); err == nil {
+			margin = max(margin, own)
+		}
+	}
+	env[name] = strconv.FormatInt(margin, 10)
+}
+
+// margin is what a framework must leave of an empty card.
+func (s Share) margin() size.MiB { return max(0, s.CardTotal-s.budget()) }
 
 func setDefault(env map[string]string, name, value string) {
 	if env[name] == "" {

@@ -16,18 +16,56 @@ func testdata(t *testing.T, name string) string {
 	return path
 }
 
-func TestPyTorchIsHeldToTheBudgetOnEveryCard(t *testing.T) {
-	newJob(t, nil).prints(`
+// asyncAllocator makes every version of PyTorch cap on first use.
+var asyncAllocator = vars{"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+
+func TestPyTorchIsCappedOnTheCardsItUsesAndOpensNoOther(t *testing.T) {
+	for name, env := range map[string]vars{"default allocator": nil, "asynchronous allocator": asyncAllocator} {
+		t.Run(name, func(t *testing.T) {
+			newJob(t, env).prints(`
 CUDA started by import: False
-forked worker: [5629, 5629]
-spawned worker: [5629, 5629]
-smaller from the allocator's settings: [2456, 5629]
-main process: [5629, 5629]
-current card: 0
-job asks for less: [2456, 1024]
-job asks for more: [5629, 5629]
+torch.cuda.get_device_properties(1): [None, None] on 0
+torch.cuda.set_device(1): [None, 5629] on 1
+torch.cuda.set_device('cuda:1'): [None, 5629] on 1
+with torch.cuda.device(1): pass: [None, 5629] on 0
+x.to('cuda:1'): [None, 5629] on 0
+x.to(1): [None, 5629] on 0
+x.to(device=torch.device('cuda', 1)): [None, 5629] on 0
+model.to('cuda'): [5629, None] on 0
+model.cuda(1): [None, 5629] on 0
+model.cuda(): [5629, None] on 0
+allocate_natively(1): [None, 5629] on 0
+select(0): [5629, None] on 0
+`, testdata(t, "torch_job.py"), "first_uses")
+		})
+	}
+}
+
+func TestPyTorchKeepsTheJobsOwnFractionOnlyIfItIsSmaller(t *testing.T) {
+	newJob(t, nil).prints(`
+fractions[:] = 0.1, 0.9; torch.cuda.set_device(1); torch.cuda.set_device(0): [2456, 5629] on 0
+job asks for less: [2456, 1024] on 0
+job asks for more: [5629, 5629] on 0
 bad fraction: refused
-`, testdata(t, "torch_job.py"))
+`, testdata(t, "torch_job.py"), "own_fractions")
+}
+
+func TestPyTorchStillCompilesTracesAndScriptsAMove(t *testing.T) {
+	newJob(t, asyncAllocator).prints(`
+plain: torch.float64 torch.float64
+compiled: torch.float64
+traced: torch.float64
+scripted: torch.float32
+lazy module: torch.float64
+no CUDA: Torch not compiled with CUDA enabled
+`, testdata(t, "torch_job.py"), "moves_on_the_cpu")
+}
+
+// The stand-in has nothing that capping on first use would need.
+func TestPyTorchFrom210IsCappedOnEveryCardAtTheStart(t *testing.T) {
+	own := writeFiles(t, t.TempDir(), tinyTorch)
+	writeFiles(t, own, map[string]string{"torch/cuda.py": tinyTorch["torch/cuda.py"] + "device_count = lambda: 2"})
+	newJob(t, vars{"PYTHONPATH": own}).prints("0.229\n0.229", "-c", "import torch")
 }
 
 func TestCatBoostGetsTheSameMiBWhateverIsFree(t *testing.T) {

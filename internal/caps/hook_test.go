@@ -11,7 +11,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 // A job runs Python with the environment and the hook that a task would get.
@@ -71,9 +71,8 @@ func writeFiles(t *testing.T, dir string, files map[string]string) string {
 // tinyTorch prints the fraction that it is given. It imports in no time, for
 // tests of how the hook gets loaded.
 var tinyTorch = map[string]string{
-	"torch/__init__.py": "from . import cuda",
+	"torch/__init__.py": "__version__ = '2.10.0+cu128'\nfrom . import cuda",
 	"torch/cuda.py": `
-from contextlib import nullcontext as device
 from types import SimpleNamespace
 memory = SimpleNamespace()
 _lazy_call = lambda call: call()

@@ -29,18 +29,20 @@ func usagef(format string, args ...any) error { return usageError(fmt.Sprintf(fo
 
 // invocation is a parsed command line.
 type invocation struct {
-	out   *screen
-	words []string // the command and its arguments
-	flags []string // the names of those given
+	out    *screen
+	stderr io.Writer
+	words  []string // the command and its arguments
+	flags  []string // the names of those given
 
-	stateDir, pool             string
-	configs                    []string
-	json, watch, help, version bool
+	stateDir, pool, since, by       string
+	configs                         []string
+	json, csv, watch, help, version bool
+	cluster                         bool
 }
 
 // Run takes the arguments after the program's name, and returns the exit code.
 func Run(args []string, stdout, stderr io.Writer) int {
-	in := &invocation{out: newScreen(stdout)}
+	in := &invocation{out: newScreen(stdout), stderr: stderr}
 	err := in.parse(args)
 	if err == nil {
 		err = in.run()
@@ -62,6 +64,10 @@ func (in *invocation) parse(args []string) error {
 	set.SetOutput(io.Discard)
 	set.StringVar(&in.stateDir, "state-dir", os.Getenv("GPUSHARE_STATE_DIR"), "")
 	set.StringVar(&in.pool, "pool", "default", "")
+	set.StringVar(&in.since, "since", "7d", "")
+	set.StringVar(&in.by, "by", "job", "")
+	set.BoolVar(&in.cluster, "cluster", false, "")
+	set.BoolVar(&in.csv, "csv", false, "")
 	set.BoolVar(&in.json, "json", false, "")
 	set.BoolVar(&in.watch, "watch", false, "")
 	set.BoolVar(&in.help, "help", false, "")
@@ -175,5 +181,15 @@ func undrain(in *invocation) error {
 		return err
 	}
 	in.out.line(plain("Card %s is no longer drained.", in.words[1]))
+	return nil
+}
+
+func release(in *invocation) error {
+	if err := in.client().Release(in.words[1]); err != nil {
+		return err
+	}
+	in.out.line(plain("Card %s is drained and NVML is shut down, so no card is watched. Within two minutes, run:", in.words[1]))
+	in.out.line(plain("  nvidia-smi --gpu-reset -i %s", in.words[1]))
+	in.out.line(plain("  gpushare undrain %s", in.words[1]))
 	return nil
 }

@@ -10,12 +10,14 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/usage"
 	"github.com/gpushare/gpushare/internal/version"
 )
 
 type fakeDriver struct {
 	status control.Status
 	calls  chan string
+	usage  usage.Report
 }
 
 func (d fakeDriver) Status() control.Status { return d.status }
@@ -24,6 +26,8 @@ func (d fakeDriver) SetRunsPerCard(pool string, runs int) error {
 	d.calls <- fmt.Sprintf("runs %s %d", pool, runs)
 	return nil
 }
+
+func (d fakeDriver) Release(card string) error { return d.SetDrained(card, true) }
 
 func (d fakeDriver) SetDrained(card string, drained bool) error {
 	if card != "0" {
@@ -36,7 +40,7 @@ func (d fakeDriver) SetDrained(card string, drained bool) error {
 // serve starts a driver, and points GPUSHARE_STATE_DIR at it.
 func serve(t *testing.T, status control.Status) (stateDir string, calls chan string) {
 	stateDir, calls = t.TempDir(), make(chan string, 1)
-	server, err := control.Serve(stateDir, fakeDriver{status, calls})
+	server, err := control.Serve(stateDir, fakeDriver{status: status, calls: calls})
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, server.Close()) })
 	t.Setenv("GPUSHARE_STATE_DIR", stateDir)
@@ -70,19 +74,24 @@ func TestChangesReachTheDriverWithFlagsAnywhere(t *testing.T) {
 func TestMistakesAreNamedAndChangeNothing(t *testing.T) {
 	_, calls := serve(t, control.Status{})
 	for line, want := range map[string]string{
-		"stats":                   `unknown command "stats"`,
-		"help stats":              `unknown command "stats"`,
-		"status -jsn":             "-jsn",
-		"status now":              "usage: gpushare status",
-		"drain":                   "usage: gpushare drain CARD",
-		"drain -pool class 0":     "drain has no -pool flag",
-		"set runs-per-card":       "usage: gpushare set",
-		"set runs-per-card 0":     "gpushare unset",
-		"set runs-per-card -2":    `runs-per-card is "-2"`,
-		"set runs-per-card 2.5":   "whole number",
-		"set placement pack":      `unknown setting "placement"`,
-		"unset placement":         `unknown setting "placement"`,
-		"set runs-per-card -pool": "needs an argument",
+		"stats":                        `unknown command "stats"`,
+		"help stats":                   `unknown command "stats"`,
+		"status -jsn":                  "-jsn",
+		"usage -since 7":               `-since is "7": give a length of time with its unit`,
+		"usage -since 0d":              "above zero",
+		"usage -by team":               "give one of job, task, owner, namespace, card",
+		"usage -json -csv":             "give only one",
+		"status -cluster -state-dir x": "set NOMAD_ADDR",
+		"status now":                   "usage: gpushare status",
+		"drain":                        "usage: gpushare drain CARD",
+		"drain -pool class 0":          "drain has no -pool flag",
+		"set runs-per-card":            "usage: gpushare set",
+		"set runs-per-card 0":          "gpushare unset",
+		"set runs-per-card -2":         `runs-per-card is "-2"`,
+		"set runs-per-card 2.5":        "whole number",
+		"set placement pack":           `unknown setting "placement"`,
+		"unset placement":              `unknown setting "placement"`,
+		"set runs-per-card -pool":      "needs an argument",
 	} {
 		code, stdout, stderr := run(strings.Fields(line)...)
 		must.Eq(t, exitUsage, code, must.Sprint(line))
@@ -102,7 +111,7 @@ func TestTheDriversRefusalIsShownHarmlessly(t *testing.T) {
 func TestTheStateDirFlagBeatsTheEnvironment(t *testing.T) {
 	serve(t, control.Status{})
 	empty := t.TempDir()
-	for _, args := range [][]string{{"status"}, {"status", "-watch"}, {"drain", "0"}} {
+	for _, args := range [][]string{{"status"}, {"usage"}, {"status", "-watch"}, {"drain", "0"}} {
 		code, _, stderr := run(append(args, "-state-dir", empty)...)
 		must.Eq(t, exitFailed, code)
 		must.StrContains(t, stderr, "no driver is running with state_dir "+empty)
@@ -123,7 +132,7 @@ func TestHelpAndTheManualCoverEveryCommand(t *testing.T) {
 	_, overview, _ := run("-help")
 	for _, c := range commands() {
 		must.StrContains(t, overview, c.usage())
-		must.StrContains(t, string(manual), "`gpushare "+c.usage()+"`")
+		must.StrContains(t, string(manual), "`gpushare "+strings.ReplaceAll(c.usage(), "|", `\|`)+"`")
 		code, help, _ := run(c.name, "-h")
 		must.Zero(t, code)
 		must.StrContains(t, help, c.about)

@@ -16,10 +16,18 @@ type command struct {
 
 func commands() []command {
 	return []command{{
-		name: "status", synopsis: "[-json] [-watch]", flags: []string{"json", "watch"}, run: status,
+		name: "status", synopsis: "[-cluster] [-json] [-watch]", flags: []string{"cluster", "json", "watch"}, run: status,
 		summary: "Show cards, tasks, the queue and verdicts",
 		about: "Shows each card with its use, the tasks that hold shares and any memory that is\n" +
-			"not theirs; then who waits and why, and the latest stops and reruns.",
+			"not theirs; then who waits and why, and the latest stops and reruns.\n" +
+			"With -cluster it shows every node, and the jobs that wait in Nomad. That needs\n" +
+			"no root, only NOMAD_ADDR, NOMAD_TOKEN and the TLS variables, as `nomad` does.",
+	}, {
+		name: "usage", synopsis: "[-since 7d] [-by job] [-json|-csv]", flags: []string{"since", "by", "json", "csv"}, run: showUsage,
+		summary: "Show who booked and used what",
+		about: "Sums up the runs on this node, also those that Nomad has forgotten: GiB-hours\n" +
+			"booked and used, peaks, waits and how they ended. It then names the tasks that\n" +
+			"book far more than they use, and what to write. It needs no running driver.",
 	}, {
 		name: "set", synopsis: "[-pool P] runs-per-card N", arity: 2, flags: []string{"pool"}, run: setRuns,
 		summary: "Make the default share 1/N of a card",
@@ -37,7 +45,15 @@ func commands() []command {
 	}, {
 		name: "undrain", synopsis: "CARD", arity: 1, run: undrain,
 		summary: "Open a drained card again",
-		about:   "Opens a drained card to new tasks. CARD is an index or a UUID.",
+		about: "Opens a drained card to new tasks, and ends a `gpushare release`. It also clears\n" +
+			"a fault that needs a reset, where the NVIDIA driver cannot say so itself.\n" +
+			"CARD is an index or a UUID.",
+	}, {
+		name: "release", synopsis: "CARD", arity: 1, run: release,
+		summary: "Let go of NVML, to reset a card",
+		about: "Drains a card that has no tasks and lets go of NVML, which would keep the card\n" +
+			"from being reset. Until `gpushare undrain`, and for two minutes at most, no\n" +
+			"card is watched or takes a new task. Running tasks go on.",
 	}, {
 		name: "doctor", synopsis: "[-config PATH]", flags: []string{"config"}, run: doctor,
 		summary: "Check this node and say what to mend",
@@ -54,7 +70,8 @@ func commands() []command {
 func (c command) usage() string { return strings.TrimSpace(c.name + " " + c.synopsis) }
 
 func printOverview(out *screen) {
-	out.line(plain("gpushare lets Nomad tasks share NVIDIA cards. Run it as root on a client node."))
+	out.line(plain("gpushare lets Nomad tasks share NVIDIA cards. Run it as root on a client node;"))
+	out.line(plain("`gpushare status -cluster` runs as anyone, wherever Nomad's API can be reached."))
 	out.heading("Usage: gpushare COMMAND")
 	var rows []row
 	for _, c := range commands() {
@@ -77,10 +94,14 @@ func (c command) printHelp(out *screen) {
 
 func printFlags(out *screen, names []string) {
 	help := map[string]row{
-		"json":   {plain("-json"), plain("Print JSON; with -watch, one line for each update")},
-		"watch":  {plain("-watch"), plain("Update every second, until Ctrl-C")},
-		"pool":   {plain("-pool P"), plain(`The pool to change (default: the one named "default")`)},
-		"config": {plain("-config PATH"), plain("Agent config file or folder; may repeat (default %s)", defaultConfig)},
+		"cluster": {plain("-cluster"), plain("Show every node, through Nomad's API")},
+		"json":    {plain("-json"), plain("Print JSON")},
+		"csv":     {plain("-csv"), plain("Print CSV, for a spreadsheet")},
+		"since":   {plain("-since TIME"), plain("How far back to count, such as 12h, 7d or 4w (default 7d)")},
+		"by":      {plain("-by WHAT"), plain("One row for each job, task, owner, namespace or card (default job)")},
+		"watch":   {plain("-watch"), plain("Keep updating, until Ctrl-C; with -json, one line each")},
+		"pool":    {plain("-pool P"), plain(`The pool to change (default: the one named "default")`)},
+		"config":  {plain("-config PATH"), plain("Agent config file or folder; may repeat (default %s)", defaultConfig)},
 	}
 	var rows []row
 	for _, name := range names {

@@ -70,9 +70,9 @@ func doctor(in *invocation) error {
 	// With a config that is there but unreadable, checking the defaults would mislead.
 	if e.driver != nil || configErr == nil || errors.Is(configErr, fs.ErrNotExist) {
 		e.settle()
+		e.followLibraryPath(in.client())
 		e.checkPlugins()
 		e.checkCards()
-		e.checkCDI()
 	}
 	return printFindings(in.out, e.findings)
 }

@@ -10,14 +10,18 @@ import (
 	"strconv"
 	"strings"
 
-	"tags.cncf.io/container-device-interface/pkg/cdi"
-
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 func (e *exam) checkCards() {
+	// Before NVML, which can crash there.
+	if e.hasDeviceNode("dxg") && !e.hasDeviceNode("nvidiactl") {
+		e.fail("WSL2", "WSL2 is not supported: it has /dev/dxg in place of /dev/nvidia*, and gives no memory figure for each process",
+			"run the node on Linux itself, or in a virtual machine that is given the whole card")
+		return
+	}
 	library := gpu.Open(e.setup.NVMLLibrary)
 	inventory, err := library.Discover()
 	if err != nil {
@@ -36,9 +40,12 @@ func (e *exam) checkCards() {
 		}
 	}
 	if len(cards) > 0 {
-		e.checkDeviceNodes(cards)
+		if e.checkDeviceNodes(cards) && e.uid == 0 {
+			e.checkCUDA(cards, inventory.DriverVersion)
+		}
 		e.checkHardLimit(cards)
 		e.checkReserve(e.outsideUse(library, cards))
+		e.checkCDI(cards)
 	}
 }
 
@@ -50,21 +57,27 @@ func (e *exam) ignored(card gpu.Card) bool {
 	return slices.Contains(ids, card.UUID) || slices.Contains(ids, strconv.Itoa(card.Index))
 }
 
-func (e *exam) checkDeviceNodes(cards []gpu.Card) {
+func deviceNodes(cards []gpu.Card) []string {
 	names := []string{"nvidiactl", "nvidia-uvm"}
 	for _, card := range cards {
 		names = append(names, fmt.Sprint("nvidia", card.Minor))
 	}
-	missing := slices.DeleteFunc(slices.Clone(names), func(name string) bool {
-		info, err := os.Stat(filepath.Join(e.setup.DevRoot, name))
-		return err == nil && info.Mode()&fs.ModeCharDevice != 0
-	})
-	if len(missing) > 0 {
+	return names
+}
+
+func (e *exam) hasDeviceNode(name string) bool {
+	info, err := os.Stat(filepath.Join(e.setup.DevRoot, name))
+	return err == nil && info.Mode()&fs.ModeCharDevice != 0
+}
+
+func (e *exam) checkDeviceNodes(cards []gpu.Card) bool {
+	if missing := slices.DeleteFunc(deviceNodes(cards), e.hasDeviceNode); len(missing) > 0 {
 		e.fail("device nodes", fmt.Sprintf("%s lacks %s", e.setup.DevRoot, strings.Join(missing, ", ")),
 			"run `nvidia-modprobe -u -c 0` and `nvidia-smi`, which create them, or correct dev_root")
-		return
+		return false
 	}
-	e.ok("device nodes", "%s has %s", e.setup.DevRoot, strings.Join(names, ", "))
+	e.ok("device nodes", "%s has %s", e.setup.DevRoot, strings.Join(deviceNodes(cards), ", "))
+	return true
 }
 
 func (e *exam) checkHardLimit(cards []gpu.Card) {
@@ -133,30 +146,4 @@ func (e *exam) checkReserve(use map[int]size.MiB) {
 	if covered {
 		e.ok(topic, "%s covers what is on each card outside tasks", e.reserved)
 	}
-}
-
-// checkCDI only warns, since tasks that run host programs need no spec.
-func (e *exam) checkCDI() {
-	const kind, mend = "nvidia.com/gpu", "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
-	dirs := e.setup.CDISpecDirs
-	if len(dirs) == 0 {
-		dirs = cdi.DefaultSpecDirs
-	}
-	cache, err := cdi.NewCache(cdi.WithSpecDirs(dirs...), cdi.WithAutoRefresh(false))
-	if err != nil {
-		e.warn("CDI", err.Error(), mend)
-		return
-	}
-	for _, name := range cache.ListDevices() {
-		if spec := cache.GetDevice(name).GetSpec(); spec.Kind == kind {
-			e.ok("CDI", "%s gives NVIDIA's libraries to images", spec.GetPath())
-			return
-		}
-	}
-	text := fmt.Sprintf("no spec for %s in %s, so tasks with an image get no NVIDIA libraries", kind, strings.Join(dirs, " or "))
-	problems := cache.GetErrors()
-	for _, path := range slices.Sorted(maps.Keys(problems)) {
-		text += fmt.Sprintf("; %s is unusable: %v", path, problems[path][0])
-	}
-	e.warn("CDI", text, mend)
 }

@@ -1,12 +1,14 @@
 package cli
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/shoenig/test/must"
@@ -14,16 +16,38 @@ import (
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 // TestMain lets the test binary be the command line, since a process can load
-// only one NVML library.
+// only one NVML library, and the supervisor of doctor's sandbox.
 func TestMain(m *testing.M) {
+	if os.Args[0] == sandbox.SupervisorName {
+		panic(sandbox.Main(os.Args[1:]))
+	}
 	if os.Getenv("GPUSHARE_TEST_AS_CLI") != "" {
 		os.Exit(Run(os.Args[1:], os.Stdout, os.Stderr))
 	}
+	if stateDir := os.Getenv("GPUSHARE_TEST_AS_DRIVER"); stateDir != "" {
+		serveStatus(stateDir)
+		return
+	}
 	m.Run()
+}
+
+// serveStatus answers with the status on its standard input, until that ends.
+func serveStatus(stateDir string) {
+	var s control.Status
+	input := json.NewDecoder(os.Stdin)
+	if err := input.Decode(&s); err != nil {
+		panic(err)
+	}
+	if _, err := control.Serve(stateDir, fakeDriver{status: s}); err != nil {
+		panic(err)
+	}
+	fmt.Println("serving")
+	input.More()
 }
 
 // machine is a node with nothing wrong, until a test breaks it.
@@ -41,7 +65,7 @@ func newMachine(t *testing.T, kit *simcard.Kit, card simcard.Spec) machine {
 	m := machine{node, t, t.TempDir()}
 	m.write("data/plugins/"+driverPlugin, "")
 	must.NoError(t, os.Symlink(driverPlugin, m.path("data/plugins/"+devicePlugin)))
-	m.write("cdi/nvidia.json", `{"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": "0", "containerEdits": {"env": ["A=1"]}}]}`)
+	m.writeCDISpec(node.Card(0).UUID, node.Library())
 	m.write("etc/a.json", fmt.Sprintf(`{"data_dir": %q, "client": {"enabled": true}, "plugin": {%q: {"config": {"state_dir": %q}}}}`,
 		m.path("data"), devicePlugin, m.path("state")))
 	m.write("etc/notes.txt", "not config")
@@ -55,6 +79,13 @@ func (m machine) write(name, text string) {
 	must.NoError(m.t, os.MkdirAll(filepath.Dir(m.path(name)), 0o755))
 	must.NoError(m.t, os.WriteFile(m.path(name), []byte(text), 0o755))
 }
+
+func (m machine) writeCDISpec(card, library string) {
+	m.write("cdi/nvidia.json", fmt.Sprintf(`{"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": %q,
+		"containerEdits": {"mounts": [{"hostPath": %q, "containerPath": "/library"}]}}]}`, card, library))
+}
+
+func (m machine) libcuda() string { return filepath.Join(m.LibraryDir(), "libcuda.so.1") }
 
 func (m machine) remove(name string) { must.NoError(m.t, os.Remove(m.path(name))) }
 
@@ -99,7 +130,7 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 		spoil func(machine)
 		want  string
 	}{
-		"nothing":             {func(machine) {}, `ok +root.*\nok +cgroups.*\nwarn +driver +no driver.*\nok +agent.*\nok +plugins.*\nok +NVML.*\nok +device nodes.*\nwarn +hard limit.*\n.*615.*\nok +reserved_memory.*\nok +CDI`},
+		"nothing":             {func(machine) {}, `ok +root.*\nok +cgroups.*\nwarn +driver +no driver.*\nok +agent.*\nok +plugins.*\nok +NVML.*\nok +device nodes.*\nok +CUDA.*\nwarn +hard limit.*\n.*615.*\nok +reserved_memory.*\nok +CDI`},
 		"a syntax error":      {func(m machine) { m.write("etc/c.hcl", "client {") }, `FAIL +agent config .*c\.hcl`},
 		"a denied driver":     {func(m machine) { m.write("etc/c.hcl", `client { options = { "driver.denylist" = "qemu, gpushare" } }`) }, `FAIL +agent config .*denylist`},
 		"an unlisted driver":  {func(m machine) { m.write("etc/c.hcl", `client { options { "driver.allowlist" = "exec" } }`) }, `FAIL +agent config .*allowlist`},
@@ -111,13 +142,19 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 			m.remove("data/plugins/" + devicePlugin)
 			m.write("data/plugins/"+devicePlugin, "")
 		}, `warn +plugins .*not a link`},
-		"no library":      {func(m machine) { must.NoError(m.t, m.Uninstall()) }, `FAIL +NVML .*install the NVIDIA driver`},
-		"only MIG":        {func(m machine) { m.Card(0).Set(simcard.MIG) }, `FAIL +NVML .*\n.*\nwarn +NVML .*MIG`},
-		"all ignored":     {func(m machine) { m.configure(`ignored_gpu_ids = ["` + m.Card(0).UUID + `"]`) }, `FAIL +NVML .*no card`},
-		"no nvidia-uvm":   {func(m machine) { must.NoError(m.t, os.Remove(m.DevRoot()+"/nvidia-uvm")) }, `FAIL +device nodes .*lacks nvidia-uvm\n.*nvidia-modprobe`},
-		"a small reserve": {func(m machine) { m.configure(`reserved_memory = "64MiB"`) }, `warn +reserved_memory .*100 MiB.*\n.*"256MiB"`},
-		"no CDI spec":     {func(m machine) { m.remove("cdi/nvidia.json") }, `warn +CDI .*\n.*nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`},
-		"a torn CDI spec": {func(m machine) { m.write("cdi/nvidia.json", "{") }, `warn +CDI .*nvidia.json is unusable`},
+		"no library":              {func(m machine) { must.NoError(m.t, m.Uninstall()) }, `FAIL +NVML .*install the NVIDIA driver`},
+		"only MIG":                {func(m machine) { m.Card(0).Set(simcard.MIG) }, `FAIL +NVML .*\n.*\nwarn +NVML .*MIG`},
+		"all ignored":             {func(m machine) { m.configure(`ignored_gpu_ids = ["` + m.Card(0).UUID + `"]`) }, `FAIL +NVML .*no card`},
+		"no nvidia-uvm":           {func(m machine) { must.NoError(m.t, os.Remove(m.DevRoot()+"/nvidia-uvm")) }, `FAIL +device nodes .*lacks nvidia-uvm\n.*nvidia-modprobe`},
+		"a small reserve":         {func(m machine) { m.configure(`reserved_memory = "64MiB"`) }, `warn +reserved_memory .*100 MiB.*\n.*"256MiB"`},
+		"no CDI spec":             {func(m machine) { m.remove("cdi/nvidia.json") }, `ok +CDI +no spec .*beside NVML`},
+		"a CDI spec by index":     {func(m machine) { m.writeCDISpec("0", m.Library()) }, `FAIL +CDI .*does not name card 0 by its UUID.*\n.*nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`},
+		"a stale CDI spec":        {func(m machine) { m.writeCDISpec(m.Card(0).UUID, m.path("gone")) }, `warn +CDI .*out of date.*gone`},
+		"no libcuda":              {func(m machine) { must.NoError(m.t, os.Remove(m.libcuda())) }, `FAIL +CUDA .*libcuda.so.1: cannot open shared object file`},
+		"a libcuda for root only": {func(m machine) { must.NoError(m.t, os.Chmod(m.libcuda(), 0o700)) }, `FAIL +CUDA .*does not start in a sandbox`},
+		"a torn libcuda":          {func(m machine) { must.NoError(m.t, os.Truncate(m.libcuda(), 10)) }, `FAIL +CUDA .*file too short`},
+		"WSL2":                    {func(m machine) { must.NoError(m.t, os.Rename(m.DevRoot()+"/nvidiactl", m.DevRoot()+"/dxg")) }, `FAIL +WSL2 +WSL2 is not supported`},
+		"a torn CDI spec":         {func(m machine) { m.write("cdi/nvidia.json", "{") }, `warn +CDI .*nvidia.json is unusable`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			card := simcard.RTX4090
@@ -128,6 +165,30 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 			code, output := m.doctor("-state-dir", m.path("state"))
 			mustFind(t, output, c.want)
 			must.Eq(t, strings.HasPrefix(c.want, "FAIL"), code == exitFailed, must.Sprint(output))
+		})
+	}
+}
+
+func TestASandboxGetsLibrariesThatOnlyTheLoaderCanFind(t *testing.T) {
+	kit := buildKit(t)
+	for name, setUp := range map[string]string{
+		"through LD_LIBRARY_PATH": `export LD_LIBRARY_PATH=$LIBS`,
+		"through ld.so.conf":      `echo "$LIBS" >conf && /sbin/ldconfig -iX -f conf -C cache && mount --bind cache /etc/ld.so.cache`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := newMachine(t, kit, simcard.RTX4090)
+			m.write("etc/c.hcl", fmt.Sprintf(`plugin %q { config { state_dir = %q, dev_root = %q, cdi_spec_dirs = [%q] } }`,
+				driverPlugin, m.path("state"), m.DevRoot(), m.path("cdi")))
+			m.remove("etc/b.hcl")
+			cli := exec.CommandContext(t.Context(), "sh", "-c", setUp+` && exec "$0" doctor -config etc`, os.Args[0])
+			cli.Dir, cli.Env = m.dir, append(os.Environ(), "GPUSHARE_TEST_AS_CLI=1", "LIBS="+m.LibraryDir(), "TMPDIR="+m.dir)
+			cli.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+			output, err := cli.CombinedOutput()
+			must.NoError(t, err, must.Sprint(string(output)))
+			mustFind(t, string(output), `ok +CUDA .*`+regexp.QuoteMeta(m.LibraryDir()))
+			left, err := filepath.Glob(m.path("doctor*"))
+			must.NoError(t, err)
+			must.SliceEmpty(t, left)
 		})
 	}
 }
@@ -149,6 +210,47 @@ func TestDoctorFindsTheDriverThroughTheConfigAndPrefersItsSettings(t *testing.T)
 		`FAIL +NVML +card 1 is unhealthy: the card is lost`, `warn +reserved_memory +card 0 has 940 MiB.*\n.*"1024MiB"`,
 	} {
 		mustFind(t, output, want)
+	}
+}
+
+func TestDoctorFindsNVMLThroughTheAgentsLibraryPath(t *testing.T) {
+	m := newMachine(t, buildKit(t), simcard.RTX4090)
+	s := busyNode()
+	s.Cards = s.Cards[:1]
+	s.Cards[0].UUID = m.Card(0).UUID
+	s.Setup = control.Setup{NVMLLibrary: control.DefaultNVMLLibrary, DevRoot: m.DevRoot(), CDISpecDirs: []string{m.path("cdi")}}
+
+	driver := exec.CommandContext(t.Context(), os.Args[0])
+	driver.Env = append(os.Environ(), "GPUSHARE_TEST_AS_DRIVER="+m.path("state"), "LD_LIBRARY_PATH="+m.path("etc")+"::"+m.LibraryDir())
+	input, err := driver.StdinPipe()
+	must.NoError(t, err)
+	said, err := driver.StdoutPipe()
+	must.NoError(t, err)
+	must.NoError(t, driver.Start())
+	defer func() { _, _ = input.Close(), driver.Wait() }()
+	must.NoError(t, json.NewEncoder(input).Encode(s))
+	_, err = fmt.Fscanf(said, "serving")
+	must.NoError(t, err)
+
+	code, output := m.doctor()
+	mustFind(t, output, `ok +CUDA .*`+regexp.QuoteMeta(m.LibraryDir()))
+	must.Zero(t, code, must.Sprint(output))
+}
+
+// Hardened nodes give root a umask of 077, and programs installed under it are root's alone.
+func TestDoctorPassesANodeWhateverTheUmaskAndItsOwnMode(t *testing.T) {
+	m := newMachine(t, buildKit(t), simcard.RTX4090)
+	for name, c := range map[string]struct{ setUp, want string }{
+		"umask": {`umask 077 && install -m 755 "$0" "$1"`, `ok +CUDA`},
+		"mode":  {`install -m 700 "$0" "$1"`, `warn +CUDA .*not tried.*\n.*mode 755`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cli := exec.CommandContext(t.Context(), "sh", "-c", c.setUp+` && exec "$1" doctor -config "$2"`, os.Args[0], m.path(name), m.path("etc"))
+			cli.Env = append(os.Environ(), "GPUSHARE_TEST_AS_CLI=1")
+			output, err := cli.CombinedOutput()
+			must.NoError(t, err, must.Sprint(string(output)))
+			mustFind(t, string(output), c.want)
+		})
 	}
 }
 

@@ -23,17 +23,20 @@ const (
 )
 
 func status(in *invocation) error {
-	if in.watch {
-		return watch(in)
+	if in.cluster {
+		return clusterStatus(in)
 	}
-	return showStatus(in)
+	return in.showOrWatch(watchInterval, func() error { return showStatus(in) })
 }
 
-// watch ends with a signal or a closed pipe. Once it has seen the driver it
-// outlasts a restart, except with -json, whose reader must learn of the gap.
-func watch(in *invocation) error {
+// showOrWatch ends a watch only at a signal or a closed pipe. Once it has had an answer
+// it outlasts a restart, except with -json, whose reader must learn of the gap.
+func (in *invocation) showOrWatch(interval time.Duration, draw func() error) error {
+	if !in.watch {
+		return draw()
+	}
 	for first := true; ; first = false {
-		if err := showStatus(in); err != nil {
+		if err := draw(); err != nil {
 			if first || in.json || errors.Is(err, control.ErrPermission) {
 				return err
 			}
@@ -50,7 +53,7 @@ func watch(in *invocation) error {
 		if err := show(); err != nil {
 			return err
 		}
-		time.Sleep(watchInterval)
+		time.Sleep(interval)
 	}
 }
 
@@ -72,13 +75,18 @@ func printJSON(out *screen, s control.Status, oneLine bool) error {
 	s.Setup.CDISpecDirs = list(s.Setup.CDISpecDirs)
 	for i, card := range s.Cards {
 		s.Cards[i].Holders, s.Cards[i].Foreign = list(card.Holders), list(card.Foreign)
+		s.Cards[i].Kept, s.Cards[i].Asleep = list(card.Kept), list(card.Asleep)
 	}
+	return writeJSON(out, s, oneLine)
+}
+
+func writeJSON(out *screen, value any, oneLine bool) error {
 	var text strings.Builder
 	encoder := json.NewEncoder(&text)
 	if !oneLine {
 		encoder.SetIndent("", "  ")
 	}
-	if err := encoder.Encode(s); err != nil {
+	if err := encoder.Encode(value); err != nil {
 		return err
 	}
 	// The encoder lets C1 controls and bidi overrides through.
@@ -164,24 +172,41 @@ func printCard(out *screen, c control.Card) {
 func printUsers(out *screen, c control.Card, now time.Time) {
 	rows := []row{{
 		dim.of("TASK"), dim.of("ALLOC"), {}, dim.of("USED").toRight(), dim.of("PEAK").toRight(),
-		dim.of("SHARE MiB").toRight(), dim.of("TRY").toRight(), dim.of("AGE").toRight(),
+		dim.of("SHARE").toRight(), dim.of("BUSY").toRight(), dim.of("TRY").toRight(), dim.of("AGE").toRight(),
 	}}
 	for _, h := range c.Holders {
 		var bar span
 		used := reading(nil)
 		if h.Used != nil && c.Readable {
 			used = reading(h.Used)
-			switch bar = out.bar(green, *h.Used, h.Share, 8); {
+			switch bar = out.bar(green, *h.Used, h.Share, 6); {
+			case h.Loan > 0:
+				bar.style = cyan
 			case *h.Used > h.Share:
 				bar.style, used.style = red, red
 			case *h.Used*10 >= h.Share*9:
 				bar.style = yellow
 			}
 		}
+		name := taskName(h.Task)
+		if h.Driver != "" {
+			name = "(" + h.Driver + ") " + name
+		} else if h.Yielding {
+			name = "(yielding) " + name
+		}
 		rows = append(rows, row{
-			out.name(taskName(h.Task)), dim.of("%.8s", h.Alloc), bar, used, reading(h.Peak), reading(&h.Share),
-			plain("%d", h.Attempt).toRight(), plain("%s", age(now, h.Since)).toRight(),
+			out.name(name), dim.of("%.8s", h.Alloc), bar, used, reading(h.Peak), reading(&h.Share), percentage(h.Busy),
+			plain("%s", control.AttemptLabel(h.Attempt, h.Restart)).toRight(), plain("%s", age(now, h.Since)).toRight(),
 		})
+		if h.Limit > h.Share {
+			rows = append(rows, row{dim.of("  of which borrowed, up to"), {}, {}, reading(&h.Loan), {}, reading(new(h.Limit - h.Share))})
+		}
+	}
+	for i, absent := range [][]control.Absent{c.Kept, c.Asleep} {
+		for _, a := range absent {
+			name := []string{"(kept) ", "(asleep) "}[i] + taskName(a.Task)
+			rows = append(rows, row{out.name(name), dim.of("%.8s", a.Alloc), {}, {}, {}, reading(&a.Share), {}, {}, plain("%s", age(now, a.Since)).toRight()})
+		}
 	}
 	if c.Readable {
 		for _, p := range c.Foreign {
@@ -206,7 +231,7 @@ func printQueue(out *screen, s control.Status) {
 	}
 	out.heading(fmt.Sprintf("Queue: %d waiting", len(s.Queue)))
 	for i, w := range s.Queue {
-		if out.enough(i, len(s.Queue)) {
+		if out.enough(i, len(s.Queue), "status") {
 			break
 		}
 		needs := w.Needs.String()
@@ -226,7 +251,7 @@ func printVerdicts(out *screen, s control.Status) {
 	}
 	newestFirst := func(a, b control.Verdict) int { return b.Time.Compare(a.Time) }
 	for i, v := range slices.SortedStableFunc(slices.Values(s.Verdicts), newestFirst) {
-		if out.enough(i, len(s.Verdicts)) {
+		if out.enough(i, len(s.Verdicts), "status") {
 			break
 		}
 		colour := red
@@ -239,11 +264,11 @@ func printVerdicts(out *screen, s control.Status) {
 }
 
 // enough ends a long list on a terminal, saying so.
-func (s *screen) enough(shown, total int) bool {
+func (s *screen) enough(shown, total int, command string) bool {
 	if s.terminal == nil || shown < listed {
 		return false
 	}
-	s.line(dim.of("  and %d more: gpushare status | less", total-shown))
+	s.line(dim.of("  and %d more: gpushare %s | less", total-shown, command))
 	return true
 }
 
@@ -266,12 +291,13 @@ func (s *screen) name(text string) span {
 	return plain("%s", string(runes))
 }
 
-func taskName(t control.Task) string {
-	name := t.Job + "/" + t.Name
-	if t.Namespace != "" && t.Namespace != "default" {
-		name = t.Namespace + ":" + name
+func taskName(t control.Task) string { return inNamespace(t.Namespace, t.Job+"/"+t.Name) }
+
+func inNamespace(namespace, name string) string {
+	if namespace == "" || namespace == "default" {
+		return name
 	}
-	return name
+	return namespace + ":" + name
 }
 
 func figure(m size.MiB) string { return strings.TrimSuffix(m.String(), " MiB") }

@@ -33,8 +33,8 @@ func busyNode() control.Status {
 			Total: 24564, Usable: 23858, Booked: 17892, Room: 5282, Used: 10840, Unowned: 40,
 			Device: "gpushare/gib", Devices: 23, DevicesInUse: 6,
 			Holders: []control.Holder{
-				{Task: task("resnet", "5f3a9c1e"), Share: 5964, Used: mib(4200), Peak: mib(4310), Attempt: 2, Since: now.Add(-75 * time.Second)},
-				{Task: task("bert", "0b77d2aa"), Share: 5964, Used: mib(5700), Peak: mib(5700), Attempt: 1, Since: now.Add(-3 * time.Hour)},
+				{Task: task("resnet", "5f3a9c1e"), Share: 5964, Used: mib(4200), Peak: mib(4310), Busy: new(61), Attempt: 2, Since: now.Add(-75 * time.Second)},
+				{Task: task("bert", "0b77d2aa"), Share: 5964, Used: mib(5700), Peak: mib(5700), Busy: new(0), Attempt: 1, Since: now.Add(-3 * time.Hour)},
 				{Task: task("unet", "c41e0f52"), Share: 5964, Attempt: 1, Since: now},
 			},
 			Foreign: []control.Process{{PID: 1873, Name: "Xorg", Used: 900}},
@@ -86,7 +86,9 @@ func TestJSONKeepsNamesExactYetHarmlessAndHasNoNullLists(t *testing.T) {
 	must.StrContains(t, stdout, `"holders": []`)
 	var got control.Status
 	must.NoError(t, json.Unmarshal([]byte(stdout), &got))
-	must.Eq(t, hostileNode().Cards[0], got.Cards[0])
+	want := hostileNode().Cards[0]
+	want.Kept, want.Asleep = []control.Absent{}, []control.Absent{}
+	must.Eq(t, want, got.Cards[0])
 }
 
 func TestWatchedJSONIsOneStatusALineUntilThePipeCloses(t *testing.T) {
@@ -133,10 +135,10 @@ func onTerminal(t *testing.T, rows uint16, until string, args ...string) string 
 func TestATerminalGetsBarsAndColourUnlessNoColorIsSet(t *testing.T) {
 	serve(t, busyNode())
 	t.Setenv("NO_COLOR", "")
-	must.StrContains(t, onTerminal(t, 50, "Queue", "status"), "\x1b[32m██████░░\x1b[m")
+	must.StrContains(t, onTerminal(t, 50, "Queue", "status"), "\x1b[32m████░░\x1b[m")
 	t.Setenv("NO_COLOR", "1")
 	text := onTerminal(t, 50, "Queue", "status")
-	must.StrContains(t, text, " ██████░░ ")
+	must.StrContains(t, text, " ████░░ ")
 	must.StrNotContains(t, text, "\x1b")
 }
 

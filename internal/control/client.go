@@ -7,7 +7,8 @@ import (
 	"io/fs"
 	"net"
 	"syscall"
-	"time"
+
+	"github.com/gpushare/gpushare/internal/usage"
 )
 
 // Why a Client could not reach the driver.
@@ -27,6 +28,12 @@ func (c Client) Status() (Status, error) {
 	return res.Status, err
 }
 
+// Usage sums up the node's runs.
+func (c Client) Usage(q usage.Query) (usage.Report, error) {
+	res, err := c.call(request{Op: opUsage, Usage: q})
+	return res.Usage, err
+}
+
 // SetRunsPerCard calls the Driver's method of that name.
 func (c Client) SetRunsPerCard(pool string, runs int) error {
 	_, err := c.call(request{Op: opSetRunsPerCard, Pool: pool, Runs: runs})
@@ -39,13 +46,31 @@ func (c Client) SetDrained(card string, drained bool) error {
 	return err
 }
 
+// Release calls the Driver's method of that name.
+func (c Client) Release(card string) error {
+	_, err := c.call(request{Op: opRelease, Card: card})
+	return err
+}
+
+// PID asks the kernel who serves the socket. Any user can give a process the driver's name.
+func (c Client) PID() (int, error) {
+	conn, err := c.dial()
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = conn.Close() }()
+	peer, err := peerOf(conn)
+	return int(peer.Pid), err
+}
+
 func (c Client) call(req request) (response, error) {
 	conn, err := c.dial()
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return response{}, fmt.Errorf("permission denied in %s: %w; run this with sudo", c.StateDir, ErrPermission)
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ECONNREFUSED):
-		return response{}, fmt.Errorf("%w with state_dir %s: start the Nomad agent, or name its state_dir with -state-dir", ErrNotRunning, c.StateDir)
+		return response{}, fmt.Errorf("%w with state_dir %s: start the Nomad agent, or name its state_dir with -state-dir. "+
+			"If that disk is full or read-only, `nomad node status -self -verbose` says so", ErrNotRunning, c.StateDir)
 	case err != nil:
 		return response{}, fmt.Errorf("cannot reach the driver in %s: %w", c.StateDir, err)
 	}
@@ -71,7 +96,7 @@ func (c Client) dial() (*net.UnixConn, error) {
 }
 
 func exchange(conn net.Conn, req request) (res response, err error) {
-	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
+	if err := conn.SetDeadline(req.deadline()); err != nil {
 		return res, err
 	}
 	if err := json.NewEncoder(conn).Encode(req); err != nil {

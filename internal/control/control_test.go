@@ -14,17 +14,23 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
+
+	"github.com/gpushare/gpushare/internal/usage"
 )
 
 // echoDriver refuses every change with an error that repeats its arguments.
 type echoDriver struct{}
+
+func (echoDriver) Usage(q usage.Query) (usage.Report, error) { return usage.Report{By: q.By}, nil }
 
 func (echoDriver) Status() Status { return Status{Version: "9.9.9", Cards: []Card{{UUID: "GPU-1"}}} }
 
 func (echoDriver) SetRunsPerCard(pool string, runs int) error {
 	return fmt.Errorf("runs %s %d", pool, runs)
 }
+
+func (echoDriver) Release(card string) error { return errors.New("released " + card) }
 
 func (echoDriver) SetDrained(card string, drained bool) error {
 	return fmt.Errorf("drained %s %t", card, drained)
@@ -49,6 +55,7 @@ func TestArgumentsReachTheDriverAndItsErrorsComeBackAsTheyAre(t *testing.T) {
 	c := serve(t, t.TempDir())
 	must.EqError(t, c.SetRunsPerCard("class", 3), "runs class 3")
 	must.EqError(t, c.SetDrained("GPU-1", true), "drained GPU-1 true")
+	must.EqError(t, c.Release("GPU-1"), "released GPU-1")
 }
 
 func TestStateDirMayBeLongerThanASocketAddress(t *testing.T) {

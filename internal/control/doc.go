@@ -1,14 +1,19 @@
 // Package control is the root-only socket between the command line and the driver.
 package control
 
+import "github.com/gpushare/gpushare/internal/usage"
+
 // DefaultStateDir is where the driver keeps its state and its socket.
 const DefaultStateDir = "/var/lib/gpushare"
 
 // Driver is what the socket serves. Errors are shown to the operator as they are.
 type Driver interface {
 	Status() Status
+	Usage(usage.Query) (usage.Report, error)
 	// SetRunsPerCard overrides the pool's configured value; 0 removes the override.
 	SetRunsPerCard(pool string, runs int) error
 	// SetDrained closes or opens a card, given by index or UUID, to new tasks.
 	SetDrained(card string, drained bool) error
+	// Release drains an empty card and lets go of NVML, until a card is undrained.
+	Release(card string) error
 }

@@ -88,6 +88,7 @@ func (s *server) handle(conn *net.UnixConn) {
 		_ = json.NewEncoder(conn).Encode(response{Error: "unreadable request: " + err.Error()})
 		return
 	}
+	_ = conn.SetDeadline(req.deadline())
 	res := response{Error: ErrPermission.Error()}
 	if trusted(conn) {
 		res = s.answer(req)
@@ -97,32 +98,45 @@ func (s *server) handle(conn *net.UnixConn) {
 
 // trusted covers the moment between making the socket and setting its mode.
 func trusted(conn *net.UnixConn) bool {
+	peer, err := peerOf(conn)
+	return err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
+}
+
+// peerOf is the process at the other end.
+func peerOf(conn *net.UnixConn) (peer unix.Ucred, err error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return false
+		return peer, err
 	}
-	ok := false
-	err = raw.Control(func(fd uintptr) {
-		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-		ok = err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
-	})
-	return ok && err == nil
+	var found *unix.Ucred
+	closed := raw.Control(func(fd uintptr) { found, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err = errors.Join(closed, err); err != nil {
+		return peer, err
+	}
+	return *found, nil
 }
 
 func (s *server) answer(req request) response {
-	var err error
+	var (
+		res response
+		err error
+	)
 	switch req.Op {
 	case opStatus:
-		return response{Status: s.driver.Status()}
+		res.Status = s.driver.Status()
+	case opUsage:
+		res.Usage, err = s.driver.Usage(req.Usage)
 	case opSetRunsPerCard:
 		err = s.driver.SetRunsPerCard(req.Pool, req.Runs)
 	case opSetDrained:
 		err = s.driver.SetDrained(req.Card, req.Drained)
+	case opRelease:
+		err = s.driver.Release(req.Card)
 	default:
 		err = fmt.Errorf("the running driver does not know %q: restart the Nomad agent to load the installed version", req.Op)
 	}
 	if err != nil {
 		return response{Error: err.Error()}
 	}
-	return response{}
+	return res
 }

@@ -3,6 +3,7 @@ package control
 import (
 	"time"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -74,27 +75,42 @@ type Card struct {
 	Devices      int    `json:"devices"`
 	DevicesInUse int    `json:"devices_in_use"`
 
-	Holders []Holder  `json:"holders"`
+	Holders []Holder `json:"holders"`
+	// Kept shares are part of Booked. The sleepers' are not.
+	Kept    []Absent  `json:"kept"`
+	Asleep  []Absent  `json:"asleep"`
 	Foreign []Process `json:"foreign"`
 }
 
-// Task names a Nomad task. Every field but Alloc is text that a user chose.
-type Task struct {
-	Namespace string `json:"namespace"`
-	Job       string `json:"job"`
-	Name      string `json:"task"`
-	Alloc     string `json:"alloc_id"`
-}
+// Task names a Nomad task.
+type Task = model.Task
 
 // Holder is a task with a share of one card.
 type Holder struct {
 	Task
-	Share size.MiB `json:"share_mib"`
+	// Driver is set only for a task of another driver.
+	Driver string   `json:"driver,omitempty"`
+	Share  size.MiB `json:"share_mib"`
+	// Limit is above Share for a task that may borrow, and Loan is what it has borrowed.
+	Limit    size.MiB `json:"limit_mib"`
+	Loan     size.MiB `json:"loan_mib"`
+	Yielding bool     `json:"yielding"`
 	// Used and Peak are nil when not measured.
-	Used    *size.MiB `json:"used_mib"`
-	Peak    *size.MiB `json:"peak_mib"`
-	Attempt int       `json:"attempt"`
+	Used *size.MiB `json:"used_mib"`
+	Peak *size.MiB `json:"peak_mib"`
+	// Busy is the percent of about the last second in which it was computing, and nil when not measured.
+	Busy    *int `json:"busy_percent"`
+	Attempt int  `json:"attempt"`
+	// Restart counts Nomad's restarts of the task, at each of which Attempt is 1 again.
+	Restart int       `json:"restart"`
 	Since   time.Time `json:"since"`
+}
+
+// Absent is a task with no process, for which a card must have room: one that has ended and keeps its share, or a service that sleeps.
+type Absent struct {
+	Task
+	Share size.MiB  `json:"share_mib"`
+	Since time.Time `json:"since"`
 }
 
 // Process is a user of a card that belongs to no task.
@@ -107,11 +123,13 @@ type Process struct {
 // Waiter is a task in the queue.
 type Waiter struct {
 	Task
-	Pool   string    `json:"pool"`
-	Cards  int       `json:"cards"`
-	Needs  size.MiB  `json:"needs_mib"`
-	Since  time.Time `json:"since"`
-	Reason string    `json:"reason"`
+	Pool     string    `json:"pool"`
+	Cards    int       `json:"cards"`
+	Needs    size.MiB  `json:"needs_mib"`
+	Since    time.Time `json:"since"`
+	Reason   string    `json:"reason"`
+	Priority int       `json:"priority"`
+	Owner    string    `json:"owner"`
 }
 
 // VerdictKind says what the driver decided about a task. Metrics use it as a label.
@@ -128,6 +146,8 @@ const (
 	Fault         VerdictKind = "fault"
 	TimeLimit     VerdictKind = "time_limit"
 	WaitedTooLong VerdictKind = "waited_too_long"
+	// Yield is a task's making way for a higher priority, or its losing a loan.
+	Yield VerdictKind = "yield"
 )
 
 // Verdict is one decision, with the sentence that the task's owner saw.

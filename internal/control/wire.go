@@ -7,16 +7,22 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/usage"
 )
 
 const (
 	socketName = "control.sock"
 	// timeout bounds one exchange, so that neither side waits for ever on the other.
 	timeout = 10 * time.Second
+	// longTimeout allows for NVML's shutdown with calls in flight, or for reading all usage from a slow disk.
+	longTimeout = time.Minute
 
 	opStatus         = "status"
 	opSetRunsPerCard = "set_runs_per_card"
 	opSetDrained     = "set_drained"
+	opRelease        = "release"
+	opUsage          = "usage"
 )
 
 // A connection carries one request and one response, as JSON.
@@ -26,11 +32,21 @@ type request struct {
 	Runs    int    `json:"runs,omitempty"`
 	Card    string `json:"card,omitempty"`
 	Drained bool   `json:"drained,omitempty"`
+
+	Usage usage.Query `json:"usage,omitzero"`
+}
+
+func (r request) deadline() time.Time {
+	if r.Op == opRelease || r.Op == opUsage {
+		return time.Now().Add(longTimeout)
+	}
+	return time.Now().Add(timeout)
 }
 
 type response struct {
-	Error  string `json:"error,omitempty"`
-	Status Status `json:"status,omitzero"`
+	Error  string       `json:"error,omitempty"`
+	Status Status       `json:"status,omitzero"`
+	Usage  usage.Report `json:"usage,omitzero"`
 }
 
 func openDir(path string) (*os.File, error) {

@@ -1,12 +1,8 @@
 package gpu
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"math"
-	"slices"
 	"sync/atomic"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -21,6 +17,15 @@ type device struct {
 	memoryV2 bool
 	calls    gate
 	handle   atomic.Pointer[nvml.Device] // nil until needed, and after an error
+
+	lister lister
+	// stuckInLoop is true while a loop that was given up is still reading it. The lock of totals guards it.
+	stuckInLoop bool
+
+	// activityCalls admits one call, so that one that hangs takes no place from a read of memory.
+	// It also guards newestSample, which is in microseconds since 1970.
+	activityCalls gate
+	newestSample  uint64
 }
 
 // attach returns the card's handle, looking it up if there is none.
@@ -58,51 +63,6 @@ func (d *device) used(handle nvml.Device) (size.MiB, error) {
 		return 0, fmt.Errorf("reading memory: NVML reports %v used on a card of %v", used, d.card.Total)
 	}
 	return used, nil
-}
-
-func (d *device) processes(handle nvml.Device) ([]Process, error) {
-	entries, ret := handle.GetComputeRunningProcesses()
-	if ret != nvml.SUCCESS {
-		return nil, failure("listing compute processes", ret)
-	}
-	for _, list := range []struct {
-		present bool
-		doing   string
-		read    func() ([]nvml.ProcessInfo, nvml.Return)
-	}{
-		{d.has.graphicsList, "listing graphics processes", handle.GetGraphicsRunningProcesses},
-		{d.has.mpsList, "listing MPS processes", handle.GetMPSComputeRunningProcesses},
-	} {
-		if !list.present {
-			continue
-		}
-		more, ret := list.read()
-		if ret != nvml.SUCCESS && !unsupported(ret) {
-			return nil, failure(list.doing, ret)
-		}
-		entries = append(entries, more...)
-	}
-	return merge(entries, d.card.Total), nil
-}
-
-// merge gives each pid its largest believable figure: a process in two lists
-// has the same memory in both.
-func merge(entries []nvml.ProcessInfo, total size.MiB) []Process {
-	byPID := make(map[uint32]Process, len(entries))
-	for _, entry := range entries {
-		// These name no process, and kill(2) would take them for process groups.
-		if entry.Pid == 0 || entry.Pid > math.MaxInt32 {
-			continue
-		}
-		process := byPID[entry.Pid]
-		process.PID = int(entry.Pid)
-		// NVML's "unknown" is MaxUint64, so it fails this test too.
-		if used := size.FromBytes(entry.UsedGpuMemory); used <= total {
-			process.Used, process.Known = max(process.Used, used), true
-		}
-		byPID[entry.Pid] = process
-	}
-	return slices.SortedFunc(maps.Values(byPID), func(a, b Process) int { return cmp.Compare(a.PID, b.PID) })
 }
 
 func (d *device) utilization(handle nvml.Device) (int, error) {

@@ -10,8 +10,8 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// A seat is one of NVML's card indexes.
-type seat struct {
+// A slot is one of NVML's card indexes.
+type slot struct {
 	probing gate
 	device  *device // nil while the card is skipped
 	skipped error
@@ -23,7 +23,22 @@ type seat struct {
 func (l *Library) Discover() (Inventory, error) {
 	l.discovering.Lock()
 	defer l.discovering.Unlock()
+	inventory, err := l.discover()
 
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case err != nil:
+		l.absence = err
+	case inventory.Incomplete:
+		l.absence = errors.New("it did not answer when the cards were listed")
+	default:
+		l.absence = fmt.Errorf("%w: NVML does not list it", ErrLost)
+	}
+	return inventory, err
+}
+
+func (l *Library) discover() (Inventory, error) {
 	s, err := within(l.system, l.startDeadline, l.start)
 	if errors.Is(err, ErrTimeout) {
 		err = fmt.Errorf("%w: check nvidia-smi and the kernel log for a hung card", err)
@@ -31,20 +46,21 @@ func (l *Library) Discover() (Inventory, error) {
 	if err != nil {
 		return Inventory{}, err
 	}
-	found, err := within(l.system, l.callDeadline, s.survey)
+	found, err := inSession(s, l.system, l.callDeadline, s.survey)
 	if err != nil {
 		return Inventory{}, err
 	}
-	l.fillSeats(s, found.count)
+	l.probeIndexes(s, found.count)
 
 	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda}
-	for index, seat := range l.seats {
-		if seat.device == nil {
-			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, seat.skipped))
+	for index, slot := range l.slots {
+		if slot.device == nil {
+			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, slot.skipped))
+			inventory.Incomplete = inventory.Incomplete || !errors.Is(slot.skipped, errUnfit)
 			continue
 		}
-		inventory.Cards = append(inventory.Cards, seat.device.card)
-		if seat.device.card.Exclusive {
+		inventory.Cards = append(inventory.Cards, slot.device.card)
+		if slot.device.card.Exclusive {
 			inventory.Notes = append(inventory.Notes, fmt.Sprintf(
 				"Card %d is in exclusive compute mode, so only one process can use it: to share it, run `nvidia-smi -i %[1]d -c DEFAULT` and restart the agent.", index))
 		}
@@ -55,6 +71,9 @@ func (l *Library) Discover() (Inventory, error) {
 
 // start keeps the session itself, so that one that comes after the deadline is not wasted.
 func (l *Library) start() (*session, error) {
+	if l.released.Load() {
+		return nil, ErrReleased
+	}
 	if s := l.session.Load(); s != nil {
 		return s, nil
 	}
@@ -83,23 +102,23 @@ func (s *session) survey() (survey, error) {
 	return found, failure("counting cards", ret)
 }
 
-// fillSeats probes all cards not yet known at once, so that hung ones cost one deadline in all.
-func (l *Library) fillSeats(s *session, count int) {
-	for len(l.seats) < count {
-		l.seats = append(l.seats, &seat{probing: make(gate, 1)})
+// probeIndexes probes all cards not yet known at once, so that hung ones cost one deadline in all.
+func (l *Library) probeIndexes(s *session, count int) {
+	for len(l.slots) < count {
+		l.slots = append(l.slots, &slot{probing: make(gate, 1)})
 	}
 	var probes sync.WaitGroup
-	for index, seat := range l.seats {
-		if seat.device != nil {
+	for index, slot := range l.slots {
+		if slot.device != nil {
 			continue
 		}
 		probes.Go(func() {
-			d, err := within(seat.probing, l.callDeadline, func() (*device, error) { return s.probe(index) })
+			d, err := inSession(s, slot.probing, l.callDeadline, func() (*device, error) { return s.probe(index) })
 			if err == nil {
 				err = l.add(d)
 			}
-			if seat.skipped = err; err == nil {
-				seat.device = d
+			if slot.skipped = err; err == nil {
+				slot.device = d
 			}
 		})
 	}
@@ -125,7 +144,7 @@ func (s *session) probe(index int) (*device, error) {
 	if ret != nvml.SUCCESS {
 		return nil, failure("finding it", ret)
 	}
-	d := &device{session: s, card: Card{Index: index}, calls: make(gate, callsPerCard)}
+	d := &device{session: s, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
 	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeProcesses, d.probeLimits} {
 		if err := step(handle); err != nil {
 			return nil, err
@@ -134,6 +153,8 @@ func (s *session) probe(index int) (*device, error) {
 	return d, nil
 }
 
+func unfit(format string, args ...any) error { return marked{fmt.Errorf(format, args...), errUnfit} }
+
 func (d *device) probeModes(handle nvml.Device) error {
 	if d.has.mig {
 		switch mode, _, ret := handle.GetMigMode(); {
@@ -141,7 +162,7 @@ func (d *device) probeModes(handle nvml.Device) error {
 		case ret != nvml.SUCCESS:
 			return failure("reading its MIG mode", ret)
 		case mode == nvml.DEVICE_MIG_ENABLE:
-			return fmt.Errorf("it is in MIG mode; to share it, run `nvidia-smi -i %d -mig 0`", d.card.Index)
+			return unfit("it is in MIG mode; to share it, run `nvidia-smi -i %d -mig 0`", d.card.Index)
 		}
 	}
 	if d.has.computeMode {
@@ -150,7 +171,7 @@ func (d *device) probeModes(handle nvml.Device) error {
 		case ret != nvml.SUCCESS:
 			return failure("reading its compute mode", ret)
 		case mode == nvml.COMPUTEMODE_PROHIBITED:
-			return fmt.Errorf("its compute mode prohibits CUDA; to share it, run `nvidia-smi -i %d -c DEFAULT`", d.card.Index)
+			return unfit("its compute mode prohibits CUDA; to share it, run `nvidia-smi -i %d -c DEFAULT`", d.card.Index)
 		default:
 			d.card.Exclusive = mode != nvml.COMPUTEMODE_DEFAULT
 		}
@@ -167,7 +188,7 @@ func (d *device) probeMemory(handle nvml.Device) error {
 		memory, ret = d.memory(handle)
 	}
 	if unsupported(ret) {
-		return errors.New("it has unified memory, none of its own to divide")
+		return unfit("it has unified memory, none of its own to divide")
 	}
 	// The reserve rounds up, so that what is left is never overstated.
 	d.card.Total, d.card.Reserve = size.FromBytes(memory.Total), size.FromBytes(memory.Reserved+1<<20-1)
@@ -200,11 +221,11 @@ func (d *device) probeIdentity(handle nvml.Device) error {
 }
 
 func (d *device) probeProcesses(handle nvml.Device) error {
-	_, ret := handle.GetComputeRunningProcesses()
-	if unsupported(ret) {
-		return errors.New("it gives no process list, so shares on it could not be enforced")
+	_, _, err := attached{d, handle}.readLists(computeList)
+	if ret, failed := errors.AsType[nvml.Return](err); failed && unsupported(ret) {
+		return unfit("it gives no process list, so shares on it could not be enforced")
 	}
-	return failure("listing its processes", ret)
+	return err
 }
 
 // probeLimits asks for the root cgroup's limit. It has none, but a card that

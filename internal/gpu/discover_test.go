@@ -16,7 +16,7 @@ func TestDiscoverDescribesEveryCard(t *testing.T) {
 		limited.HardLimits = true
 		node, library := newNode(t, simcard.RTX4090, limited)
 		must.Eq(t, Inventory{DriverVersion: "615.00", CUDAVersion: "13.4", Cards: []Card{
-			{UUID: node.Card(0).UUID, Model: "NVIDIA GeForce RTX 4090", ComputeCapability: "8.9", PCIBusID: "00000000:01:00.0", Index: 0, Minor: 3, Total: 24564},
+			{UUID: node.Card(0).UUID, Model: "NVIDIA GeForce RTX 4090", ComputeCapability: "8.9", PCIBusID: "00000000:01:00.0", Index: 0, Minor: 3, Total: 24564, Reserve: 372},
 			{UUID: node.Card(1).UUID, Model: "Tesla T4", ComputeCapability: "7.5", PCIBusID: "00000000:02:00.0", Index: 1, Minor: 2, Total: 15360, Reserve: 450, HardLimit: true},
 		}}, discover(t, library))
 	})
@@ -27,7 +27,7 @@ func TestDiscoverNamesWhatIsMissingUntilItAppears(t *testing.T) {
 		node, library := newNode(t, simcard.RTX4090)
 		must.NoError(t, node.Uninstall())
 		must.ErrorContains(t, errorOf(library.Discover()), "no NVML library")
-		must.ErrorContains(t, errorOf(library.Used(node.Card(0).UUID)), "has been discovered")
+		must.ErrorContains(t, errorOf(library.Used(node.Card(0).UUID)), "no NVML library")
 
 		must.NoError(t, node.Install(simcard.CurrentLibrary))
 		node.SetDriver(simcard.DriverNotLoaded)
@@ -67,7 +67,7 @@ func TestALibraryThatLacksOptionalFunctionsWorksAndSaysSo(t *testing.T) {
 		utilization error
 	}{
 		"old":  {simcard.OldLibrary, 3, nil},
-		"bare": {simcard.BareLibrary, 6, errors.ErrUnsupported},
+		"bare": {simcard.BareLibrary, 7, errors.ErrUnsupported},
 	} {
 		t.Run(name, func(t *testing.T) {
 			alone(t, func() {
@@ -106,7 +106,7 @@ func TestACardThatCannotBeSharedIsSkippedWithAReasonUntilItCan(t *testing.T) {
 			{simcard.UnifiedMemory, "Card 1 is skipped: it has unified memory"},
 			{simcard.Lost, "Card 2 is skipped: finding it: the card is lost"},
 			{simcard.NoProcessList, "Card 3 is skipped: it gives no process list"},
-			{simcard.BadListSize, "Card 4 is skipped: NVML gave a malformed answer"},
+			{simcard.BadListSize, "Card 4 is skipped: listing compute processes: NVML gave a malformed answer"},
 			{simcard.Prohibited, "Card 5 is skipped: its compute mode prohibits"},
 			{simcard.Errors, "Card 6 is skipped: finding it: Unknown Error"},
 		}

@@ -2,15 +2,10 @@ package gpu
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
-
-// cardXIDs are the errors that a card is known to be to blame for. Any other is
-// ignored: a task can cause many of them, and must not stop its neighbours so.
-var cardXIDs = []int{48, 62, 64, 74, 79, 95, 119, 120, 140}
 
 const (
 	// eventWait is how long a listener can take to notice that it should end.
@@ -20,20 +15,20 @@ const (
 	relistenAfter = 250 * time.Millisecond
 )
 
-// Faults reports faults of all cards, also those discovered later. The channel
+// Faults reports every XID of all cards, also those discovered later. The channel
 // is closed when ctx ends, and is quiet for cards that have no events.
 func (l *Library) Faults(ctx context.Context) <-chan Fault {
 	// Listeners have a channel of their own: a hung one must not delay the close.
 	heard, faults := make(chan Fault), make(chan Fault)
 	go func() {
 		defer close(faults)
-		listening := map[string]bool{}
+		listening := map[*device]bool{}
 		for ctx.Err() == nil {
 			l.mu.Lock()
-			for uuid, d := range l.devices {
-				if d.has.events && !listening[uuid] {
-					listening[uuid] = true
-					go d.keepListening(ctx, heard)
+			for _, d := range l.devices {
+				if d.has.events && !listening[d] {
+					listening[d] = true
+					go l.keepListening(ctx, d, heard)
 				}
 			}
 			grew := l.grew
@@ -51,8 +46,8 @@ func (l *Library) Faults(ctx context.Context) <-chan Fault {
 }
 
 // keepListening needs no deadline: nothing waits for it, and a hang costs only its one thread.
-func (d *device) keepListening(ctx context.Context, faults chan<- Fault) {
-	for !unsupported(d.listen(ctx, faults)) {
+func (l *Library) keepListening(ctx context.Context, d *device, faults chan<- Fault) {
+	for l.session.Load() == d.session && !unsupported(d.listen(ctx, faults)) {
 		select {
 		case <-time.After(relistenAfter):
 		case <-ctx.Done():
@@ -61,8 +56,12 @@ func (d *device) keepListening(ctx context.Context, faults chan<- Fault) {
 	}
 }
 
-// listen relays the card's faults until ctx ends or NVML fails.
+// listen relays the card's faults until ctx ends, or NVML fails or is shut down.
 func (d *device) listen(ctx context.Context, faults chan<- Fault) nvml.Return {
+	if !d.enter() {
+		return nvml.ERROR_UNINITIALIZED
+	}
+	defer d.leave()
 	handle, ret := d.nvml.DeviceGetHandleByUUID(d.card.UUID)
 	if ret != nvml.SUCCESS {
 		return ret
@@ -75,12 +74,12 @@ func (d *device) listen(ctx context.Context, faults chan<- Fault) nvml.Return {
 	if ret := handle.RegisterEvents(nvml.EventTypeXidCriticalError, set); ret != nvml.SUCCESS {
 		return ret
 	}
-	for ctx.Err() == nil {
+	for ctx.Err() == nil && !d.closed.Load() {
 		switch event, ret := set.Wait(uint32(eventWait.Milliseconds())); {
 		case ret == nvml.ERROR_TIMEOUT:
 		case ret != nvml.SUCCESS:
 			return ret
-		case slices.Contains(cardXIDs, int(event.EventData)):
+		default:
 			send(ctx, faults, Fault{UUID: d.card.UUID, XID: int(event.EventData)})
 		}
 	}

@@ -15,7 +15,24 @@ var (
 	ErrLost = errors.New("the card is lost")
 	// ErrTimeout means that a call into NVML outlasted its deadline.
 	ErrTimeout = errors.New("NVML did not answer")
+	// ErrLibrary marks the errors that come of the library on disk, as during an
+	// upgrade. The cards, and programs that are using them, are unharmed.
+	ErrLibrary = errors.New("the NVML library cannot be used")
+	// ErrReleased is every answer between Release and Resume.
+	ErrReleased = errors.New("NVML is shut down so that a card can be reset")
+
+	errStarting = errors.New("NVML has not finished starting")
+	// errUnfit marks a card that is skipped for what it is, and not for failing to answer.
+	errUnfit = errors.New("the card cannot be shared")
 )
+
+// marked is an error that also is its mark, without the mark's words.
+type marked struct {
+	error
+	mark error
+}
+
+func (m marked) Unwrap() []error { return []error{m.error, m.mark} }
 
 // Card describes a card that can be shared, as it was when first discovered.
 type Card struct {
@@ -37,6 +54,7 @@ type Inventory struct {
 	CUDAVersion   string   // empty if NVML does not say
 	Cards         []Card   // by index
 	Notes         []string // sentences for the operator on what is skipped or limited
+	Incomplete    bool     // a card did not answer, and may be listed next time
 }
 
 // Process is one process's memory on one card.
@@ -44,10 +62,4 @@ type Process struct {
 	PID   int // in the caller's pid namespace
 	Used  size.MiB
 	Known bool // false, with Used zero, if NVML gave no figure or an impossible one
-}
-
-// Fault is an XID error that the card is to blame for.
-type Fault struct {
-	UUID string
-	XID  int
 }

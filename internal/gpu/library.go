@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,24 +16,28 @@ const (
 	callDeadline = 2 * time.Second
 	// startDeadline allows for waking every card on a node without persistence mode.
 	startDeadline = 30 * time.Second
+	// stuckAfter is how late the loop that reads the totals may be, and so how long a hung card can hold up the others.
+	stuckAfter = 50 * time.Millisecond
 	// callsPerCard lets memory, lists, utilisation and a limit be asked for at once.
 	callsPerCard = 4
 )
 
-// Library is NVML. A process can load only one, and keeps it until it exits.
+// Library is NVML. A process can load only one.
 type Library struct {
-	path                        string
-	callDeadline, startDeadline time.Duration
+	path                                    string
+	callDeadline, startDeadline, stuckAfter time.Duration
 
-	system  gate // for calls that concern no one card
-	session atomic.Pointer[session]
+	system   gate // for calls that concern no one card
+	session  atomic.Pointer[session]
+	released atomic.Bool
 
 	discovering sync.Mutex
-	seats       []*seat // by index; guarded by discovering
+	slots       []*slot // by index; guarded by discovering
 
 	mu      sync.Mutex
-	devices map[string]*device // by UUID; only grows
+	devices map[string]*device // by UUID; grows until Release
 	grew    chan struct{}      // closed and replaced when devices grows
+	absence error              // why a card is not in devices
 }
 
 // Open names the library to use, by path or by file name. Discover loads it.
@@ -43,9 +46,11 @@ func Open(path string) *Library {
 		path:          path,
 		callDeadline:  callDeadline,
 		startDeadline: startDeadline,
+		stuckAfter:    stuckAfter,
 		system:        make(gate, 1),
 		devices:       map[string]*device{},
 		grew:          make(chan struct{}),
+		absence:       errStarting,
 	}
 }
 
@@ -58,6 +63,14 @@ func (l *Library) Used(uuid string) (size.MiB, error) {
 // takes a lock that applications also need, so it should be called sparingly.
 func (l *Library) Processes(uuid string) ([]Process, error) {
 	return ask(l, uuid, (*device).processes)
+}
+
+// List is Used, Processes and Used again. If quick, it skips the lists that were empty when all
+// were last read, provided that the others leave as much memory unexplained as there was then.
+func (l *Library) List(uuid string, quick bool) (Listing, error) {
+	return ask(l, uuid, func(d *device, handle nvml.Device) (Listing, error) {
+		return d.lister.list(attached{d, handle}, d.card.Total, quick)
+	})
 }
 
 // Utilization returns how busy a card has lately been, in percent.
@@ -76,14 +89,18 @@ func (l *Library) SetLimit(uuid, cgroupDir string, limit size.MiB) error {
 
 // ask puts one question to one card, under the deadline.
 func ask[T any](l *Library, uuid string, question func(*device, nvml.Device) (T, error)) (T, error) {
+	return askThrough(l, uuid, func(d *device) gate { return d.calls }, question)
+}
+
+func askThrough[T any](l *Library, uuid string, gateOf func(*device) gate, question func(*device, nvml.Device) (T, error)) (T, error) {
 	var none T
 	l.mu.Lock()
-	d := l.devices[uuid]
+	d, absence := l.devices[uuid], l.absence
 	l.mu.Unlock()
 	if d == nil {
-		return none, fmt.Errorf("no card %q has been discovered", uuid)
+		return none, absence
 	}
-	return within(d.calls, l.callDeadline, func() (T, error) {
+	return inSession(d.session, gateOf(d), l.callDeadline, func() (T, error) {
 		handle, err := d.attach()
 		if err != nil {
 			return none, err

@@ -17,7 +17,7 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/size"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 func TestUsedHasAllButTheReserveAndListsOnlyWhatLiveProcessesOwn(t *testing.T) {
@@ -161,7 +161,7 @@ func TestAHardLimitBindsTheSumOfOneCgroupsProcesses(t *testing.T) {
 		output := outputIn(t, limited, card.Command("total", "use 1GiB", "managed 4GiB",
 			"fork", "use 1GiB", "say fitted", "try 1025MiB", "end", "wait"))
 		must.StrHasPrefix(t, "2048\nfitted\ntorch.OutOfMemoryError: CUDA out of memory", output)
-		must.Eq(t, "24564\n", outputIn(t, free, card.Command("use 3GiB", "total")))
+		must.Eq(t, "24192\n", outputIn(t, free, card.Command("use 3GiB", "total")))
 
 		must.ErrorContains(t, library.SetLimit(card.UUID, free, 30*size.GiB), "does not fit")
 		must.ErrorContains(t, library.SetLimit(card.UUID, filepath.Join(free, "absent"), size.GiB), "absent")
@@ -170,7 +170,7 @@ func TestAHardLimitBindsTheSumOfOneCgroupsProcesses(t *testing.T) {
 		must.NoError(t, errors.Join(os.Remove(limited), os.Mkdir(limited, 0o755)))
 		card.Set(simcard.LimitsFail)
 		must.ErrorContains(t, library.SetLimit(card.UUID, limited, size.GiB), "setting a hard limit")
-		must.Eq(t, "24564", strings.TrimSpace(outputIn(t, limited, card.Command("total"))))
+		must.Eq(t, "24192", strings.TrimSpace(outputIn(t, limited, card.Command("total"))))
 	})
 }
 

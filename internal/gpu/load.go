@@ -3,17 +3,19 @@ package gpu
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
 
 // go-nvml binds lazily, and calling a function that the library lacks ends the
-// process. So every function that this package calls is named in this file.
+// process. So every function that this package calls through it is named in this file.
 
 // required lists the functions without which no card can be shared.
 var required = []string{
 	"nvmlInit_v2",
+	"nvmlShutdown",
 	"nvmlErrorString",
 	"nvmlSystemGetDriverVersion",
 	"nvmlDeviceGetCount_v2",
@@ -30,13 +32,19 @@ var required = []string{
 type features struct {
 	cudaVersion, capability, pci, computeMode, mig bool
 	memoryV2, graphicsList, mpsList                bool
-	utilization, events, limits                    bool
+	utilization, activity, events, limits, fields  bool
 }
 
 // A session is a library that has been loaded and initialised.
 type session struct {
 	nvml nvml.Interface
 	has  features
+
+	direct direct
+	totals totals
+
+	callers atomic.Int32
+	closed  atomic.Bool
 }
 
 // load opens the library, checks its functions and initialises it.
@@ -44,16 +52,17 @@ func load(path string) (*session, error) {
 	// go-nvml's Init hides why a library would not load, and calls into it unchecked.
 	file := dl.New(path, dl.RTLD_LAZY|dl.RTLD_LOCAL)
 	if err := file.Open(); err != nil {
-		return nil, fmt.Errorf("no NVML library (%w): install the NVIDIA driver, or set nvml_library to the path of libnvidia-ml.so.1", err)
+		return nil, marked{fmt.Errorf("no NVML library (%w): install the NVIDIA driver, or set nvml_library to the path of libnvidia-ml.so.1", err), ErrLibrary}
 	}
-	defer func() { _ = file.Close() }() // Init takes a reference of its own
-
 	for _, name := range required {
 		if !exports(file, name) {
-			return nil, fmt.Errorf("%q is too old or is not NVML, as it lacks %s: upgrade the NVIDIA driver, or correct nvml_library", path, name)
+			_ = file.Close() // so that a better one can be loaded
+			return nil, marked{fmt.Errorf("%q is too old or is not NVML, as it lacks %s: upgrade the NVIDIA driver, or correct nvml_library", path, name), ErrLibrary}
 		}
 	}
-	s := &session{nvml: nvml.New(nvml.WithLibraryPath(path)), has: featuresOf(file)}
+	// The file stays loaded, even through a Release: after an upgrade on disk,
+	// it is the only one that matches the running NVIDIA driver.
+	s := &session{nvml: nvml.New(nvml.WithLibraryPath(path)), has: featuresOf(file), direct: directOf(path)}
 	if ret := s.nvml.Init(); ret != nvml.SUCCESS {
 		return nil, initError(ret)
 	}
@@ -87,7 +96,9 @@ func featuresOf(file *dl.DynamicLibrary) features {
 		graphicsList: has("nvmlDeviceGetGraphicsRunningProcesses"),
 		mpsList:      has("nvmlDeviceGetMPSComputeRunningProcesses"),
 		utilization:  has("nvmlDeviceGetUtilizationRates"),
+		activity:     has("nvmlDeviceGetProcessUtilization"),
 		events:       has("nvmlEventSetCreate") && has("nvmlDeviceRegisterEvents") && has("nvmlEventSetWait") && has("nvmlEventSetFree"),
+		fields:       has("nvmlDeviceGetFieldValues"),
 		limits:       has("nvmlDeviceSetMemoryLimits_v1") && has("nvmlDeviceGetMemoryLimits_v1"),
 	}
 }
@@ -103,6 +114,7 @@ func (f features) notes() []string {
 		{f.graphicsList, "does not list graphics processes, so their memory has no owner"},
 		{f.mpsList, "does not list MPS clients, so their memory is not counted as theirs"},
 		{f.utilization, "does not report utilisation"},
+		{f.activity, "does not report each process's utilisation, so how busy a task is goes unmeasured"},
 		{f.events, "does not report XID errors, so a faulty card is noticed only when it stops answering"},
 		{f.limits, "has no hard memory limits, which need NVIDIA driver 615 or later"},
 	} {
@@ -120,7 +132,7 @@ func initError(ret nvml.Return) error {
 	case nvml.ERROR_DRIVER_NOT_LOADED:
 		return errors.New("the NVIDIA driver is not loaded: run `modprobe nvidia`, then check with nvidia-smi")
 	case nvml.ERROR_LIB_RM_VERSION_MISMATCH:
-		return errors.New("the NVML library and the loaded NVIDIA driver differ in version: reboot to finish the driver's upgrade")
+		return marked{errors.New("the NVML library and the loaded NVIDIA driver differ in version: reboot to finish the driver's upgrade"), ErrLibrary}
 	case nvml.ERROR_NO_PERMISSION:
 		return errors.New("NVML may not open the cards: run as root, with access to /dev/nvidia*")
 	default:

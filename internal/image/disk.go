@@ -25,10 +25,14 @@ const format = "1\n"
 //	tmp/                    images on their way in or out
 type disk string
 
+// recordVersion rises when a record gains a field. Version 1 added Config.Volumes.
+const recordVersion = 1
+
 type record struct {
-	Config Config
-	Bytes  int64
-	used   time.Time
+	Version int
+	Config  Config
+	Bytes   int64
+	used    time.Time
 }
 
 func (d disk) path(parts ...string) string { return filepath.Join(string(d), filepath.Join(parts...)) }
@@ -40,14 +44,16 @@ func openDisk(dir string) (disk, map[string]*record, error) {
 		return "", nil, err
 	}
 	d := disk(dir)
-	if err := d.prepare(); err != nil {
-		return "", nil, err
+	if found, err := os.ReadFile(d.path("format")); err == nil && string(found) != format {
+		return "", nil, fmt.Errorf("%s was written by another version of gpushare: run that version, or stop the tasks that use images and delete the folder", d)
 	}
 	images, err := d.load()
 	if err != nil {
 		return "", nil, err
 	}
-	return d, images, d.sweepNames(images)
+	// On a full or read-only disk the cached images still serve, and each pull prepares again.
+	_, _, _ = os.RemoveAll(d.path("tmp")), d.prepare(), d.sweepNames(images)
+	return d, images, nil
 }
 
 func (d disk) prepare() error {
@@ -58,16 +64,11 @@ func (d disk) prepare() error {
 	if err := os.Chmod(d.path(), 0o700); err != nil {
 		return err
 	}
-	found, err := os.ReadFile(d.path("format"))
+	_, err := os.Stat(d.path("format"))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = renameio.WriteFile(d.path("format"), []byte(format), 0o600, renameio.WithTempDir(d.path()))
-	} else if err == nil && string(found) != format {
-		err = fmt.Errorf("%s was written by another version of gpushare: run that version, or stop the tasks that use images and delete the folder", d)
 	}
 	if err != nil {
-		return err
-	}
-	if err := os.RemoveAll(d.path("tmp")); err != nil {
 		return err
 	}
 	for _, sub := range []string{"images", "names", "tmp"} {
@@ -81,7 +82,7 @@ func (d disk) prepare() error {
 // load reads every record, and deletes the images that lack a sound one.
 func (d disk) load() (map[string]*record, error) {
 	entries, err := os.ReadDir(d.path("images"))
-	if err != nil {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	images := map[string]*record{}
@@ -97,8 +98,8 @@ func (d disk) load() (map[string]*record, error) {
 		}
 		if rec := (&record{used: info.ModTime()}); json.Unmarshal(data, rec) == nil {
 			images[id] = rec
-		} else if err := os.RemoveAll(d.path("images", id)); err != nil {
-			return nil, err
+		} else {
+			_ = os.RemoveAll(d.path("images", id)) // or the next Open does
 		}
 	}
 	return images, nil
@@ -120,6 +121,9 @@ func (s stage) image() string  { return filepath.Join(s.scratch, "image") }
 func (s stage) rootfs() string { return filepath.Join(s.image(), "rootfs") }
 
 func (d disk) newStage() (s stage, err error) {
+	if err := d.prepare(); err != nil {
+		return s, err
+	}
 	if s.scratch, err = os.MkdirTemp(d.path("tmp"), "pull"); err != nil {
 		return s, err
 	}
@@ -155,6 +159,15 @@ func (d disk) commit(s stage, id string, rec *record) error {
 		return os.NewSyscallError("syncfs", err)
 	}
 	return os.Rename(s.image(), d.path("images", id))
+}
+
+// rewrite replaces a cached image's record in one step.
+func (d disk) rewrite(id string, rec *record) error {
+	data, err := json.Marshal(rec)
+	if err != nil {
+		return err
+	}
+	return renameio.WriteFile(d.path("images", id, "image.json"), data, 0o600, renameio.WithTempDir(d.path("tmp")))
 }
 
 // retire takes an image out of the cache in one step, which needs no free

@@ -12,8 +12,8 @@ import (
 	"github.com/shoenig/test/must"
 	"github.com/shoenig/test/wait"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 )
 
 func options(t testing.TB) Options {

@@ -28,14 +28,19 @@ type Options struct {
 	MaxImageSize size.MiB
 	// InsecureRegistries may use plain HTTP, as loopback may. Each is "host" or "host:port".
 	InsecureRegistries []string
+	// AuthConfig, if set, is the path of a Docker config.json, whose logins serve
+	// every request that has no credentials of its own. It is read at each pull.
+	AuthConfig string
 }
 
 // Request asks for one image on behalf of one task.
 type Request struct {
 	// Holder names the task. Its image is not evicted until Release.
 	Holder string
-	// Ref is the image as the job typed it: see CheckRef.
+	// Ref is the image as the job typed it: see CheckLoad.
 	Ref string
+	// Load, if set, is an archive in the task's local/ folder. Ref then names an image in it.
+	Load string
 	// TaskDir is the folder that an archive's path is relative to.
 	TaskDir string
 
@@ -61,6 +66,8 @@ type Image struct {
 type Config struct {
 	Entrypoint, Cmd, Env         []string
 	WorkingDir, User, StopSignal string
+	// Volumes are the image's VOLUME paths: absolute, clean and sorted.
+	Volumes []string
 }
 
 // Argv combines the image's command line with a job's, as Docker does. A nil
@@ -88,5 +95,6 @@ func (c Config) Argv(entrypoint []string, command string, args []string) ([]stri
 
 func (c Config) clone() Config {
 	c.Entrypoint, c.Cmd, c.Env = slices.Clone(c.Entrypoint), slices.Clone(c.Cmd), slices.Clone(c.Env)
+	c.Volumes = slices.Clone(c.Volumes)
 	return c
 }

@@ -34,17 +34,17 @@ func TestArgvFollowsDocker(t *testing.T) {
 	must.ErrorContains(t, err, "set `command`")
 }
 
-func TestCheckRefTakesWhatPeopleType(t *testing.T) {
+func TestCheckLoadTakesWhatPeopleType(t *testing.T) {
 	digest := "@sha256:" + strings.Repeat("a", 64)
 	for _, ref := range []string{
 		"python", "pytorch/pytorch:2.4", "docker://python:3", "host:5000/x" + digest, "host.example/x:1" + digest, "[::1]:5000/x",
 		"oci-archive:local/x.tar", "docker-archive:./local/x", "docker-archive:/local/x.tar", "local/x.tar.gz",
 	} {
-		must.NoError(t, CheckRef(ref))
+		must.NoError(t, CheckLoad(ref, ""))
 	}
 }
 
-func TestCheckRefNamesTheMend(t *testing.T) {
+func TestCheckLoadNamesTheMend(t *testing.T) {
 	for ref, words := range map[string]string{
 		"":                               "malformed",
 		"Python:3":                       "lower case",
@@ -60,7 +60,7 @@ func TestCheckRefNamesTheMend(t *testing.T) {
 		"oci-archive:/local/../x.tar":    "inside the task's folder",
 		"oci-archive:local/../private/x": "private folder",
 	} {
-		err := CheckRef(ref)
+		err := CheckLoad(ref, "")
 		must.ErrorContains(t, err, words)
 		must.StrNotContains(t, err.Error(), "hunter2")
 	}

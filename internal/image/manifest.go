@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"hash"
 	"io"
+	"path"
 	"runtime"
 	"slices"
 	"strings"
@@ -35,10 +36,26 @@ type manifest struct {
 // imageConfig is the part of an image's config file that matters here.
 type imageConfig struct {
 	OS, Architecture string
-	Config           Config
-	RootFS           struct {
+	Config           struct {
+		Config
+		Volumes any // the paths are an object's keys
+	}
+	RootFS struct {
 		DiffIDs []v1.Hash `json:"diff_ids"`
 	}
+}
+
+func (c imageConfig) toRun() Config {
+	config := c.Config.Config
+	volumes, _ := c.Config.Volumes.(map[string]any)
+	for volume := range volumes {
+		if volume = path.Join("/", volume); volume != "/" {
+			config.Volumes = append(config.Volumes, volume)
+		}
+	}
+	slices.Sort(config.Volumes)
+	config.Volumes = slices.Compact(config.Volumes)
+	return config
 }
 
 // findManifest follows indexes from data down to the image for this machine.
@@ -80,7 +97,7 @@ func choosePlatform(entries []v1.Descriptor) (v1.Hash, error) {
 			if len(unmarked) == 0 || unmarked[0].Digest != entry.Digest {
 				unmarked = append(unmarked, entry)
 			}
-		case p.OS == "linux" && p.Architecture == runtime.GOARCH:
+		case isNative(p):
 			native = append(native, entry)
 		case p.OS != "unknown": // which marks an attestation
 			others = append(others, p.String())
@@ -94,17 +111,15 @@ func choosePlatform(entries []v1.Descriptor) (v1.Hash, error) {
 	case len(unmarked) == 1:
 		return unmarked[0].Digest, nil
 	case len(unmarked) > 1:
-		return v1.Hash{}, severalImages(len(unmarked))
+		return v1.Hash{}, fmt.Errorf("it holds %d images: save or push exactly one", len(unmarked))
 	}
 	return v1.Hash{}, wrongPlatform(cmp.Or(strings.Join(others, ", "), "no platform"))
 }
 
+func isNative(p *v1.Platform) bool { return p.OS == "linux" && p.Architecture == runtime.GOARCH }
+
 func wrongPlatform(offered string) error {
 	return fmt.Errorf("it is built for %.200s and this node is linux/%s: build it for that platform, or constrain the job to other nodes", offered, runtime.GOARCH)
-}
-
-func severalImages(n int) error {
-	return fmt.Errorf("it holds %d images: save or push exactly one", n)
 }
 
 func parseConfig(data []byte, layers int) (imageConfig, error) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/google/go-containerregistry/pkg/name"
 )
 
 // source is an image that a request has proved its right to.
@@ -24,6 +26,8 @@ type pull struct {
 	done    chan struct{}
 	waiters map[*waiter]struct{}
 	id      string // once known; kept from eviction until the waiters hold it
+	// anonymous is true if the registry gave the image without a login. Only the pull's goroutine uses it.
+	anonymous bool
 }
 
 // waiter is one call of Get. Store.mu guards image and err.
@@ -35,7 +39,7 @@ type waiter struct {
 }
 
 // join adds a waiter to the pull for key, starting it if need be. The caller holds s.mu.
-func (s *Store) join(ctx context.Context, key requestKey, ref reference, req Request) (*pull, *waiter) {
+func (s *Store) join(ctx context.Context, key requestKey, ref reference, who account, req Request) (*pull, *waiter) {
 	p, ok := s.pulls[key]
 	if !ok {
 		shared, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -43,7 +47,7 @@ func (s *Store) join(ctx context.Context, key requestKey, ref reference, req Req
 		s.pulls[key] = p
 		go func() {
 			defer close(p.done)
-			s.finish(p, ref, s.run(shared, p, ref, req))
+			s.finish(p, ref, s.run(shared, p, ref, who, req.TaskDir))
 			s.evict()
 		}()
 	}
@@ -80,6 +84,8 @@ func (s *Store) finish(p *pull, ref reference, err error) {
 	switch {
 	case err == nil && !s.touch(p.id):
 		err = errors.New("it was deleted from the node's cache while the task started: start the task again")
+	case err == nil && !ref.moves() && p.anonymous:
+		err = s.grants.remember(p.key.public(), p.id, time.Now())
 	case err == nil && !ref.moves():
 		err = s.grants.remember(p.key, p.id, time.Now())
 	case errors.Is(err, ErrUnauthorized), errors.Is(err, ErrNotFound):
@@ -97,24 +103,58 @@ func (s *Store) finish(p *pull, ref reference, err error) {
 }
 
 // run finds out which image the request means, and sees that it is in the cache.
-func (s *Store) run(ctx context.Context, p *pull, ref reference, req Request) error {
+func (s *Store) run(ctx context.Context, p *pull, ref reference, who account, taskDir string) error {
 	if ref.remote != nil {
-		src, err := s.resolveRemote(ctx, ref.remote, req)
-		if err != nil {
-			return err
-		}
-		return s.ensure(ctx, p, src)
+		return s.runRemote(ctx, p, ref.remote, who)
 	}
-	file, err := openInTaskDir(req.TaskDir, ref.archive)
+	file, archive, err := openArchive(taskDir, ref.archives)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	src, err := resolveArchive(ctx, file, s.limits)
+	src, err := resolveArchive(ctx, file, archive.image, s.limits)
 	if err != nil {
 		return err
 	}
 	return s.ensure(ctx, p, src)
+}
+
+func (s *Store) runRemote(ctx context.Context, p *pull, ref name.Reference, who account) error {
+	login, err := who.login(ctx, ref.Context().RegistryStr())
+	if err != nil {
+		return err
+	}
+	p.anonymous = login.anonymous()
+	src, err := s.resolveRemote(ctx, ref, login)
+	if err != nil {
+		return err
+	}
+	if err := s.ensure(ctx, p, src); err != nil {
+		return err
+	}
+	s.renewRecord(ctx, src)
+	return nil
+}
+
+// renewRecord adds what an older gpushare did not keep of a cached image's config.
+// The image runs without it as it did before, so a failure is left to the next pull.
+func (s *Store) renewRecord(ctx context.Context, src *remoteImage) {
+	s.mu.Lock()
+	rec := s.images[src.id()]
+	outdated := rec != nil && rec.Version < recordVersion
+	s.mu.Unlock()
+	if !outdated {
+		return
+	}
+	config, err := src.config(ctx)
+	if err != nil {
+		return
+	}
+	s.mu.Lock()
+	rec.Version, rec.Config = recordVersion, config.toRun()
+	renewed := *rec
+	s.mu.Unlock()
+	_ = s.disk.rewrite(src.id(), &renewed)
 }
 
 // ensure unpacks src unless it is cached. Pulls that reach one image by different
@@ -172,6 +212,6 @@ func (s *Store) build(ctx context.Context, src source, m *meter) (*record, error
 	if err != nil {
 		return nil, err
 	}
-	rec := &record{Config: config, Bytes: u.onDisk, used: time.Now()}
+	rec := &record{Version: recordVersion, Config: config, Bytes: u.onDisk, used: time.Now()}
 	return rec, s.disk.commit(stage, src.id(), rec)
 }

@@ -2,50 +2,77 @@ package image
 
 import (
 	"bufio"
-	"bytes"
+	"compress/bzip2"
 	"context"
 	"errors"
 	"io"
+	"strings"
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
+	"github.com/ulikunitz/xz"
 )
 
-// maxZstdWindow bounds the decoder's memory, at the zstd program's own default.
-const maxZstdWindow = 128 << 20
+const (
+	// compressions are what decompress reads, for messages.
+	compressions = "gzip, zstd, xz or bzip2"
+	// maxWindow bounds a decoder's memory, at the zstd program's own default. `xz -9` needs half.
+	maxWindow = 128 << 20
+)
 
-// decompress goes by content, because media types are often wrong. go-archive's
-// own would run the host's xz or unpigz as root.
+// decompress goes by content, because media types and file names are often
+// wrong. go-archive's own would run the host's xz or unpigz as root.
 func decompress(r io.Reader) (io.ReadCloser, error) {
 	buffered := bufio.NewReaderSize(r, 64<<10)
-	magic, err := buffered.Peek(4)
+	start, err := buffered.Peek(10)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
+	plain, err := decoder(string(start), buffered)
+	if err != nil {
+		return nil, decodeError{err}
+	}
+	if plain == nil {
+		return io.NopCloser(buffered), nil
+	}
+	return decoded{plain}, nil
+}
+
+// decoder returns nil for a stream that does not start as a compressed one does.
+func decoder(start string, r io.Reader) (io.ReadCloser, error) {
 	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b\x08")):
-		plain, err := gzip.NewReader(buffered)
-		if err != nil {
-			return nil, damaged("%v", err)
-		}
-		return decoded{plain}, nil
-	case bytes.Equal(magic, []byte("\x28\xb5\x2f\xfd")):
-		plain, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	case strings.HasPrefix(start, "\x1f\x8b\x08"):
+		return gzip.NewReader(r)
+	// pzstd starts with a frame that decoders skip.
+	case strings.HasPrefix(start, "\x28\xb5\x2f\xfd"), strings.HasPrefix(start, "\x50\x2a\x4d\x18"):
+		plain, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
 		if err != nil {
 			return nil, err
 		}
-		return decoded{plain.IOReadCloser()}, nil
+		return plain.IOReadCloser(), nil
+	case strings.HasPrefix(start, "\xfd7zXZ\x00"):
+		plain, err := xz.ReaderConfig{DictCap: maxWindow}.NewReader(r)
+		return io.NopCloser(plain), err
+	// A plain tar starts with a file's name, so three letters are not proof enough.
+	case strings.HasPrefix(start, "BZh") && strings.HasSuffix(start, "1AY&SY"):
+		return io.NopCloser(bzip2.NewReader(r)), nil
 	}
-	return io.NopCloser(buffered), nil
+	return nil, nil
 }
 
-// decoded blames a decoder's errors on the image.
+// decodeError blames a decoder's error on the image.
+type decodeError struct{ cause error }
+
+func (e decodeError) Error() string {
+	return damaged("it cannot be decompressed: %v", e.cause).Error()
+}
+
 type decoded struct{ io.ReadCloser }
 
 func (d decoded) Read(p []byte) (int, error) {
 	n, err := d.ReadCloser.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
-		err = damaged("it cannot be decompressed: %v", err)
+		err = decodeError{err}
 	}
 	return n, err
 }

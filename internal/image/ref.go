@@ -5,32 +5,47 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
+	"regexp"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/name"
 )
 
-// reference is a parsed Request.Ref. One of its fields is set.
+// reference is a parsed Request.Ref and Load. One of its fields is set.
 type reference struct {
-	remote  name.Reference
-	archive string // clean, and relative to the task's folder
+	remote name.Reference
+	// archives are the ways to read what the job typed. The first whose file exists is meant.
+	archives []archiveRef
 }
 
-// CheckRef reports whether ref is well formed: a name in a registry, as Docker
-// takes it or after "docker://", or an archive in the task's folder, after
-// "oci-archive:" or "docker-archive:" or just ending like a tar file.
-func CheckRef(ref string) error {
-	_, err := parseRef(ref)
+type archiveRef struct {
+	file  string // clean, and relative to the task's folder
+	image string // a name in the archive, or ""
+}
+
+// CheckLoad reports whether ref is well formed: a name in a registry, as Docker
+// takes it or after "docker://", or an archive in the task's folder, as
+// "oci-archive:file[:name]", "docker-archive:file[:name]" or just ending like a tar file.
+// load is a Request's Load, and may be empty.
+func CheckLoad(ref, load string) error {
+	_, err := parseRef(ref, load)
 	return err
 }
 
-func parseRef(text string) (ref reference, err error) {
-	if file, ok := archivePath(text); ok {
-		ref.archive, err = cleanArchivePath(file)
-	} else if _, after, _ := strings.Cut(text, "@"); strings.Contains(after, "/") {
+func parseRef(text, load string) (ref reference, err error) {
+	rest, prefixed := cutArchivePrefix(text)
+	_, afterAt, _ := strings.Cut(text, "@")
+	switch {
+	case prefixed && load != "":
+		err = errors.New("`image` and `load` both name an archive: remove `load`, or set `image` to the image's name in it")
+	case prefixed, load == "" && tarName.MatchString(text):
+		ref.archives, err = parseArchive(rest)
+	case strings.Contains(afterAt, "/"):
 		// Quoting this name would show its password.
 		return ref, fail(nil, "Cannot use an image whose name holds credentials: put them in the task's `auth` block.")
-	} else {
+	case load != "":
+		ref.archives, err = parseLoad(load, strings.TrimPrefix(text, "docker://"))
+	default:
 		ref.remote, err = parseRemote(strings.TrimPrefix(text, "docker://"))
 	}
 	if err != nil {
@@ -51,16 +66,39 @@ func parseRemote(text string) (name.Reference, error) {
 	return ref, nil
 }
 
-func archivePath(text string) (string, bool) {
-	if kind, file, ok := strings.Cut(text, ":"); ok {
-		return file, kind == "oci-archive" || kind == "docker-archive"
+func cutArchivePrefix(text string) (string, bool) {
+	if kind, rest, ok := strings.Cut(text, ":"); ok && (kind == "oci-archive" || kind == "docker-archive") {
+		return rest, true
 	}
-	for _, suffix := range []string{".tar", ".tar.gz", ".tgz", ".tar.zst"} {
-		if strings.HasSuffix(text, suffix) {
-			return text, true
-		}
+	return text, false
+}
+
+// tarName has no colon, which would make it a name with a tag or a port.
+var tarName = regexp.MustCompile(`^[^:]*\.(tar(\.(gz|zst|xz|bz2))?|tgz|tzst|txz|tbz2?)$`)
+
+// parseArchive reads "file" or "file:name". The colon may also be part of the file's name.
+func parseArchive(text string) ([]archiveRef, error) {
+	file, image, named := strings.Cut(text, ":")
+	file, err := cleanArchivePath(file)
+	if err != nil {
+		return nil, fmt.Errorf(`%w, and write a path such as "oci-archive:local/app.tar"`, err)
 	}
-	return "", false
+	if whole, err := cleanArchivePath(text); named && err == nil {
+		return []archiveRef{{whole, ""}, {file, image}}, nil
+	}
+	return []archiveRef{{file, image}}, nil
+}
+
+// parseLoad reads a path below local/, as Nomad's docker driver does. People also type that folder's name.
+func parseLoad(load, image string) ([]archiveRef, error) {
+	file, err := cleanArchivePath("local/" + load)
+	if err != nil {
+		return nil, fmt.Errorf(`%w, and write a path such as load = "app.tar"`, err)
+	}
+	if typed, err := cleanArchivePath(load); err == nil && strings.HasPrefix(typed, "local/") {
+		return []archiveRef{{file, image}, {typed, image}}, nil
+	}
+	return []archiveRef{{file, image}}, nil
 }
 
 func cleanArchivePath(file string) (string, error) {
@@ -69,7 +107,7 @@ func cleanArchivePath(file string) (string, error) {
 		file = file[1:]
 	}
 	if file == "." || !fs.ValidPath(file) {
-		return "", errors.New(`an archive must be a file inside the task's folder: write a path such as "oci-archive:local/app.tar"`)
+		return "", errors.New("an archive must be a file inside the task's folder: put it in local/")
 	}
 	if top, _, _ := strings.Cut(file, "/"); top == "private" {
 		return "", errors.New("the task's private folder is Nomad's own: put the archive in local/")

@@ -3,7 +3,6 @@ package image
 import (
 	"context"
 	"crypto/tls"
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -11,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 	"github.com/google/go-containerregistry/pkg/v1/types"
@@ -20,15 +18,15 @@ import (
 const acceptManifests = string(types.OCIImageIndex + "," + types.OCIManifestSchema1 + "," +
 	types.DockerManifestList + "," + types.DockerManifestSchema2)
 
-// registry reads one repository with one job's credentials, and no others.
+// registry reads one repository with one login, and no other.
 type registry struct {
-	repo               name.Repository
-	username, password string
-	retries            []time.Duration
-	client             http.Client
+	repo    name.Repository
+	login   login
+	retries []time.Duration
+	client  http.Client
 }
 
-func (s *Store) connect(ctx context.Context, repo name.Repository, req Request) (*registry, error) {
+func (s *Store) connect(ctx context.Context, repo name.Repository, as login) (*registry, error) {
 	g := guard{next: s.transport, registry: repo.RegistryStr(), insecure: s.insecure}
 	var err error
 	if g.allowsPlainHTTP(g.registry) {
@@ -36,13 +34,9 @@ func (s *Store) connect(ctx context.Context, repo name.Repository, req Request) 
 			return nil, err
 		}
 	}
-	auth := authn.Anonymous
-	if req.Username != "" || req.Password != "" {
-		auth = &authn.Basic{Username: req.Username, Password: req.Password}
-	}
-	r := &registry{repo: repo, username: req.Username, password: req.Password, retries: s.retries}
+	r := &registry{repo: repo, login: as, retries: s.retries}
 	return r, r.retry(ctx, func() error {
-		r.client.Transport, err = transport.NewWithContext(ctx, repo.Registry, auth, g, []string{repo.Scope(transport.PullScope)})
+		r.client.Transport, err = transport.NewWithContext(ctx, repo.Registry, as.authenticator(), g, []string{repo.Scope(transport.PullScope)})
 		return r.explain(err)
 	})
 }
@@ -122,10 +116,12 @@ func (r *registry) explainStatus(code int) error {
 	host, status := r.repo.RegistryStr(), fmt.Sprintf("HTTP %d %s", code, http.StatusText(code))
 	refused := code == http.StatusUnauthorized || code == http.StatusForbidden
 	switch {
-	case refused && r.username == "" && r.password == "":
+	case refused && r.login.anonymous():
 		return fail(ErrUnauthorized, "not authorised by %s, so it is private or does not exist: check the name, or give the task an `auth` block", host)
+	case refused && r.login.ofNode:
+		return fail(ErrUnauthorized, "the node's login is not authorised by %s: check the name, give the task an `auth` block, or ask the node's operator to renew the login in images.auth_config", host)
 	case refused:
-		return fail(ErrUnauthorized, "user %.100q is not authorised by %s: check the name and the credentials in the task's `auth` block", r.username, host)
+		return fail(ErrUnauthorized, "user %.100q is not authorised by %s: check the name and the credentials in the task's `auth` block", r.login.Username, host)
 	case code == http.StatusNotFound:
 		return fail(ErrNotFound, "it was not found in %s: check the name and the tag, and that the push finished", host)
 	case code == http.StatusTooManyRequests:
@@ -138,12 +134,7 @@ func (r *registry) explainStatus(code int) error {
 
 // quote gives the start of an error's text, in which a server may have echoed the credentials.
 func (r *registry) quote(err error) string {
-	text := err.Error()
-	if r.password != "" {
-		header := base64.StdEncoding.EncodeToString([]byte(r.username + ":" + r.password))
-		text = strings.NewReplacer(header, "***", r.password, "***").Replace(text)
-	}
 	// The library puts a token server's body on the second line.
-	text, _, _ = strings.Cut(text, "\n")
+	text, _, _ := strings.Cut(r.login.redact(err.Error()), "\n")
 	return fmt.Sprintf("%.200s", text)
 }

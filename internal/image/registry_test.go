@@ -17,7 +17,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 )
 
 // answer makes reg answer every path that ends in suffix with handle.
@@ -37,9 +37,10 @@ func TestPullsEachCompressionWithItsConfig(t *testing.T) {
 		image := saying("one")
 		image.LayerType = kind
 		image.Config = v1.Config{Entrypoint: []string{"init"}, Cmd: []string{"run"}, Env: []string{"A=1"}, WorkingDir: "/w", User: "7:8", StopSignal: "SIGINT"}
+		image.Config.Volumes = map[string]struct{}{"/var/lib/db/": {}, "data": {}, "/data": {}, "/../cache": {}, "/": {}}
 		img := get(t, s, Request{Ref: reg.Push(t, "team/app:1", image).Ref})
 		must.Eq(t, "one", says(t, img))
-		must.Eq(t, Config{[]string{"init"}, []string{"run"}, []string{"A=1"}, "/w", "7:8", "SIGINT"}, img.Config)
+		must.Eq(t, Config{[]string{"init"}, []string{"run"}, []string{"A=1"}, "/w", "7:8", "SIGINT", []string{"/cache", "/data", "/var/lib/db"}}, img.Config)
 	}
 }
 
@@ -171,7 +172,7 @@ func TestCachedPrivateImageNeedsCredentialsThatAllowIt(t *testing.T) {
 }
 
 func TestAcceptedCredentialsAreTrustedOnlyBriefly(t *testing.T) {
-	g, key, now := open(t, options(t)).grants, requestKey{"name", "account"}, time.Now()
+	g, key, now := open(t, options(t)).grants, requestKey{name: "name", account: "account"}, time.Now()
 	must.NoError(t, g.remember(key, "id", now))
 	must.Eq(t, "id", g.lookup(key, now.Add(grantLife-time.Second)))
 	must.Eq(t, "", g.lookup(key, now.Add(grantLife)))

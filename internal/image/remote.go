@@ -23,8 +23,8 @@ type remoteImage struct {
 	bytes    int64
 }
 
-func (s *Store) resolveRemote(ctx context.Context, ref name.Reference, req Request) (*remoteImage, error) {
-	r, err := s.connect(ctx, ref.Context(), req)
+func (s *Store) resolveRemote(ctx context.Context, ref name.Reference, as login) (*remoteImage, error) {
+	r, err := s.connect(ctx, ref.Context(), as)
 	if err != nil {
 		return nil, err
 	}
@@ -109,7 +109,7 @@ func (r *remoteImage) fetch(ctx context.Context, scratch string, m *meter, u *un
 		}
 		return nil
 	})
-	return config.Config, group.Wait()
+	return config.toRun(), group.Wait()
 }
 
 func (r *remoteImage) config(ctx context.Context) (imageConfig, error) {

@@ -18,6 +18,7 @@ type Store struct {
 	cacheSize int64
 	limits    limits
 	insecure  []string
+	logins    dockerConfig
 	transport http.RoundTripper
 	retries   []time.Duration // the pause before each further try of an unreachable registry
 
@@ -50,6 +51,7 @@ func Open(o Options) (*Store, error) {
 		cacheSize: o.CacheSize.Bytes(),
 		limits:    limits{size: o.MaxImageSize, files: maxFiles},
 		insecure:  o.InsecureRegistries,
+		logins:    dockerConfig{path: o.AuthConfig, patience: helperTimeout},
 		transport: newTransport(stallTimeout),
 		retries:   []time.Duration{500 * time.Millisecond, 2 * time.Second, 5 * time.Second},
 		images:    images,
@@ -63,11 +65,12 @@ func Open(o Options) (*Store, error) {
 // Get returns the image, fetching it if need be, and holds it in place of any
 // that the holder had. Its error is a sentence for the job's owner, or ctx's.
 func (s *Store) Get(ctx context.Context, req Request) (Image, error) {
-	ref, err := parseRef(req.Ref)
+	ref, err := parseRef(req.Ref, req.Load)
 	if err != nil {
 		return Image{}, err
 	}
-	key := newRequestKey(ref, req)
+	who := s.accountFor(ref, req)
+	key := newRequestKey(ref, req.TaskDir, who)
 
 	s.mu.Lock()
 	s.recovered = true
@@ -81,7 +84,7 @@ func (s *Store) Get(ctx context.Context, req Request) (Image, error) {
 			return s.hold(req.Holder, id), nil
 		}
 	}
-	p, w := s.join(ctx, key, ref, req)
+	p, w := s.join(ctx, key, ref, who, req)
 	s.mu.Unlock()
 
 	p.meter.watch(ctx, p.done, req.Progress)

@@ -12,9 +12,9 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
 	"github.com/gpushare/gpushare/internal/size"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 func TestCachedImageNeedsNoRegistryEvenAfterARestart(t *testing.T) {
@@ -242,4 +242,22 @@ func BenchmarkCachedImage(b *testing.B) {
 			}
 		})
 	}
+}
+
+func TestImageCachedBeforeVolumesWereKeptOpensAndLearnsThem(t *testing.T) {
+	o, reg, image := options(t), imagetest.NewRegistry(t), saying("one")
+	image.Config.Cmd, image.Config.Volumes = []string{"run"}, map[string]struct{}{"/data": {}}
+	req := Request{Ref: reg.Push(t, "app:1", image).Ref}
+	id := get(t, open(t, o), req).ID
+	const old = `{"Config":{"Entrypoint":null,"Cmd":["run"],"Env":null,"WorkingDir":"","User":"","StopSignal":""},"Bytes":4096}`
+	must.NoError(t, os.WriteFile(filepath.Join(o.Dir, "images", id, "image.json"), []byte(old), 0o600))
+
+	s, before := open(t, o), reg.Counts()
+	must.Eq(t, Config{Cmd: []string{"run"}}, get(t, s, req).Config)
+	must.Eq(t, before, reg.Counts())
+	for range 2 {
+		must.Eq(t, []string{"/data"}, get(t, s, Request{Ref: req.Ref, ForcePull: true}).Config.Volumes)
+	}
+	must.Eq(t, before.Blobs+1, reg.Counts().Blobs, must.Sprint("the config once, and no layer"))
+	must.Eq(t, []string{"/data"}, get(t, open(t, o), req).Config.Volumes)
 }

@@ -9,6 +9,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// keepPacked is the mend for the most common mistake.
+const keepPacked = "if an `artifact` fetches it, add `options { archive = false }`, or Nomad unpacks it"
+
+// openArchive opens the first of refs that exists.
+func openArchive(taskDir string, refs []archiveRef) (file *os.File, ref archiveRef, err error) {
+	for _, ref = range refs {
+		if file, err = openInTaskDir(taskDir, ref.file); !errors.Is(err, ErrNotFound) {
+			break
+		}
+	}
+	return file, ref, err
+}
+
 // openInTaskDir opens a regular file under a folder that a task can write. It
 // follows no symlink, not even one that os.Root would: that could lead into private/.
 func openInTaskDir(taskDir, name string) (*os.File, error) {
@@ -23,8 +36,8 @@ func openInTaskDir(taskDir, name string) (*os.File, error) {
 		next, err := unix.Openat(fd, part, flags|unix.O_NOFOLLOW, 0)
 		_ = unix.Close(fd)
 		switch {
-		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
-			return nil, fail(ErrNotFound, "the archive was not found in the task's folder: check the path, and set `archive = false` in the options of the artifact that fetches it")
+		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENAMETOOLONG):
+			return nil, fail(ErrNotFound, "the archive was not found at %.200q in the task's folder: check the path, and %s", name, keepPacked)
 		case errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENXIO):
 			return nil, notRegular
 		case err != nil:
@@ -33,9 +46,13 @@ func openInTaskDir(taskDir, name string) (*os.File, error) {
 		fd = next
 	}
 	file := os.NewFile(uintptr(fd), name)
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		_ = file.Close()
-		return nil, notRegular
+	info, err := file.Stat()
+	if err == nil && info.Mode().IsRegular() {
+		return file, nil
 	}
-	return file, nil
+	_ = file.Close()
+	if err == nil && info.IsDir() {
+		return nil, fmt.Errorf("the archive must be a regular file, and %.200q is a folder: name a tar file, and %s", name, keepPacked)
+	}
+	return nil, notRegular
 }

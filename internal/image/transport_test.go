@@ -13,7 +13,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/image/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 )
 
 // fakeNetwork stands in for the transport, so no name or address in these tests

@@ -126,7 +126,7 @@ func (u *unpacker) screen(to io.Writer, from io.Reader) error {
 
 func explainTar(err error) error {
 	if errors.Is(err, tar.ErrHeader) || errors.Is(err, tar.ErrFieldTooLong) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return damaged("a layer is not a whole tar file, plain, gzip or zstd")
+		return damaged("a layer is not a whole tar file, plain or compressed with %s", compressions)
 	}
 	return err
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	it "github.com/gpushare/gpushare/internal/image/imagetest"
-	"github.com/gpushare/gpushare/internal/testenv"
+	it "github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 func unpacked(t *testing.T, layers ...it.Layer) string {

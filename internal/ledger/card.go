@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -11,17 +12,9 @@ import (
 // desktop takes less; anything more is a program that may well end.
 const shrinkLimit = 2 * size.GiB
 
-// Card is a card as the ledger sees it.
-type Card struct {
-	UUID, Pool string
-	Usable     size.MiB
-	// Closed cards are unhealthy or gone, and start nothing.
-	Closed bool
-	// Drained cards take no new task, but a victim that has its booking may rerun.
-	Drained bool
-	// Exclusive cards allow one CUDA context, and so one task.
-	Exclusive bool
-}
+// Drift is how much a desktop can grow without being blamed for an
+// out-of-memory error, and without keeping a rerun from the share that it had.
+const Drift size.MiB = 128
 
 // Pressure is the memory on a card that no share accounts for.
 type Pressure struct {
@@ -38,20 +31,25 @@ type Pressure struct {
 }
 
 type card struct {
-	Card
+	model.Card
 	Pressure
-	observed bool
-	reserved size.MiB
+	observed     bool
+	watchedSince time.Time
+	reserved     size.MiB
 
 	holders []*entry
 	booked  size.MiB
+	// sleepers have their home here, asleep or not.
+	sleepers []*entry
+	excess   map[model.Task]size.MiB
+	outlook  outlook
 	// stalledSince is since when the card has been earmarked, by anyone, with no holder coming or leaving.
 	stalledSince time.Time
 	// earmarkedBy is the waiter that later ones must leave this card to.
 	earmarkedBy *entry
 }
 
-func (c *card) working() bool { return !c.Closed && c.observed && !c.Unreadable }
+func (c *card) working() bool { return c.Problem == "" && c.observed && !c.Unreadable }
 
 func (c *card) open() bool { return c.working() && !c.Drained }
 
@@ -71,22 +69,25 @@ func (c *card) room() size.MiB {
 // serves reports whether the request may use this card at all.
 func (c *card) serves(r *Request) bool {
 	if r.Cards != nil {
-		return c.Usable > 0 && slices.Contains(r.Cards, c.UUID)
+		return c.Usable > 0 && (slices.Contains(r.Cards, c.UUID) || slices.Contains(r.Spares, c.UUID))
 	}
-	return c.Usable >= max(1, r.MinCard) && c.Pool == r.Pool
+	return c.Usable >= max(1, r.MinCard) && c.Pool.Name == r.Pool
 }
 
 // demand is a request's size once the pool's default is filled in.
 type demand struct {
 	memory   size.MiB
 	fraction float64
+	// least is what a victim had, and 0 for any other task.
+	least size.MiB
 }
 
-func (l *Ledger) demand(r *Request) demand {
-	if r.Memory == 0 && r.Fraction == 0 {
-		return demand{fraction: 1 / float64(max(1, l.pools[r.Pool].RunsPerCard))}
+func (l *Ledger) demand(e *entry) demand {
+	d := demand{e.Request.Memory, e.Request.Fraction, e.had}
+	if d.memory == 0 && d.fraction == 0 {
+		d.fraction = 1 / float64(max(1, l.pools[e.Request.Pool].RunsPerCard))
 	}
-	return demand{r.Memory, r.Fraction}
+	return d
 }
 
 // of returns the demand as a part of the given amount.
@@ -97,9 +98,11 @@ func (d demand) of(amount size.MiB) size.MiB {
 	return max(1, size.MiB(d.fraction*float64(amount)))
 }
 
-// share is what the demand comes to on this card. Fractions are taken of what
-// a desktop leaves, so that four quarters still fit beside it.
-func (c *card) share(d demand) size.MiB {
+// share is what the demand comes to on this card.
+func (c *card) share(d demand) size.MiB { return max(d.least, c.shrunk(d)) }
+
+// shrunk takes fractions of what a desktop leaves, so that four quarters still fit beside it.
+func (c *card) shrunk(d demand) size.MiB {
 	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)
 	if desktop == 0 || c.Steady > shrinkLimit {
 		return nominal
@@ -112,7 +115,25 @@ func (c *card) share(d demand) size.MiB {
 	return share
 }
 
-func (c *card) fits(d demand) bool { return c.share(d) <= c.room() && !c.taken() }
+// drift is the memory outside the shares that a rerun overlooks. It waits for a neighbour's excess to go.
+func (c *card) drift() size.MiB {
+	if c.Excess > 0 {
+		return 0
+	}
+	return min(Drift, c.spill(c.Steady))
+}
+
+// needs is how much room the demand must find.
+func (c *card) needs(d demand) size.MiB {
+	return max(c.shrunk(d), d.least-c.drift())
+}
+
+func (c *card) fits(d demand) bool { return c.needs(d) <= c.room() && !c.taken() }
+
+// fitsBeside reports whether the demand would fit if only this much stayed booked.
+func (c *card) fitsBeside(d demand, booked size.MiB) bool {
+	return c.needs(d) <= c.Usable-booked-c.spill(c.Steady) && (booked == 0 || !c.taken())
+}
 
 // fitsWhenEmpty reports whether waiting for the holders to leave would be enough.
-func (c *card) fitsWhenEmpty(d demand) bool { return c.share(d) <= c.Usable-c.spill(c.Steady) }
+func (c *card) fitsWhenEmpty(d demand) bool { return c.fitsBeside(d, 0) }

@@ -7,20 +7,20 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// earmarkPeriod is how long a waiter keeps a card from others while none of
-// its holders leaves. It doubles at each lapse, so long tasks are outwaited in
-// the end, while a service costs the tasks behind one period.
+// earmarkPeriod is how long a waiter keeps a card from others while holders that
+// may be services stay on it. It doubles at each lapse, so tasks that are not known
+// to end are outwaited in the end, while a service costs the tasks behind one period.
 const earmarkPeriod = time.Minute
 
 // earmark keeps later waiters off the cards that e will run on, if there are
 // enough that would fit it.
 func (l *Ledger) earmark(e *entry, d demand, candidates []*card, now time.Time) {
 	for _, c := range l.cards {
-		if l.available(c, e, now) && c.fitsWhenEmpty(d) && l.worthWaitingFor(c, e, d, now) {
+		if l.available(c, e, now) && c.fitsBeside(d, c.spare(e)) && l.worthWaitingFor(c, e, d, now) {
 			candidates = append(candidates, c)
 		}
 	}
-	if len(candidates) < e.Request.Count {
+	if len(candidates) < e.Request.Count || e.behindWaiters {
 		e.earmarks = e.earmarks[:0]
 		return
 	}
@@ -40,11 +40,11 @@ func (l *Ledger) earmark(e *entry, d demand, candidates []*card, now time.Time) 
 // worthWaitingFor gives up on a card whose holders look like services. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(c *card, e *entry, d demand, now time.Time) bool {
-	if e.gaveUpOn(c, d) {
+	if serial, lapsed := e.lapsed[c]; lapsed && c.servicesKeepOut(e, d, serial) {
 		return false
 	}
 	// Twenty doublings are two years, and far from overflow.
-	if now.Sub(c.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || c.fits(d) {
+	if now.Sub(c.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || c.fits(d) || !c.servicesKeepOut(e, d, l.serial) {
 		return true
 	}
 	if e.lapsed == nil {
@@ -52,20 +52,16 @@ func (l *Ledger) worthWaitingFor(c *card, e *entry, d demand, now time.Time) boo
 	}
 	e.lapsed[c] = l.serial
 	e.lapses++
-	return !e.gaveUpOn(c, d)
+	return false
 }
 
-// gaveUpOn reports whether the holders that outlasted e's earmark still keep it off the card.
-func (e *entry) gaveUpOn(c *card, d demand) bool {
-	serial, lapsed := e.lapsed[c]
-	if !lapsed {
-		return false
-	}
+// servicesKeepOut reports whether the holders up to this serial that may never end leave too little for e.
+func (c *card) servicesKeepOut(e *entry, d demand, serial int) bool {
 	var stayed size.MiB
 	for _, h := range c.holders {
-		if h.serial <= serial {
+		if h.serial <= serial && !h.Ends {
 			stayed += h.grant.Share
 		}
 	}
-	return stayed > 0 && (c.taken() || c.share(d) > c.Usable-stayed-c.spill(c.Steady+c.Excess))
+	return stayed > 0 && (c.taken() || c.needs(d)+c.spare(e) > c.Usable-stayed-c.spill(c.Steady+c.Excess))
 }

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -26,11 +27,13 @@ type Holding struct {
 	Share size.MiB
 }
 
-// Holders lists a card's bookings, oldest first.
+// Holders lists the tasks that have a booking on a card, oldest first.
 func (l *Ledger) Holders(uuid string) []Holding {
 	var holdings []Holding
 	for _, e := range l.card(uuid).holders {
-		holdings = append(holdings, Holding{e.ID, e.grant.Share})
+		if e.keptUntil.IsZero() {
+			holdings = append(holdings, Holding{e.ID, e.grant.Share})
+		}
 	}
 	return holdings
 }
@@ -44,14 +47,24 @@ const (
 	Closed Obstacle = iota
 	// Foreign: programs outside Nomad leave too little, even with every task gone.
 	Foreign
-	// Barred: it fits only beside a task that it ran out of memory.
-	Barred
+	// Excluded: it fits only beside a task that it ran out of memory.
+	Excluded
 	// Behind: it fits, but only on cards kept for earlier waiters.
 	Behind
 	// Settling: the bookings leave room, but the memory is not yet free.
 	Settling
 	// Full: other tasks have booked the memory.
 	Full
+	// BehindWaiters: the memory is booked by allocations that are waiting too.
+	BehindWaiters
+	// OwnerLimit: its owner would pass max_per_owner.
+	OwnerLimit
+	// Yielders: other tasks are making way for it.
+	Yielders
+	// KeptShare: it fits but for shares that are kept for other tasks' restarts.
+	KeptShare
+	// Sleepers: with it on the card, a sleeping service could not wake.
+	Sleepers
 )
 
 // Waiter is a place in the queue.
@@ -61,6 +74,8 @@ type Waiter struct {
 	Place    int
 	Needs    size.MiB
 	Obstacle Obstacle
+	// Rule is what puts another waiter before it, if Place is above 1.
+	Rule Rule
 	// Cards are those that it may use.
 	Cards []string
 }
@@ -68,19 +83,22 @@ type Waiter struct {
 // Queue lists the waiters in order, as the last Admit left them.
 func (l *Ledger) Queue(now time.Time) []Waiter {
 	waiters := make([]Waiter, 0, len(l.queue))
-	places := map[string]int{}
+	places, first := map[string]int{}, map[string]*entry{}
 	for _, e := range l.queue {
-		places[e.Request.Pool]++
-		w := l.explain(e, now)
-		w.Place = places[e.Request.Pool]
+		pool := e.Request.Pool
+		w, before := l.explain(e, now)
+		places[pool], first[pool] = places[pool]+1, cmp.Or(first[pool], e)
+		w.Place = places[pool]
+		_, w.Rule = compare(cmp.Or(before, first[pool]), e)
 		waiters = append(waiters, w)
 	}
 	return waiters
 }
 
-func (l *Ledger) explain(e *entry, now time.Time) Waiter {
-	w, d := Waiter{Ticket: e.Ticket}, l.demand(&e.Request)
-	var open, whenEmpty, fit, unbarred, onPaper int
+// explain also returns a waiter that has earmarked a card on which e fits.
+func (l *Ledger) explain(e *entry, now time.Time) (w Waiter, before *entry) {
+	w, d := Waiter{Ticket: e.Ticket}, l.demand(e)
+	var open, whenEmpty, besideSleepers, fit, wakeable, allowed, onPaper, butForKept int
 	for _, c := range l.cards {
 		if !c.serves(&e.Request) {
 			continue
@@ -92,26 +110,46 @@ func (l *Ledger) explain(e *entry, now time.Time) Waiter {
 		open++
 		whenEmpty += one(c.fitsWhenEmpty(d))
 		fit += one(c.fits(d))
-		unbarred += one(c.fits(d) && !l.barred(c, e, now))
-		onPaper += one(!c.taken() && c.share(d) <= c.Usable-c.booked-c.spill(c.Steady))
+		besideSleepers += one(c.fitsBeside(d, c.spare(e)))
+		if c.fits(d) && c.wakeLack(e, d) == 0 {
+			wakeable++
+			allowed += one(!l.excluded(c, e, now))
+			before = cmp.Or(before, c.earmarkedBy)
+		}
+		booked := c.booked
+		for _, h := range c.holders {
+			booked -= h.grant.Share * size.MiB(one(!h.keptUntil.IsZero()))
+		}
+		butForKept += one(c.fitsBeside(d, booked))
+		onPaper += one(c.fitsBeside(d, c.booked))
 	}
 	switch need := e.Request.Count; {
 	case open < need:
 		w.Obstacle = Closed
 	case whenEmpty < need:
 		w.Obstacle = Foreign
-	case unbarred >= need && now.Before(e.notBefore):
+	case e.limited:
+		w.Obstacle = OwnerLimit
+	case e.promised:
+		w.Obstacle = Yielders
+	case besideSleepers < need, fit >= need && wakeable < need:
+		w.Obstacle = Sleepers
+	case e.behindWaiters:
+		w.Obstacle = BehindWaiters
+	case allowed >= need && now.Before(e.notBefore):
 		w.Obstacle = Settling
-	case unbarred >= need:
+	case allowed >= need:
 		w.Obstacle = Behind
 	case fit >= need:
-		w.Obstacle = Barred
+		w.Obstacle = Excluded
 	case onPaper >= need:
 		w.Obstacle = Settling
+	case butForKept >= need:
+		w.Obstacle = KeptShare
 	default:
 		w.Obstacle = Full
 	}
-	return w
+	return w, before
 }
 
 func one(b bool) int {

@@ -3,19 +3,13 @@
 package ledger
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
-
-// Pool is how a set of cards is shared.
-type Pool struct {
-	RunsPerCard int
-	// Pack fills one card before the next, which keeps whole cards free.
-	Pack bool
-}
 
 // Request is what a task asks for. With neither Memory nor Fraction, it asks
 // for the pool's default share as that stands when the task is admitted.
@@ -24,16 +18,23 @@ type Request struct {
 	Count    int      `json:"count"`
 	Memory   size.MiB `json:"memory_mib"`
 	Fraction float64  `json:"fraction"`
+	// Max is how much it may use by borrowing, up to a whole card. It is 0 for a task that does not borrow.
+	Max size.MiB `json:"max_mib,omitempty"`
 	// Cards are the ones that Nomad's scheduler picked. They replace Pool.
 	Cards []string `json:"cards"`
+	// Spares are used where Cards are fewer than Count.
+	Spares []string `json:"spares,omitempty"`
 	// MinCard rules out cards with less usable memory than this.
 	MinCard size.MiB `json:"min_card_mib,omitempty"`
 }
 
-// Grant is the same share on each of some cards.
+// Grant is a booking, the same on each of some cards.
 type Grant struct {
 	Cards []string `json:"cards"`
+	// Share is guaranteed: it is booked, and nobody else may have it.
 	Share size.MiB `json:"share_mib"`
+	// Limit is the most that the task may use. It is never below Share.
+	Limit size.MiB `json:"limit_mib"`
 	// Fraction is 0 for a size in bytes.
 	Fraction float64 `json:"fraction"`
 	// Whole is true when no other task can be on these cards.
@@ -43,24 +44,51 @@ type Grant struct {
 // Ticket is one task's claim.
 type Ticket struct {
 	ID string
-	// Lineage stays the same when Nomad restarts the task under a new ID.
-	Lineage string
-	// Arrived orders the queue.
+	// Name stays the same when Nomad restarts the task, which gets a new ID.
+	Name string
+	// Alloc is the task's allocation.
+	Alloc string
+	Task  model.Task
+	// Role is the same for a task and for its replacement in a later allocation.
+	Role    string
+	Owner   Owner
 	Arrived time.Time
 	Request Request
+
+	Priority int
+	// Preemptible tasks yield to a higher priority. Sleeps is true for a service that gives its share up when idle.
+	Preemptible, Sleeps bool
+	// Ends is true for a task that is known to be no service.
+	Ends bool
 }
 
 type entry struct {
 	Ticket
-	grant Grant
+	account *account
+	grant   Grant
+	since   time.Time
 	// serial tells holders that came before an earmark lapsed from later ones.
 	serial int
 
+	place place
+	// ownersTurn is when its owner last started a task of its priority.
+	ownersTurn time.Time
+	// heir is true for a waiter for which a share was kept, and promised for one to which others yield.
+	heir, promised bool
+	yielding       bool
+	// keptUntil is set if its task has ended. expected is the heir that is on its way.
+	keptUntil time.Time
+	expected  string
+	home      Grant
+	service   Service
+
 	// victim entries go to the head of the queue.
 	victim bool
-	// pausedAt is when a victim that still has its booking began to wait.
-	pausedAt time.Time
-	bar      Bar
+	// had is a victim's last share. Its rerun gets no less.
+	had size.MiB
+	// waitingSince is when a victim that still has its booking began to wait.
+	waitingSince time.Time
+	exclusions   []Exclusion
 
 	// notBefore keeps a waiter from starting, but not from its place.
 	notBefore time.Time
@@ -68,35 +96,61 @@ type entry struct {
 	// lapsed holds the newest serial at the time each card's earmark lapsed.
 	lapsed map[*card]int
 	lapses int
+	// behindWaiters: its room is held by allocations that wait too. It earmarks
+	// nothing, since that would keep their waiters from ever freeing the room.
+	behindWaiters bool
+	// limited is true while max_per_owner holds it back.
+	limited bool
 }
 
 // Ledger is one node's bookings and queue.
 type Ledger struct {
+	// HalfLife and WhoYields may be set before the first call.
+	HalfLife  time.Duration
+	WhoYields Policy
+
 	reserved size.MiB
-	pools    map[string]Pool
+	pools    map[string]model.Pool
 	cards    []*card
 	entries  map[string]*entry
 	queue    []*entry
 	victims  []*entry
-	serial   int
+	kept     []*entry
+	accounts map[Owner]*account
+	yields   []Yield
+	// pass counts the calls of Admit.
+	serial, pass int
+	// holding counts each allocation's holders.
+	holding map[string]int
 }
 
 // New returns an empty ledger. Reserved is what each card keeps back for
 // memory outside the shares; Card.Usable already leaves it out.
 func New(reserved size.MiB) *Ledger {
-	return &Ledger{reserved: reserved, entries: map[string]*entry{}}
+	return &Ledger{
+		HalfLife: time.Hour, WhoYields: func(*Ticket, Lack, []Holder, time.Time) []Yield { return nil },
+		reserved: reserved, entries: map[string]*entry{}, holding: map[string]int{}, accounts: map[Owner]*account{},
+	}
 }
 
 // Configure replaces the cards and pools. Holders keep their shares, also on
 // cards that are no longer listed.
-func (l *Ledger) Configure(cards []Card, pools map[string]Pool) {
-	l.pools = pools
+func (l *Ledger) Configure(cards []model.Card, pools []model.Pool) {
+	l.pools = map[string]model.Pool{}
+	for _, p := range pools {
+		l.pools[p.Name] = p
+	}
 	for _, c := range l.cards {
-		c.Card = Card{UUID: c.UUID, Closed: true}
+		c.Card = unlisted(c.UUID)
 	}
 	for _, c := range cards {
 		l.card(c.UUID).Card = c
 	}
+}
+
+// unlisted stands for a card that has bookings or readings, but is not among the node's.
+func unlisted(uuid string) model.Card {
+	return model.Card{Card: gpu.Card{UUID: uuid}, Problem: "it is not listed"}
 }
 
 // Observe records the latest reading of a card.
@@ -111,59 +165,84 @@ func (l *Ledger) card(uuid string) *card {
 			return c
 		}
 	}
-	c := &card{Card: Card{UUID: uuid, Closed: true}, reserved: l.reserved}
+	c := &card{Card: unlisted(uuid), reserved: l.reserved}
 	l.cards = append(l.cards, c)
 	return c
 }
 
 // Enqueue adds a waiter.
-func (l *Ledger) Enqueue(t Ticket) {
-	e := &entry{Ticket: t}
+func (l *Ledger) Enqueue(t Ticket) { l.queue = append(l.queue, l.add(t)) }
+
+func (l *Ledger) add(t Ticket) *entry {
+	e := &entry{Ticket: t, account: l.account(t.Owner)}
 	l.entries[t.ID] = e
-	l.wait(e)
+	e.account.entries++
+	return e
 }
 
-// Delay keeps a waiter from starting before this time. It loses no place to later ones.
-func (l *Ledger) Delay(id string, until time.Time) {
-	if e := l.entries[id]; e != nil {
-		e.notBefore = until
+// Resize changes what a waiter asks for, unless it has run before.
+func (l *Ledger) Resize(id string, r Request) {
+	if e := l.entries[id]; e != nil && e.grant.Cards == nil && e.had == 0 {
+		e.Request = r
 	}
+}
+
+// SetEnds notes that a task has turned out to be no service.
+func (l *Ledger) SetEnds(id string) {
+	if e := l.entries[id]; e != nil {
+		e.Ends = true
+	}
+}
+
+// Delay keeps a waiter from starting for a while. It loses no place to later
+// ones. A delay is never made longer, so a row of them cannot stall the queue.
+func (l *Ledger) Delay(id string, now time.Time, by time.Duration) {
+	if e := l.entries[id]; e != nil && !now.Before(e.notBefore) {
+		e.notBefore = now.Add(by)
+	}
+}
+
+// Empty reports whether no task holds or waits.
+func (l *Ledger) Empty() bool { return len(l.entries) == 0 }
+
+// Holds reports whether the task has a booking.
+func (l *Ledger) Holds(id string) bool {
+	return l.entries[id] != nil && l.entries[id].grant.Cards != nil
 }
 
 // Restore books a share that was granted before a restart, whether or not it fits.
 func (l *Ledger) Restore(t Ticket, g Grant, now time.Time) {
-	e := &entry{Ticket: t}
-	l.entries[t.ID] = e
-	l.book(e, g, now)
+	l.Remove(keptID(t.ID), now)
+	l.book(l.add(t), g, now)
 }
 
 // Remove ends a task's wait or frees its share.
 func (l *Ledger) Remove(id string, now time.Time) {
+	for _, k := range l.kept {
+		if k.expected == id {
+			k.expected = ""
+		}
+	}
 	e := l.entries[id]
 	if e == nil {
 		return
 	}
 	l.unbook(e, now)
-	l.queue, l.victims = without(l.queue, e), without(l.victims, e)
+	l.moveHome(e, Grant{})
+	l.queue, l.victims, l.kept = without(l.queue, e), without(l.victims, e), without(l.kept, e)
+	e.account.entries--
 	delete(l.entries, id)
-}
-
-func (l *Ledger) wait(e *entry) {
-	at, _ := slices.BinarySearchFunc(l.queue, e, func(a, b *entry) int {
-		switch {
-		case a.victim && !b.victim:
-			return -1
-		case b.victim && !a.victim:
-			return 1
-		}
-		return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID))
-	})
-	l.queue = slices.Insert(l.queue, at, e)
 }
 
 func (l *Ledger) book(e *entry, g Grant, now time.Time) {
 	l.serial++
 	e.grant, e.serial, e.earmarks, e.lapsed, e.lapses = g, l.serial, nil, nil, 0
+	e.since, e.heir, e.promised, e.service = now, false, false, Service{}
+	e.account.booked += g.Share * size.MiB(len(g.Cards))
+	if e.Sleeps {
+		l.moveHome(e, g)
+	}
+	l.holding[e.Alloc]++
 	for _, uuid := range g.Cards {
 		c := l.card(uuid)
 		c.holders, c.booked, c.stalledSince = append(c.holders, e), c.booked+g.Share, now
@@ -171,11 +250,19 @@ func (l *Ledger) book(e *entry, g Grant, now time.Time) {
 }
 
 func (l *Ledger) unbook(e *entry, now time.Time) {
+	if e.grant.Cards == nil {
+		return
+	}
+	if l.holding[e.Alloc]--; l.holding[e.Alloc] == 0 {
+		delete(l.holding, e.Alloc)
+	}
 	for _, uuid := range e.grant.Cards {
 		c := l.card(uuid)
 		c.holders, c.booked, c.stalledSince = without(c.holders, e), c.booked-e.grant.Share, now
 	}
-	e.grant = Grant{}
+	e.account.settle(now, l.HalfLife)
+	e.account.booked -= e.grant.Share * size.MiB(len(e.grant.Cards))
+	e.grant, e.yielding = Grant{}, false
 }
 
 func without(entries []*entry, e *entry) []*entry {

@@ -8,6 +8,8 @@ import (
 
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -27,8 +29,8 @@ func fixed(m size.MiB) Request { return Request{Count: 1, Memory: m} }
 type node struct {
 	*Ledger
 	now     time.Time
-	list    []Card
-	pools   map[string]Pool
+	list    []model.Card
+	pools   map[string]model.Pool
 	running map[string]Grant
 }
 
@@ -36,20 +38,29 @@ type node struct {
 func newNode(cards ...string) *node {
 	n := &node{
 		Ledger: New(reserved), now: time.Unix(1e9, 0), running: map[string]Grant{},
-		pools: map[string]Pool{"": {RunsPerCard: 4}, "class": {RunsPerCard: 1}},
+		pools: map[string]model.Pool{"": {RunsPerCard: 4}, "class": {RunsPerCard: 1}},
 	}
 	for _, c := range cards {
 		uuid, pool, _ := strings.Cut(c, ":")
-		n.list = append(n.list, Card{UUID: uuid, Pool: pool, Usable: usable})
+		n.list = append(n.list, model.Card{Card: gpu.Card{UUID: uuid}, Pool: model.Pool{Name: pool}, Usable: usable})
 		n.Observe(uuid, Pressure{})
 	}
 	n.pass(0)
 	return n
 }
 
+func (n *node) configure() {
+	var pools []model.Pool
+	for name, p := range n.pools {
+		p.Name = name
+		pools = append(pools, p)
+	}
+	n.Configure(n.list, pools)
+}
+
 func (n *node) pass(d time.Duration) {
 	n.now = n.now.Add(d)
-	n.Configure(n.list, n.pools)
+	n.configure()
 	for _, a := range n.Admit(n.now) {
 		n.running[a.ID] = a.Grant
 	}
@@ -57,7 +68,8 @@ func (n *node) pass(d time.Duration) {
 
 func (n *node) arrive(r Request, ids ...string) {
 	for _, id := range ids {
-		n.Enqueue(Ticket{ID: id, Lineage: strings.TrimRight(id, "'"), Arrived: n.now, Request: r})
+		alloc, _, _ := strings.Cut(id, "/")
+		n.Enqueue(Ticket{ID: id, Name: strings.TrimRight(id, "'"), Alloc: alloc, Arrived: n.now, Request: r})
 		n.pass(time.Millisecond)
 	}
 }
@@ -75,9 +87,13 @@ func (n *node) see(uuid string, p Pressure) {
 	n.pass(time.Millisecond)
 }
 
-func (n *node) rerun(id, offender string) {
+func (n *node) rerun(id string, offenders ...string) {
 	delete(n.running, id)
-	n.Rerun(id, Bar{offender, n.now.Add(BarFor)}, n.now)
+	var exclusions []Exclusion
+	for _, offender := range offenders {
+		exclusions = append(exclusions, Exclusion{offender, n.now.Add(ExcludeFor)})
+	}
+	n.Rerun(id, exclusions, n.now)
 	n.pass(time.Millisecond)
 }
 
@@ -93,9 +109,9 @@ func (n *node) obstacle(id string) Obstacle {
 }
 
 func TestSpreadAlternatesAndPackFills(t *testing.T) {
-	for pack, want := range map[bool]string{false: "ABA", true: "AAA"} {
+	for placement, want := range map[string]string{"spread": "ABA", "pack": "AAA"} {
 		n := newNode("A", "B")
-		n.pools[""] = Pool{RunsPerCard: 4, Pack: pack}
+		n.pools[""] = model.Pool{RunsPerCard: 4, Placement: placement}
 		n.arrive(quarter, "a", "b", "c")
 		must.Eq(t, want, n.on("a")+n.on("b")+n.on("c"))
 	}
@@ -107,7 +123,7 @@ func TestWholeCardWaiterRunsBesideA900MiBDesktop(t *testing.T) {
 	n.arrive(quarter, "small")
 	n.arrive(whole, "big")
 	n.exit("small")
-	must.Eq(t, Grant{Cards: []string{"A"}, Share: usable + reserved - 900, Fraction: 1, Whole: true}, n.running["big"])
+	must.Eq(t, Grant{Cards: []string{"A"}, Share: usable + reserved - 900, Limit: usable + reserved - 900, Fraction: 1, Whole: true}, n.running["big"])
 }
 
 func TestFourQuartersFitBesideADesktopThatGrows(t *testing.T) {
@@ -200,7 +216,7 @@ func TestVictimRerunsOnItsDrainedCard(t *testing.T) {
 	n.arrive(quarter, "victim")
 	n.list[0].Drained = true
 	n.arrive(quarter, "newcomer")
-	n.rerun("victim", "")
+	n.rerun("victim")
 	must.Eq(t, "A", n.on("victim"))
 	must.Eq(t, Closed, n.obstacle("newcomer"))
 }
@@ -208,10 +224,12 @@ func TestVictimRerunsOnItsDrainedCard(t *testing.T) {
 func TestDelayedWaiterKeepsItsPlace(t *testing.T) {
 	n := newNode("A")
 	n.arrive(whole, "holder", "delayed", "later")
-	n.Delay("delayed", n.now.Add(time.Second))
+	n.Delay("delayed", n.now, time.Second)
 	n.exit("holder")
+	n.pass(time.Second / 2)
 	must.MapEmpty(t, n.running)
-	n.pass(time.Second)
+	n.Delay("delayed", n.now, time.Second) // makes it no longer
+	n.pass(time.Second / 2)
 	must.Eq(t, "A", n.on("delayed"))
 }
 
@@ -227,11 +245,10 @@ func TestThreeNeighbours104MiBOverKeepAVictimWaiting(t *testing.T) {
 	n := newNode("A")
 	n.arrive(quarter, "a", "b", "c", "victim", "newcomer")
 	n.see("A", Pressure{Excess: 3 * 104})
-	n.rerun("victim", "")
-	must.Eq(t, 0, n.Claims("A").Wanted)
-
+	n.rerun("victim")
 	n.pass(patience)
-	must.Eq(t, 3*104-reserved, n.Claims("A").Wanted)
+	must.Eq(t, "victim", n.Queue(n.now)[0].ID)
+	must.MapLen(t, 3, n.running)
 	n.Observe("A", Pressure{Excess: 2 * 104})
 	n.exit("a")
 	must.Eq(t, "A", n.on("victim"))
@@ -241,7 +258,7 @@ func TestVictimKeepsItsBookingThenTakesAnyCardFirst(t *testing.T) {
 	n := newNode("A", "B")
 	n.arrive(whole, "victim", "other", "earlier waiter")
 	n.see("A", Pressure{Steady: 9000})
-	n.rerun("victim", "")
+	n.rerun("victim")
 	must.Eq(t, usable, n.Claims("A").Booked)
 	n.pass(patience)
 	n.exit("other")
@@ -250,14 +267,110 @@ func TestVictimKeepsItsBookingThenTakesAnyCardFirst(t *testing.T) {
 
 func TestRestartedOffenderStaysOffItsVictimsCardForTenMinutes(t *testing.T) {
 	n := newNode("A")
-	n.arrive(quarter, "victim", "hog")
-	n.exit("hog")
-	n.rerun("victim", "hog")
-	n.arrive(quarter, "hog'", "bystander")
-	must.Eq(t, Barred, n.obstacle("hog'"))
+	n.arrive(quarter, "victim", "hog", "pig")
+	n.exit("hog", "pig")
+	n.rerun("victim", "hog", "pig")
+	n.arrive(quarter, "hog'", "pig'", "bystander")
+	must.Eq(t, Excluded, n.obstacle("hog'"))
+	must.Eq(t, Excluded, n.obstacle("pig'"))
 	must.Eq(t, "AA", n.on("victim")+n.on("bystander"))
-	n.pass(BarFor)
+	n.pass(ExcludeFor)
 	must.Eq(t, "A", n.on("hog'"))
+}
+
+func TestRerunGetsAtLeastWhatItHad(t *testing.T) {
+	for _, foreign := range []size.MiB{700, 2000} {
+		n := newNode("A")
+		n.arrive(quarter, "a", "b", "c", "victim")
+		n.see("A", Pressure{Steady: foreign})
+		n.rerun("victim")
+		n.pass(patience)
+		must.Eq(t, "", n.on("victim"))
+		n.exit("a")
+		must.Eq(t, usable/4, n.running["victim"].Share)
+	}
+}
+
+func TestDesktopThatGrewALittleKeepsNoRerunWaiting(t *testing.T) {
+	for _, burstLasts := range []time.Duration{time.Second, patience} {
+		n := newNode("A")
+		n.see("A", Pressure{Steady: 900})
+		n.arrive(whole, "victim")
+		had := n.running["victim"].Share
+		n.see("A", Pressure{Steady: 9000})
+		n.rerun("victim")
+		n.pass(burstLasts)
+		n.see("A", Pressure{Steady: 910})
+		must.Eq(t, had, n.running["victim"].Share)
+	}
+}
+
+func TestRerunOverlooksNoNeighboursExcess(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 900})
+	n.arrive(quarter, "a", "b", "c", "victim")
+	n.see("A", Pressure{Steady: 900, Excess: 120})
+	n.rerun("victim")
+	must.Eq(t, "", n.on("victim"))
+}
+
+func TestVictimOfAClosedCardMovesAtOnce(t *testing.T) {
+	n := newNode("A", "B")
+	n.arrive(quarter, "victim")
+	n.list[0].Problem = "lost"
+	n.pass(0)
+	n.rerun("victim")
+	must.Eq(t, "B", n.on("victim"))
+}
+
+func isSidecar(id string) bool { return strings.HasSuffix(id, "/sidecar") }
+
+func TestDeadlockIsFoundAndHoldsUpNoOne(t *testing.T) {
+	sidecar, main := Request{Count: 1, Fraction: 0.4}, Request{Count: 1, Fraction: 0.5}
+	n := newNode("A", "drained")
+	n.list[1].Drained = true
+	n.arrive(sidecar, "1/sidecar", "2/sidecar")
+	n.arrive(main, "1/main")
+	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("for all that is known, the second allocation will end"))
+
+	n.arrive(main, "2/main")
+	must.Eq(t, []string{"1/main", "2/main"}, n.Deadlocked(isSidecar))
+	must.SliceEmpty(t, n.Deadlocked(func(id string) bool { return id == "1/sidecar" }), must.Sprint("a holder that is no sidecar will end"))
+	must.Eq(t, BehindWaiters, n.obstacle("1/main"))
+	n.arrive(fixed(1024), "small")
+	must.Eq(t, "A", n.on("small"))
+
+	n.exit("2/main", "2/sidecar")
+	must.Eq(t, "A", n.on("1/main"))
+	must.SliceEmpty(t, n.Deadlocked(isSidecar))
+}
+
+func TestWaitThatOtherTasksWillEndIsNoDeadlock(t *testing.T) {
+	n := newNode("A")
+	n.arrive(quarter, "1/sidecar", "2/sidecar", "a", "b")
+	n.arrive(Request{Count: 1, Fraction: 0.75}, "1/main")
+	n.arrive(Request{Count: 1, Fraction: 0.5}, "2/main")
+	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("the second can finish, and then the first"))
+	n.exit("a", "b")
+	must.Eq(t, "A", n.on("2/main"))
+
+	n = newNode("A")
+	n.arrive(quarter, "1/sidecar")
+	n.see("A", Pressure{Steady: 20000})
+	n.arrive(fixed(9000), "1/main")
+	must.Eq(t, Foreign, n.obstacle("1/main"))
+	must.SliceEmpty(t, n.Deadlocked(isSidecar))
+
+	n = newNode("A")
+	n.arrive(quarter, "1/sidecar", "2/sidecar")
+	n.see("A", Pressure{Steady: 4096})
+	n.arrive(fixed(10000), "1/main", "2/main")
+	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("a foreign program can end"))
+
+	n = newNode("A")
+	n.arrive(fixed(10000), "1/sidecar", "2/sidecar")
+	n.arrive(fixed(15000), "1/poststart", "2/poststart")
+	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("neither would fit even beside its own allocation"))
 }
 
 func TestLingeringMemoryDelaysTheNextTaskWithoutShrinkingIt(t *testing.T) {
@@ -273,9 +386,9 @@ func TestLingeringMemoryDelaysTheNextTaskWithoutShrinkingIt(t *testing.T) {
 
 func TestWaitersFollowRunsPerCardAndHoldersDoNot(t *testing.T) {
 	n := newNode("A")
-	n.pools[""] = Pool{RunsPerCard: 1}
+	n.pools[""] = model.Pool{RunsPerCard: 1}
 	n.arrive(quarter, "old", "a", "b", "c", "d")
-	n.pools[""] = Pool{RunsPerCard: 4}
+	n.pools[""] = model.Pool{RunsPerCard: 4}
 	n.pass(time.Second)
 	must.MapLen(t, 1, n.running)
 	n.exit("old")
@@ -292,7 +405,7 @@ func TestExclusiveCardTakesOneTaskAtATime(t *testing.T) {
 }
 
 // The decision frees one share and admits the next of 1,000 waiters.
-func BenchmarkAdmitWith1000WaitersOn8Cards(b *testing.B) {
+func BenchmarkAdmitWith1000WaitersOf100OwnersOn8Cards(b *testing.B) {
 	n := newNode(strings.Split("ABCDEFGH", "")...)
 	requests := []Request{quarter, fixed(3000), {Count: 2}, quarter, whole, {Count: 1, Pool: "class"}}
 	next := 0
@@ -302,7 +415,10 @@ func BenchmarkAdmitWith1000WaitersOn8Cards(b *testing.B) {
 			if r.Pool != "" && next > 3000 {
 				r = quarter // enough waiters that can never run
 			}
-			n.Enqueue(Ticket{ID: fmt.Sprint(next), Arrived: n.now.Add(time.Duration(next)), Request: r})
+			n.Enqueue(Ticket{
+				ID: fmt.Sprint(next), Alloc: fmt.Sprint(next), Arrived: n.now.Add(time.Duration(next)), Request: r,
+				Owner: Owner{Name: fmt.Sprint(next % 100)}, Priority: 50 + next%7/6, Preemptible: next%5 == 0,
+			})
 		}
 		for id := range n.running {
 			delete(n.running, id)

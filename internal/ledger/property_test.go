@@ -12,6 +12,7 @@ import (
 	"github.com/shoenig/test/must"
 	"pgregory.net/rapid"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -21,22 +22,22 @@ func init() {
 	_ = flag.Set("rapid.checks", "300")
 }
 
-// model keeps its own books, from the admissions alone.
-type model struct {
+// mirror keeps its own record, from the admissions alone.
+type mirror struct {
 	*node
-	asked    map[string]Request
-	paused   map[string]Grant
-	pressure map[string]Pressure
-	arrivals int
+	asked     map[string]Request
+	rerunning map[string]Grant
+	pressure  map[string]Pressure
+	arrivals  int
 }
 
-func (m *model) anyCard(t *rapid.T) *Card {
+func (m *mirror) anyCard(t *rapid.T) *model.Card {
 	return &m.list[rapid.IntRange(0, len(m.list)-1).Draw(t, "card")]
 }
 
-func (m *model) arrive(t *rapid.T) {
+func (m *mirror) arrive(t *rapid.T) {
 	c := m.anyCard(t)
-	r := Request{Pool: c.Pool, Count: 1}
+	r := Request{Pool: c.Pool.Name, Count: 1}
 	switch rapid.IntRange(0, 4).Draw(t, "kind") {
 	case 0:
 		r.Fraction = rapid.SampledFrom([]float64{0.1, 0.25, 1.0 / 3, 0.5, 1}).Draw(t, "fraction")
@@ -54,12 +55,12 @@ func (m *model) arrive(t *rapid.T) {
 	m.arrivals++
 	id := fmt.Sprint(m.arrivals)
 	m.asked[id] = r
-	m.Enqueue(Ticket{ID: id, Lineage: id, Arrived: m.now, Request: r})
+	m.Enqueue(Ticket{ID: id, Name: id, Arrived: m.now, Request: r})
 }
 
-func (m *model) leave(id string) {
+func (m *mirror) leave(id string) {
 	delete(m.asked, id)
-	delete(m.paused, id)
+	delete(m.rerunning, id)
 	delete(m.running, id)
 	m.Remove(id, m.now)
 }
@@ -71,7 +72,7 @@ func pick[V any](t *rapid.T, from map[string]V) string {
 	return rapid.SampledFrom(slices.Sorted(maps.Keys(from))).Draw(t, "task")
 }
 
-func (m *model) used(uuid string) (sum size.MiB) {
+func (m *mirror) used(uuid string) (sum size.MiB) {
 	for _, g := range m.running {
 		if slices.Contains(g.Cards, uuid) {
 			sum += g.Share
@@ -81,28 +82,33 @@ func (m *model) used(uuid string) (sum size.MiB) {
 }
 
 // admit checks each grant against the request and against what is on the card.
-func (m *model) admit(t *rapid.T) {
+func (m *mirror) admit(t *rapid.T) {
 	m.now = m.now.Add(time.Millisecond)
-	m.Configure(m.list, m.pools)
+	m.configure()
 	for _, a := range m.Admit(m.now) {
 		r, g := m.asked[a.ID], a.Grant
 		must.MapContainsKey(t, m.asked, a.ID)
 		must.MapNotContainsKey(t, m.running, a.ID)
 		must.Len(t, r.Count, slices.Compact(slices.Sorted(slices.Values(g.Cards))))
 		must.True(t, r.Memory == 0 || g.Share == r.Memory)
-		before, isRerun := m.paused[a.ID]
+		before, isRerun := m.rerunning[a.ID]
+		must.GreaterEq(t, before.Share, g.Share, must.Sprint("a rerun gets what it had"))
 		keptBooking := isRerun && slices.Equal(before.Cards, g.Cards)
 		m.running[a.ID] = g
-		delete(m.paused, a.ID)
+		delete(m.rerunning, a.ID)
 		for _, c := range m.list {
 			if p := m.pressure[c.UUID]; slices.Contains(g.Cards, c.UUID) {
-				must.False(t, c.Closed || p.Unreadable || c.Drained && !keptBooking)
-				must.Eq(t, r.Pool, c.Pool)
+				must.False(t, c.Problem != "" || p.Unreadable || c.Drained && !keptBooking)
+				must.Eq(t, r.Pool, c.Pool.Name)
 				must.True(t, r.Cards == nil || slices.Contains(r.Cards, c.UUID))
 				if !isRerun && r.Memory == 0 {
 					m.checkFraction(t, r, g, c)
 				}
-				must.LessEq(t, c.Usable, m.used(c.UUID)+p.Lingering+max(0, p.Steady+p.Fresh+p.Excess-reserved))
+				var overlooked size.MiB
+				if isRerun {
+					overlooked = min(Drift, max(0, p.Steady-reserved))
+				}
+				must.LessEq(t, c.Usable+overlooked, m.used(c.UUID)+p.Lingering+max(0, p.Steady+p.Fresh+p.Excess-reserved))
 			}
 		}
 	}
@@ -111,7 +117,7 @@ func (m *model) admit(t *rapid.T) {
 }
 
 // checkFraction: a share is never more than was asked, and gives way to no more than a desktop.
-func (m *model) checkFraction(t *rapid.T, r Request, g Grant, c Card) {
+func (m *mirror) checkFraction(t *rapid.T, r Request, g Grant, c model.Card) {
 	fraction := cmp.Or(r.Fraction, 1/float64(m.pools[r.Pool].RunsPerCard))
 	must.LessEq(t, size.MiB(fraction*float64(c.Usable)), g.Share)
 	if r.Count == 1 {
@@ -124,7 +130,7 @@ func (m *model) checkFraction(t *rapid.T, r Request, g Grant, c Card) {
 }
 
 // checkBooks: a running task keeps its share, and a whole or exclusive card has one task.
-func (m *model) checkBooks(t *rapid.T) {
+func (m *mirror) checkBooks(t *rapid.T) {
 	for id, g := range m.running {
 		for _, c := range m.list {
 			if holders := m.Holders(c.UUID); slices.Contains(g.Cards, c.UUID) {
@@ -136,8 +142,8 @@ func (m *model) checkBooks(t *rapid.T) {
 }
 
 // checkNoOneIsStranded: a waiter that plainly fits runs, unless an earlier one could use its cards.
-func (m *model) checkNoOneIsStranded(t *rapid.T) {
-	if len(m.paused) > 0 {
+func (m *mirror) checkNoOneIsStranded(t *rapid.T) {
+	if len(m.rerunning) > 0 {
 		return
 	}
 	contested := map[string]bool{}
@@ -145,13 +151,13 @@ func (m *model) checkNoOneIsStranded(t *rapid.T) {
 		r, fitting := m.asked[w.ID], 0
 		var open []string
 		for _, c := range m.list {
-			if c.Pool != r.Pool || r.Cards != nil && !slices.Contains(r.Cards, c.UUID) || c.Closed || c.Drained {
+			if c.Pool.Name != r.Pool || r.Cards != nil && !slices.Contains(r.Cards, c.UUID) || c.Problem != "" || c.Drained {
 				continue
 			}
 			open = append(open, c.UUID)
 			alone := c.Exclusive || slices.ContainsFunc(m.Holders(c.UUID), func(h Holding) bool { return m.running[h.ID].Whole })
 			free := m.used(c.UUID) == 0 || !alone
-			if free && !contested[c.UUID] && m.pressure[c.UUID] == (Pressure{}) && m.demand(&r).of(c.Usable) <= c.Usable-m.used(c.UUID) {
+			if free && !contested[c.UUID] && m.pressure[c.UUID] == (Pressure{}) && m.demand(&entry{Ticket: Ticket{Request: r}}).of(c.Usable) <= c.Usable-m.used(c.UUID) {
 				fitting++
 			}
 		}
@@ -162,14 +168,14 @@ func (m *model) checkNoOneIsStranded(t *rapid.T) {
 	}
 }
 
-func (m *model) observe(uuid string, p Pressure) {
+func (m *mirror) observe(uuid string, p Pressure) {
 	m.pressure[uuid] = p
 	m.Observe(uuid, p)
 }
 
 func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{node: newNode("A", "B", "C", "D:class", "E:class"), asked: map[string]Request{}, paused: map[string]Grant{}, pressure: map[string]Pressure{}}
+		m := &mirror{node: newNode("A", "B", "C", "D:class", "E:class"), asked: map[string]Request{}, rerunning: map[string]Grant{}, pressure: map[string]Pressure{}}
 		m.list[2].Usable, m.list[4].Exclusive = 7700, true
 		amounts := rapid.SampledFrom([]size.MiB{0, 0, 0, 104, 900, 5000})
 		t.Repeat(map[string]func(*rapid.T){
@@ -178,10 +184,10 @@ func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 			"arrive again": m.arrive,
 			"leave":        func(t *rapid.T) { m.leave(pick(t, m.asked)) },
 			"drain":        func(t *rapid.T) { m.anyCard(t).Drained = rapid.Bool().Draw(t, "drained") },
-			"fault":        func(t *rapid.T) { m.anyCard(t).Closed = rapid.Bool().Draw(t, "closed") },
+			"fault":        func(t *rapid.T) { m.anyCard(t).Problem = rapid.SampledFrom([]string{"", "lost"}).Draw(t, "problem") },
 			"pause":        func(t *rapid.T) { m.now = m.now.Add(time.Duration(rapid.IntRange(1, 200).Draw(t, "s")) * time.Second) },
 			"set": func(t *rapid.T) {
-				m.pools[m.anyCard(t).Pool] = Pool{rapid.IntRange(1, 8).Draw(t, "runs"), rapid.Bool().Draw(t, "pack")}
+				m.pools[m.anyCard(t).Pool.Name] = model.Pool{RunsPerCard: rapid.IntRange(1, 8).Draw(t, "runs"), Placement: rapid.SampledFrom([]string{"spread", "pack"}).Draw(t, "placement")}
 			},
 			"sample": func(t *rapid.T) {
 				m.observe(m.anyCard(t).UUID, Pressure{
@@ -192,15 +198,15 @@ func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 			},
 			"rerun": func(t *rapid.T) {
 				id := pick(t, m.running)
-				m.paused[id] = m.running[id]
+				m.rerunning[id] = m.running[id]
 				delete(m.running, id)
-				m.Rerun(id, Bar{}, m.now)
+				m.Rerun(id, nil, m.now)
 			},
 		})
 
 		// Once the cards are well again, everyone runs as the holders leave.
 		for i := range m.list {
-			m.list[i].Closed, m.list[i].Drained = false, false
+			m.list[i].Problem, m.list[i].Drained = "", false
 			m.observe(m.list[i].UUID, Pressure{})
 		}
 		for m.admit(t); len(m.asked) > 0; m.admit(t) {

@@ -12,66 +12,81 @@ const (
 	// any. It covers a stop and the 1.5 s that memory lingers, with time to spare.
 	patience = 5 * time.Second
 
-	// BarFor is the longest that an offender is kept off its victim's card.
-	BarFor = 10 * time.Minute
+	// ExcludeFor is the longest that an offender is kept off its victim's card.
+	ExcludeFor = 10 * time.Minute
 )
 
-// Bar keeps an offender that Nomad restarts away from its victim's rerun.
-type Bar struct {
-	Lineage string    `json:"lineage"`
-	Until   time.Time `json:"until"`
+// Exclusion keeps an offender that Nomad restarts away from its victim's rerun.
+type Exclusion struct {
+	// Name is that of the offender's Ticket.
+	Name  string    `json:"lineage"`
+	Until time.Time `json:"until"`
 }
 
-// Protect keeps the bar's lineage off the holder's cards.
-func (l *Ledger) Protect(id string, bar Bar) {
+// Protect keeps these offenders off the holder's cards.
+func (l *Ledger) Protect(id string, exclusions []Exclusion) {
 	e := l.entries[id]
-	e.bar = bar
+	e.exclusions = exclusions
 	l.victims = append(without(l.victims, e), e)
 }
 
-// Rerun pauses a holder that a neighbour ran out of memory. It keeps its
+// ProtectAlso adds one exclusion to those of a task that has a booking.
+func (l *Ledger) ProtectAlso(id string, x Exclusion) {
+	if l.Holds(id) {
+		l.Protect(id, append(slices.Clone(l.entries[id].exclusions), x))
+	}
+}
+
+// Rerun is for a holder that a neighbour or its card made fail. It keeps its
 // booking, and Admit grants it again once the memory is really there.
-func (l *Ledger) Rerun(id string, bar Bar, now time.Time) {
-	l.Protect(id, bar)
-	l.entries[id].victim, l.entries[id].pausedAt = true, now
+func (l *Ledger) Rerun(id string, exclusions []Exclusion, now time.Time) {
+	l.Protect(id, exclusions)
+	l.entries[id].victim, l.entries[id].waitingSince = true, now
 }
 
 // EnqueueVictim puts a victim that was waiting before a restart at the head of the queue.
-func (l *Ledger) EnqueueVictim(t Ticket, bar Bar) {
-	e := &entry{Ticket: t, victim: true}
-	l.entries[t.ID] = e
-	l.Protect(t.ID, bar)
-	l.wait(e)
+func (l *Ledger) EnqueueVictim(t Ticket, had Grant, exclusions []Exclusion) {
+	e := l.add(t)
+	e.victim = true
+	l.Protect(t.ID, exclusions)
+	l.requeue(e, had)
+}
+
+// requeue asks for no less than the task had, even if the default share or the card has shrunk since.
+func (l *Ledger) requeue(e *entry, had Grant) {
+	e.waitingSince, e.Request.Fraction, e.had = time.Time{}, had.Fraction, had.Share
+	l.queue = append(l.queue, e)
 }
 
 func (l *Ledger) resumeVictims(now time.Time) []Admission {
 	var admitted []Admission
 	for _, e := range l.victims {
-		if e.pausedAt.IsZero() {
+		if e.waitingSince.IsZero() {
 			continue
 		}
-		short := slices.ContainsFunc(e.grant.Cards, func(uuid string) bool {
+		var short, closed bool
+		for _, uuid := range e.grant.Cards {
 			c := l.card(uuid)
-			return !c.working() || c.room() < 0
-		})
-		switch {
-		case !short:
-			e.pausedAt = time.Time{}
-			admitted = append(admitted, Admission{e.ID, e.grant})
-		case now.Sub(e.pausedAt) >= patience:
-			// A default share that has since been lowered would be too small for it.
-			e.pausedAt, e.Request.Fraction = time.Time{}, e.grant.Fraction
+			short, closed = short || !c.working() || c.room()+c.drift() < 0, closed || c.Problem != ""
+		}
+		switch had := e.grant; {
+		case !short && !e.yielding:
+			e.waitingSince = time.Time{}
+			admitted = append(admitted, Admission{ID: e.ID, Grant: had})
+		case closed || e.yielding || now.Sub(e.waitingSince) >= patience:
 			l.unbook(e, now)
-			l.wait(e)
+			l.requeue(e, had)
 		}
 	}
 	return admitted
 }
 
-func (l *Ledger) barred(c *card, e *entry, now time.Time) bool {
+func (l *Ledger) excluded(c *card, e *entry, now time.Time) bool {
 	for _, v := range l.victims {
-		if v.bar.Lineage == e.Lineage && v != e && now.Before(v.bar.Until) && slices.Contains(v.grant.Cards, c.UUID) {
-			return true
+		for _, x := range v.exclusions {
+			if x.Name == e.Name && v != e && now.Before(x.Until) && slices.Contains(v.grant.Cards, c.UUID) {
+				return true
+			}
 		}
 	}
 	return false
@@ -82,24 +97,10 @@ type Claims struct {
 	Booked size.MiB
 	// Room is negative when memory that is booked is not really there.
 	Room size.MiB
-	// Wanted is how much excess must go for a victim to rerun, when nothing else holds it up.
-	Wanted size.MiB
 }
 
 // Claims describes one card.
 func (l *Ledger) Claims(uuid string) Claims {
 	c := l.card(uuid)
-	claims := Claims{Booked: c.booked, Room: c.room()}
-	if e := c.earmarkedBy; e != nil && e.victim && l.entries[e.ID] == e {
-		d := l.demand(&e.Request)
-		otherObstacle := slices.ContainsFunc(e.earmarks, func(marked *card) bool {
-			withoutExcess := *marked
-			withoutExcess.Excess = 0
-			return marked.Lingering > 0 || !withoutExcess.fits(d)
-		})
-		if !otherObstacle {
-			claims.Wanted = max(0, c.share(d)-c.room())
-		}
-	}
-	return claims
+	return Claims{Booked: c.booked, Room: c.room()}
 }

@@ -55,6 +55,7 @@ func collectCard(out chan<- prometheus.Metric, card control.Card) {
 	c.flag("gpushare_card_readable", "1 if the card's readings are current.", card.Readable)
 	c.flag("gpushare_card_drained", "1 if the card is drained.", card.Drained)
 	c.number("gpushare_card_tasks", "Tasks with a share of the card.", float64(len(card.Holders)))
+	c.number("gpushare_card_sleeping_services", "Services that are asleep, and can wake on the card.", float64(len(card.Asleep)))
 	c.bytes("gpushare_card_total_bytes", "The card's memory.", card.Total)
 	c.bytes("gpushare_card_usable_bytes", "Memory that can be shared out.", card.Usable)
 	c.bytes("gpushare_card_booked_bytes", "Sum of the shares granted.", card.Booked)
@@ -84,6 +85,12 @@ func collectHolder(out chan<- prometheus.Metric, card control.Card, holder contr
 	t.bytes("gpushare_task_share_bytes", "The task's share of the card.", holder.Share)
 	if holder.Used != nil && card.Readable {
 		t.bytes("gpushare_task_used_bytes", "Memory that the task uses on the card.", *holder.Used)
+	}
+	if holder.Busy != nil {
+		t.number("gpushare_task_busy_ratio", "Part of the time that the task was computing on the card.", float64(*holder.Busy)/100)
+	}
+	if holder.Limit > holder.Share && card.Readable {
+		t.bytes("gpushare_task_loan_bytes", "Memory that the task has borrowed beyond its share.", holder.Loan)
 	}
 	if holder.Peak != nil {
 		t.bytes("gpushare_task_peak_bytes", "The most that the task has used on the card.", *holder.Peak)

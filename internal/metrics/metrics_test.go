@@ -16,7 +16,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/size"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 const (
@@ -35,7 +35,7 @@ func busyNode() *control.Status {
 			Foreign: []control.Process{{Used: 1}, {Used: 2}},
 			Holders: []control.Holder{{
 				Task:  control.Task{Namespace: "ml", Job: "resnet", Name: "train", Alloc: "a1"},
-				Share: 6, Used: new(size.MiB(4)), Peak: new(size.MiB(5)),
+				Share: 6, Limit: 8, Used: new(size.MiB(4)), Peak: new(size.MiB(5)), Busy: new(40),
 			}},
 		}},
 		Queue: []control.Waiter{{Pool: "default", Since: now.Add(-time.Second)}, {Pool: "default", Since: now.Add(-time.Minute)}},
@@ -72,6 +72,7 @@ func TestAScrapeGivesTheStatusAndTheEventsInBaseUnits(t *testing.T) {
 		`gpushare_card_foreign_bytes` + card + ` 3.145728e+06`,
 		`gpushare_card_utilization_ratio` + card + ` 0.63`,
 		`gpushare_task_used_bytes{alloc_id="a1",card="0",nomad_job="resnet",nomad_namespace="ml",task="train",uuid="GPU-1"} 4.194304e+06`,
+		`gpushare_task_busy_ratio{alloc_id="a1",card="0",nomad_job="resnet",nomad_namespace="ml",task="train",uuid="GPU-1"} 0.4`,
 		`gpushare_queue_length{pool="default"} 2`,
 		`gpushare_queue_length{pool="class"} 0`,
 		`gpushare_queue_oldest_wait_seconds{pool="default"} 60`,
@@ -85,11 +86,11 @@ func TestAScrapeGivesTheStatusAndTheEventsInBaseUnits(t *testing.T) {
 
 func TestWhatIsNotMeasuredIsAbsent(t *testing.T) {
 	status := busyNode()
-	status.Cards[0].Readable, status.Cards[0].Holders[0].Peak = false, nil
+	status.Cards[0].Readable, status.Cards[0].Holders[0].Peak, status.Cards[0].Holders[0].Busy = false, nil, nil
 	_, scrape := serve(t, status)
 	text := scrape()
 	must.StrContains(t, text, "gpushare_task_share_bytes")
-	for _, absent := range []string{"_used_bytes", "_peak_bytes", "_utilization_ratio"} {
+	for _, absent := range []string{"_used_bytes", "_peak_bytes", "_utilization_ratio", "_busy_ratio"} {
 		must.StrNotContains(t, text, absent)
 	}
 }

@@ -30,7 +30,6 @@ func (*driverServer) Capabilities(context.Context, *emptypb.Empty) (*pb.Capabili
 		Exec:         true,
 		Filesystem:   pb.CapabilitiesReply_FILESYSTEM_IMAGE,
 		NetworkModes: []pb.NetworkMode{pb.NetworkMode_NETWORK_HOST, pb.NetworkMode_NETWORK_GROUP, pb.NetworkMode_NETWORK_NONE},
-		DynamicUsers: true,
 	}}, nil
 }
 

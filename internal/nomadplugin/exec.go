@@ -18,6 +18,8 @@ type Exec struct {
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 	TTY            bool
+	// Script is true for a script check or a template's script, and false for a person's `nomad alloc exec`.
+	Script bool
 	// Resize carries the terminal's rows and columns.
 	Resize <-chan [2]uint16
 }
@@ -32,7 +34,7 @@ func (s *driverServer) ExecTask(ctx context.Context, r *pb.ExecRequest) (*pb.Exe
 		defer cancel()
 	}
 	var stdout, stderr head
-	exit, err := s.driver.Exec(ctx, r.GetId(), Exec{Command: r.GetCommand(), Stdin: &bytes.Reader{}, Stdout: &stdout, Stderr: &stderr})
+	exit, err := s.driver.Exec(ctx, r.GetId(), Exec{Command: r.GetCommand(), Stdin: &bytes.Reader{}, Stdout: &stdout, Stderr: &stderr, Script: true})
 	return &pb.ExecReply{Stdout: stdout, Stderr: stderr, Exit: exit.wire()}, err
 }
 

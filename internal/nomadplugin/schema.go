@@ -12,14 +12,24 @@ import (
 
 // Schema is the HCL that a config struct accepts. Keys are the json tags. A
 // field is a string, a bool, a []string, a struct or pointer to one (a block),
-// or a slice of structs (repeated blocks).
+// a slice of structs (repeated blocks), or Maps.
 //
 // Numbers are declared as strings. HCL converts them, and the plugin gets to
 // explain `memory = 6` in its own words.
-type Schema struct{ config reflect.Type }
+type Schema struct {
+	config reflect.Type
+	// anything are keys that take any value. In a repeated block, such a key would crash the agent.
+	anything []string
+}
+
+// Maps is a block with keys of the user's choice, which may be repeated or written as a map.
+type Maps []map[string]string
+
+// Accepting adds keys that are not in the struct, so that the plugin rather than HCL gets to refuse them.
+func (s Schema) Accepting(keys ...string) Schema { return Schema{s.config, keys} }
 
 // SchemaOf returns the schema of the struct T.
-func SchemaOf[T any]() Schema { return Schema{reflect.TypeFor[T]()} }
+func SchemaOf[T any]() Schema { return Schema{config: reflect.TypeFor[T]()} }
 
 // Keys lists every attribute, with the names of its blocks before it: "gpu.memory".
 func (s Schema) Keys() []string {
@@ -48,6 +58,9 @@ func (s Schema) spec() *pb.Spec {
 			fields[key] = fieldSpec(key, field.Type)
 		}
 	}
+	for _, key := range s.anything {
+		fields[key] = attrSpec(key, "any")
+	}
 	return &pb.Spec{Kind: &pb.Spec_Object_{Object: &pb.Spec_Object{Fields: fields}}}
 }
 
@@ -58,6 +71,8 @@ func fieldSpec(key string, t reflect.Type) *pb.Spec {
 		return &pb.Spec{Kind: &pb.Spec_BlockList_{BlockList: &pb.Spec_BlockList{Name: key, Nested: block.spec()}}}
 	case isBlock:
 		return &pb.Spec{Kind: &pb.Spec_Block_{Block: &pb.Spec_Block{Name: key, Nested: block.spec()}}}
+	case t == reflect.TypeFor[Maps]():
+		return attrSpec(key, "list(map(string))")
 	case t.Kind() == reflect.Slice:
 		return attrSpec(key, "list(string)")
 	case t.Kind() == reflect.Pointer:
@@ -75,7 +90,7 @@ func blockOf(t reflect.Type) (Schema, bool) {
 	if t.Kind() == reflect.Pointer || t.Kind() == reflect.Slice {
 		t = t.Elem()
 	}
-	return Schema{t}, t.Kind() == reflect.Struct
+	return Schema{config: t}, t.Kind() == reflect.Struct
 }
 
 // Config is a config block as Nomad sends it, in msgpack.

@@ -3,6 +3,7 @@ package nomadplugin
 import (
 	"cmp"
 	"path/filepath"
+	"regexp"
 
 	"github.com/gpushare/gpushare/internal/nomadplugin/pb"
 	"github.com/gpushare/gpushare/internal/size"
@@ -11,9 +12,13 @@ import (
 // Task is what Nomad says about a task. Drivers may store it as JSON.
 type Task struct {
 	// ID is new for each restart of the task.
-	ID        string `json:"id"`
-	Name      string `json:"name"`
-	Job       string `json:"job"`
+	ID    string `json:"id"`
+	Name  string `json:"name"`
+	Job   string `json:"job"`
+	JobID string `json:"job_id"`
+	// ParentID is the periodic or parameterized job of which this one is a run.
+	ParentID  string `json:"parent_id"`
+	Group     string `json:"group"`
 	Namespace string `json:"namespace"`
 	AllocID   string `json:"alloc_id"`
 	AllocDir  string `json:"alloc_dir"`
@@ -35,6 +40,7 @@ type Task struct {
 	Mounts  []Mount  `json:"mounts"`
 	Devices []Device `json:"devices"`
 	Network Network  `json:"network"`
+	Ports   []Port   `json:"ports"`
 }
 
 // Dir is the task's own folder in the allocation.
@@ -56,6 +62,14 @@ type Device struct {
 	Permissions string `json:"permissions"`
 }
 
+// Port is one of the group's. To is 0 or less where the job names none.
+type Port struct {
+	Label  string `json:"label"`
+	HostIP string `json:"host_ip"`
+	Value  int    `json:"value"`
+	To     int    `json:"to"`
+}
+
 // Network is the group's network.
 type Network struct {
 	// Namespace is a path, and empty on the host's network.
@@ -67,10 +81,20 @@ type Network struct {
 	Options   []string `json:"dns_options"`
 }
 
+var childID = regexp.MustCompile(`^(.+?)/(dispatch|periodic)-`)
+
+// parentOf goes by the ID, as Nomad leaves the protocol's field for the parent empty.
+func parentOf(jobID string) string {
+	if parts := childID.FindStringSubmatch(jobID); parts != nil {
+		return parts[1]
+	}
+	return ""
+}
+
 func taskFromWire(t *pb.Task) Task {
 	allocated, linux := t.GetResources().GetAllocated(), t.GetResources().GetLinux()
 	task := Task{
-		ID: t.GetId(), Name: t.GetName(), Job: t.GetJobName(), Namespace: t.GetNamespace(),
+		ID: t.GetId(), Name: t.GetName(), Job: t.GetJobName(), JobID: t.GetJobId(), ParentID: parentOf(t.GetJobId()), Group: t.GetGroupName(), Namespace: t.GetNamespace(),
 		AllocID: t.GetAllocId(), AllocDir: t.GetAllocDir(), Stdout: t.GetStdoutPath(), Stderr: t.GetStderrPath(),
 		User: t.GetUser(), Env: t.GetEnv(), DeviceEnv: t.GetDeviceEnv(),
 		CPUShares:  cmp.Or(linux.GetCpuShares(), allocated.GetCpu().GetShares()),
@@ -92,6 +116,9 @@ func taskFromWire(t *pb.Task) Task {
 	}
 	for _, d := range t.GetDevices() {
 		task.Devices = append(task.Devices, Device{d.GetTaskPath(), d.GetHostPath(), d.GetPermissions()})
+	}
+	for _, p := range t.GetResources().GetPorts() {
+		task.Ports = append(task.Ports, Port{p.GetLabel(), p.GetHostIp(), int(p.GetValue()), int(p.GetTo())})
 	}
 	return task
 }

@@ -1,19 +1,19 @@
 package oomtext
 
 import (
-	"bytes"
 	"encoding/binary"
+	"regexp"
 )
 
 // Searching the output once for each text would slow the relay, so one pass
 // finds them all. It reads the output as 8-byte words. Wherever a text lies,
-// one whole word falls within its first minText bytes, so it is enough to look
-// each word up among the first eight 8-byte runs of every text.
+// one whole word falls within any minText bytes of it, so it is enough to look
+// each word up among eight consecutive 8-byte runs of every text.
 const (
 	word    = 8
 	minText = 2*word - 1
 
-	hashBits = 14 // 128 runs in 16,384 slots: under 1% of other words collide
+	hashBits = 15 // about 400 runs in 32,768 slots: about 1% of other words collide
 )
 
 // A run is the 8 bytes at start in texts[text].
@@ -22,7 +22,8 @@ type run struct {
 	text, start int
 }
 
-// slots maps a word's hash to a bucket of runs. Bucket 0 is empty.
+// slots maps a word's hash to a bucket of runs. Bucket 0 is empty. A slot is one
+// byte, to keep the table in the cache, so some hashes share a bucket.
 var slots, buckets = indexRuns()
 
 func indexRuns() (*[1 << hashBits]uint8, *[256][]run) {
@@ -30,11 +31,12 @@ func indexRuns() (*[1 << hashBits]uint8, *[256][]run) {
 	var buckets [256][]run
 	var used uint8
 	for i, text := range texts {
-		for start := range word {
-			r := run{binary.LittleEndian.Uint64(text[start:minText]), i, start}
+		first := rarePart(text.words)
+		for start := first; start < first+word; start++ {
+			r := run{binary.LittleEndian.Uint64([]byte(text.words[start : start+word])), i, start}
 			slot := &slots[hash(r.bytes)]
 			if *slot == 0 {
-				used++
+				used = used%255 + 1
 				*slot = used
 			}
 			buckets[*slot] = append(buckets[*slot], r)
@@ -43,22 +45,44 @@ func indexRuns() (*[1 << hashBits]uint8, *[256][]run) {
 	return &slots, &buckets
 }
 
+// everyday matches the words that healthy programs print too.
+var everyday = regexp.MustCompile(`memo|mory|alloc|ocat`)
+
+// rarePart returns where minText bytes of a text start that have no everyday
+// word, or else 0. Each run that turns up in ordinary output slows the scan.
+func rarePart(words string) int {
+	for start := 0; start+minText <= len(words); start++ {
+		if !everyday.MatchString(words[start : start+minText]) {
+			return start
+		}
+	}
+	return 0
+}
+
 // hash multiplies by 2^64 over the golden ratio and keeps the top bits.
 func hash(w uint64) uint64 { return w * 0x9e3779b97f4a7c15 >> (64 - hashBits) }
 
-// findTexts reports which built-in texts end after output's first old bytes.
-func findTexts(output []byte, old int) (tensorFlows, others bool) {
-	for at := skip(output, 0); at+word <= len(output); at = skip(output, at+word) {
+// findTexts reads output from the given offset, and adds to found the built-in
+// texts that end after its first old bytes. TensorFlow's is only reported.
+func findTexts(found []match, output []byte, offset, old int) (_ []match, tensorFlows bool) {
+	for at := skip(output, offset); at+word <= len(output); at = skip(output, at+word) {
 		w := binary.LittleEndian.Uint64(output[at:])
 		for _, r := range buckets[slots[hash(w)]] {
-			text, from := texts[r.text], at-r.start
-			if r.bytes == w && from >= 0 && from+len(text) > old && bytes.HasPrefix(output[from:], text) {
-				tensorFlows = tensorFlows || r.text == tensorFlow
-				others = others || r.text != tensorFlow
+			if r.bytes != w {
+				continue
+			}
+			text, from := &texts[r.text], at-r.start
+			end := from + len(text.words)
+			switch {
+			case from < 0 || end <= old || end > len(output) || string(output[from:end]) != text.words:
+			case r.text == tensorFlow:
+				tensorFlows = true
+			default:
+				found = append(found, match{text, end})
 			}
 		}
 	}
-	return tensorFlows, others
+	return found, tensorFlows
 }
 
 // skip passes over the words that are in no bucket. Nearly all output goes

@@ -7,6 +7,7 @@ package oomtext
 import (
 	"bytes"
 	"regexp"
+	"slices"
 )
 
 // MaxPattern is the length in bytes of the longest extra pattern that a job
@@ -17,50 +18,43 @@ const MaxPattern = 256
 // is small enough to stay in the processor's first cache.
 const piece = 16 << 10
 
-// texts holds what the frameworks print. None may be shorter than minText.
-var texts = [...][]byte{
-	tensorFlow: []byte("OOM when allocating tensor"),
-
-	[]byte("CUDA out of memory"),                       // PyTorch
-	[]byte("CUDA error: out of memory"),                // PyTorch
-	[]byte("TOutOfMemoryError"),                        // CatBoost
-	[]byte("RESOURCE_EXHAUSTED: Out of memory"),        // JAX
-	[]byte("Failed to allocate request"),               // JAX
-	[]byte("Out of memory allocating"),                 // CuPy
-	[]byte("less than desired GPU memory utilization"), // vLLM
-	[]byte("No available memory for the cache blocks"), // vLLM
-	[]byte("Memory allocation error on worker"),        // XGBoost
-	[]byte("out_of_memory: "),                          // RMM
-	[]byte("cudaMalloc failed"),                        // llama.cpp, Ollama
-	[]byte("CUDA_ERROR_OUT_OF_MEMORY"),
-	[]byte("cudaErrorMemoryAllocation"),
-	[]byte("CUBLAS_STATUS_ALLOC_FAILED"),
-	[]byte("CUDNN_STATUS_ALLOC_FAILED"),
-}
-
 // TensorFlow prints the same words when host RAM runs out, so its text counts
 // only if the line goes on to name a card's allocator.
 const tensorFlow = 0
 
-var gpuAllocator = regexp.MustCompile(`GPU_[0-9]{1,3}_bfc`)
+var (
+	tensorFlowWords = []byte(texts[tensorFlow].words)
+	gpuAllocator    = regexp.MustCompile(`GPU_[0-9]{1,3}_bfc`)
+)
 
 const maxAllocator = len("GPU_999_bfc")
+
+// A match is a text that ends at this offset in the window.
+type match struct {
+	text *text
+	end  int
+}
 
 // A Scanner follows one stream. It is not safe for concurrent use.
 type Scanner struct {
 	extra   [][]byte
-	longest int    // of all the texts, built in or extra
-	window  []byte // the end of the stream, where a split text may have begun
+	longest int     // of all the texts, built in or extra
+	window  []byte  // the end of the stream, where a split text or its size may have begun
+	found   []match // in the latest piece
+	sizes   sizes
 
 	awaitsAllocator bool // the unfinished line holds TensorFlow's text
 }
+
+// extraText stands for any of a job's own texts. They name no size that we can read.
+var extraText text
 
 // New returns a Scanner for the built-in texts and the extra ones, which are
 // literal and case-sensitive. Empty ones are ignored.
 func New(extra []string) *Scanner {
 	s := &Scanner{}
 	for _, text := range texts {
-		s.longest = max(s.longest, len(text))
+		s.longest = max(s.longest, len(text.words))
 	}
 	for _, text := range extra {
 		if text != "" {
@@ -74,58 +68,64 @@ func New(extra []string) *Scanner {
 // Scan takes the stream's next bytes and reports whether an out-of-memory text
 // ends in them. Each occurrence is thus reported once, however it was split.
 func (s *Scanner) Scan(chunk []byte) bool {
-	found := false
-	for len(chunk) > 0 {
-		n := min(len(chunk), piece)
-		kept := s.window[max(0, len(s.window)-s.longest):]
-		s.window = append(append(s.window[:0], kept...), chunk[:n]...)
-		found = s.search(len(kept)) || found
-		chunk = chunk[n:]
+	s.sizes.sameChunk = false
+	for part := range slices.Chunk(chunk, piece) {
+		old := min(len(s.window), s.longest+reach)
+		lost := len(s.window) - old
+		s.window = append(append(s.window[:0], s.window[lost:]...), part...)
+		s.search(old)
+		s.sizes.slide(lost)
+		s.sizes.read(s.window, old, s.found)
 	}
-	return found
+	return s.sizes.sameChunk
 }
 
-// search looks for a text that ends after the window's first old bytes.
-func (s *Scanner) search(old int) bool {
-	tensorFlows, found := findTexts(s.window, old)
+// search finds the texts that end after the window's first old bytes.
+func (s *Scanner) search(old int) {
+	var tensorFlows bool
+	s.found, tensorFlows = findTexts(s.found[:0], s.window, max(0, old-s.longest), old)
 	if tensorFlows || s.awaitsAllocator {
-		found = s.searchTensorFlow(old) || found
+		s.searchTensorFlow(old)
 	}
 	for _, text := range s.extra {
-		found = found || bytes.Contains(s.unseen(old, len(text)), text)
+		if _, rest, ok := bytes.Cut(s.unseen(old, len(text)), text); ok {
+			s.foundBefore(&extraText, rest)
+		}
 	}
-	return found
+	slices.SortFunc(s.found, func(a, b match) int { return a.end - b.end })
+}
+
+// foundBefore notes a text that has only rest after it in the window.
+func (s *Scanner) foundBefore(t *text, rest []byte) {
+	s.found = append(s.found, match{t, len(s.window) - len(rest)})
 }
 
 // searchTensorFlow reads to the window's end even after a match, since the
 // last line decides what the next chunk has to look for.
-func (s *Scanner) searchTensorFlow(old int) bool {
-	found := false
-	rest := s.unseen(old, len(texts[tensorFlow]))
+func (s *Scanner) searchTensorFlow(old int) {
+	rest := s.unseen(old, len(tensorFlowWords))
 	if s.awaitsAllocator {
-		found, rest = s.followLine(s.unseen(old, maxAllocator))
+		rest = s.followLine(s.unseen(old, maxAllocator))
 	}
 	for {
-		_, line, ok := bytes.Cut(rest, texts[tensorFlow])
+		_, line, ok := bytes.Cut(rest, tensorFlowWords)
 		if !ok {
-			return found
+			return
 		}
-		var named bool
-		named, rest = s.followLine(line)
-		found = found || named
+		rest = s.followLine(line)
 	}
 }
 
-// followLine looks for an allocator in the first line of text, and returns
+// followLine looks for an allocator in the first line of output, and returns
 // what is left to search.
-func (s *Scanner) followLine(text []byte) (named bool, rest []byte) {
-	line, rest, ended := bytes.Cut(text, []byte("\n"))
-	if at := gpuAllocator.FindIndex(line); at != nil {
-		s.awaitsAllocator = false
-		return true, text[at[1]:]
-	}
+func (s *Scanner) followLine(output []byte) []byte {
+	line, rest, ended := bytes.Cut(output, []byte("\n"))
 	s.awaitsAllocator = !ended
-	return false, rest
+	if at := gpuAllocator.FindIndex(line); at != nil {
+		s.awaitsAllocator, rest = false, output[at[1]:]
+		s.foundBefore(&texts[tensorFlow], rest)
+	}
+	return rest
 }
 
 // unseen returns the part of the window in which a text of the given length

@@ -14,14 +14,13 @@ import (
 const tensorLine = "OOM when allocating tensor with shape[64,1024] and type float on " +
 	"/job:localhost/replica:0/task:0/device:GPU:0 by allocator "
 
-var literals = []string{
-	"CUDA out of memory", "CUDA error: out of memory", "TOutOfMemoryError",
-	"RESOURCE_EXHAUSTED: Out of memory", "Failed to allocate request", "Out of memory allocating",
-	"less than desired GPU memory utilization", "No available memory for the cache blocks",
-	"Memory allocation error on worker", "out_of_memory: ", "cudaMalloc failed",
-	"CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation",
-	"CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED",
-}
+// literals are the built-in texts that count wherever they stand.
+var literals = func() (all []string) {
+	for _, text := range texts[tensorFlow+1:] {
+		all = append(all, text.words)
+	}
+	return all
+}()
 
 func TestEveryTextIsReportedOnceAtAnyAlignmentAndSplit(t *testing.T) {
 	for _, text := range append(slices.Clone(literals), tensorLine+"GPU_0_bfc", tensorLine+"GPU_12_bfc") {
@@ -45,6 +44,12 @@ func TestOtherErrorsAreNotReported(t *testing.T) {
 		"fatal error: runtime: out of memory",
 		"DefaultCPUAllocator: can't allocate memory",
 		"CUDA out of\nmemory",
+		"Out of memory in curl callback",
+		"ResourceExhaustedError: Fail to alloc memory of 524288000 size, error code is 12.",
+		"RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+		"pycuda._driver.MemoryError: cuMemHostAlloc failed: out of memory",
+		"[h264_nvenc @ 0x55d0c8a4e2c0] OpenEncodeSessionEx failed: out of memory (10): (no details)",
+		"AssertionError: Error in memory profiling. Initial free memory 14.2 GiB, current free memory 18.6 GiB.",
 		tensorLine + "cpu",
 		tensorLine + "gpu_host_bfc",
 		tensorLine + "mklcpu\nAllocator GPU_0_bfc is idle",

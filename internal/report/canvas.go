@@ -7,14 +7,9 @@ import (
 	"image/draw"
 	"image/png"
 	"slices"
-	"strings"
-	"unicode"
 
-	"golang.org/x/image/font"
 	"golang.org/x/image/font/gofont/gobold"
 	"golang.org/x/image/font/gofont/goregular"
-	"golang.org/x/image/font/opentype"
-	"golang.org/x/image/math/fixed"
 )
 
 // ink is one of the chart's colours. The palette holds each in shades from
@@ -128,75 +123,3 @@ func (c *canvas) encode(height int) ([]byte, error) {
 // Get and Put let the encoder reuse its compressor, which is over 1 MiB.
 func (c *canvas) Get() *png.EncoderBuffer { return &c.encoder }
 func (*canvas) Put(*png.EncoderBuffer)    {}
-
-// face is a font that remembers its glyphs, since shaping them costs more than
-// all the rest of a chart. It holds only those that the font has.
-type face struct {
-	font   font.Face
-	glyphs map[rune]glyph
-}
-
-type glyph struct {
-	mask    *image.Alpha
-	advance int
-}
-
-func newFace(ttf []byte, pixels float64) (*face, error) {
-	parsed, err := opentype.Parse(ttf)
-	if err != nil {
-		return nil, err
-	}
-	sized, err := opentype.NewFace(parsed, &opentype.FaceOptions{Size: pixels, DPI: 72, Hinting: font.HintingFull})
-	return &face{sized, map[rune]glyph{}}, err
-}
-
-func (f *face) glyph(r rune) glyph {
-	if g, ok := f.glyphs[r]; ok {
-		return g
-	}
-	bounds, mask, origin, advance, ok := f.font.Glyph(fixed.Point26_6{}, r)
-	if !ok || !unicode.IsGraphic(r) {
-		return f.glyph('?')
-	}
-	g := glyph{image.NewAlpha(bounds), advance.Round()}
-	draw.Draw(g.mask, bounds, mask, origin, draw.Src)
-	f.glyphs[r] = g
-	return g
-}
-
-func (f *face) width(s string) (w int) {
-	for _, r := range s {
-		w += f.glyph(r).advance
-	}
-	return w
-}
-
-// fit cuts s to a width in pixels.
-func (f *face) fit(s string, width int) string {
-	if f.width(s) <= width {
-		return s
-	}
-	width -= f.width("…")
-	for i, r := range s {
-		if width -= f.glyph(r).advance; width < 0 {
-			return s[:i] + "…"
-		}
-	}
-	return s
-}
-
-// wrap breaks s between words into at most maxLines lines.
-func (f *face) wrap(s string, width, maxLines int) []string {
-	var lines []string
-	for word := range strings.FieldsSeq(s) {
-		if n := len(lines); n == 0 || n < maxLines && f.width(lines[n-1]+" "+word) > width {
-			lines = append(lines, word)
-		} else {
-			lines[n-1] += " " + word
-		}
-	}
-	for i := range lines {
-		lines[i] = f.fit(lines[i], width)
-	}
-	return lines
-}

@@ -11,9 +11,11 @@ import (
 	"testing"
 
 	"github.com/shoenig/test/must"
+	"golang.org/x/image/font/gofont/goregular"
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 const exceeded = "GPU share exceeded: the task used 10,650 MiB of its 6,000 MiB share on card 0 and was stopped. " +
@@ -31,15 +33,15 @@ func (h *history) nextAttempt(second float64) {
 
 func (h *history) steady(from, until float64, own, others size.MiB) {
 	for second := from; second < until; second += 0.05 {
-		h.sample(after(second), min(own, size.MiB(500+(second-from)*1e4)), others)
+		h.sample(0, after(second), min(own, size.MiB(500+(second-from)*1e4)), others)
 	}
 }
 
 func burst() *history {
 	h := begun()
 	h.steady(0.3, 8, 4200, 9000)
-	h.sample(after(8), 10650, 9000)
-	h.judge(verdict{after(8.05), control.ShareExceeded, exceeded})
+	h.sample(0, after(8), 10650, 9000)
+	h.judge(verdict{after(8.05), control.ShareExceeded, exceeded, ""})
 	h.end(after(8.1), 137)
 	return h
 }
@@ -48,10 +50,10 @@ func victim() *history {
 	h := begun()
 	h.steady(0.3, 20, 3000, 9000)
 	for second := 20.0; second < 22; second += 0.05 {
-		h.sample(after(second), 3000, 21000)
+		h.sample(0, after(second), 3000, 21000)
 	}
 	h.end(after(22), 1)
-	h.judge(verdict{after(22), control.Rerun, "Retrying after a neighbour's burst: sweep/train used 19,800 MiB of its 6,000 MiB share. Attempt 2 of 4."})
+	h.judge(verdict{after(22), control.Rerun, "Retrying after a neighbour's burst: sweep/train used 19,800 MiB of its 6,000 MiB share. Attempt 2 of 4.", ""})
 	h.nextAttempt(24)
 	h.steady(24.3, 60, 5600, 6000)
 	h.end(after(60), 0)
@@ -64,10 +66,10 @@ func month() *history {
 	for second := 0.0; second < 30*86400; second += 2 {
 		switch days := second / 86400; {
 		case second == 9*86400:
-			h.sample(after(second), 7000, 9000)
-			h.judge(verdict{after(second), control.Reported, "The task used 7,000 MiB of its 6,000 MiB share."})
+			h.sample(0, after(second), 7000, 9000)
+			h.judge(verdict{after(second), control.Reported, "The task used 7,000 MiB of its 6,000 MiB share.", ""})
 		case days < 20 || days > 21:
-			h.sample(after(second), size.MiB(3500+days*40+300*math.Sin(days*6.28)), size.MiB(6000*(int(days*1.3)%3)))
+			h.sample(0, after(second), size.MiB(3500+days*40+300*math.Sin(days*6.28)), size.MiB(6000*(int(days*1.3)%3)))
 		}
 	}
 	return h
@@ -78,9 +80,9 @@ func crashLoop(attempts int) *history {
 	for i := range attempts {
 		second := float64(i) * 20
 		h.nextAttempt(second)
-		h.sample(after(second+1), 4000, 3000)
-		h.sample(after(second+3), 10650, 3000)
-		h.judge(verdict{after(second + 4), control.ShareExceeded, exceeded})
+		h.sample(0, after(second+1), 4000, 3000)
+		h.sample(0, after(second+3), 10650, 3000)
+		h.judge(verdict{after(second + 4), control.ShareExceeded, exceeded, ""})
 		h.end(after(second+4), 137)
 	}
 	return &h
@@ -131,6 +133,16 @@ func TestChartShowsUseShareExcessAndTheRestOfTheCard(t *testing.T) {
 	must.Eq(t, red, inkAt(img, c.time.at(after(8)), c.task.y(10600)))
 }
 
+func TestChartShowsTheShareTheLoanAndTheExcessApart(t *testing.T) {
+	h := begun()
+	h.latest().Limit = 12000
+	h.steady(0.3, 8, 14000, 1000)
+	img, c := picture(t, h)
+	for used, want := range map[size.MiB]ink{3000: blue, 9000: green, 13000: red} {
+		must.Eq(t, want, inkAt(img, c.time.at(after(4)), c.task.y(used)), must.Sprint(used))
+	}
+}
+
 func TestChartMarksAndSpellsOutAVerdict(t *testing.T) {
 	img, c := picture(t, victim())
 	must.Eq(t, amber, inkAt(img, c.time.at(after(22))+2, taskTop))
@@ -142,7 +154,7 @@ func TestChartMarksAndSpellsOutAVerdict(t *testing.T) {
 func TestChartDoesNotStretchAReadingTakenJustAfterAnExit(t *testing.T) {
 	h := begun()
 	h.steady(0.3, 2, 3000, 9000)
-	h.sample(after(2.1), 3000, 21000)
+	h.sample(0, after(2.1), 3000, 21000)
 	h.end(after(2), 1)
 	h.nextAttempt(4)
 	h.steady(4.3, 6, 5600, 0)
@@ -159,14 +171,14 @@ func TestChartOfAMonthShowsOneSpikeAndDoesNotDrawAGapAsZero(t *testing.T) {
 
 func TestChartShowsASingleReading(t *testing.T) {
 	h := begun()
-	h.sample(start, 700, 0)
+	h.sample(0, start, 700, 0)
 	img, c := picture(t, h)
 	must.Eq(t, blue, inkAt(img, left+100, c.task.y(600)))
 }
 
 func TestChartOfAnUnmeasuredTaskShowsNoUse(t *testing.T) {
 	h := begun()
-	h.judge(verdict{after(12), control.Unreadable, "GPU unreadable: card 0 gave no reading for 12 s. The task is not to blame."})
+	h.judge(verdict{after(12), control.Unreadable, "GPU unreadable: card 0 gave no reading for 12 s. The task is not to blame.", ""})
 	h.end(after(12), 137)
 	img, c := picture(t, h)
 	must.False(t, rowHas(img, taskBottom-1, blue))
@@ -176,7 +188,7 @@ func TestChartOfAnUnmeasuredTaskShowsNoUse(t *testing.T) {
 func TestChartOfATaskThatNeverRanGivesTheReason(t *testing.T) {
 	h := newHistory(Subject{Task: "train", Job: "resnet"})
 	bare, _ := picture(t, &h)
-	h.judge(verdict{start, control.WaitedTooLong, "Waited too long: no share came free within max_wait, 10m."})
+	h.judge(verdict{start, control.WaitedTooLong, "Waited too long: no share came free within max_wait, 10m.", ""})
 	img, _ := picture(t, &h)
 	must.Greater(t, bare.Rect.Dy(), img.Rect.Dy())
 }
@@ -194,13 +206,51 @@ func TestChartOfEndlessRestartsAndOddNamesFitsThePicture(t *testing.T) {
 	}
 }
 
+func TestChartShowsTheBurstOfOneReadingOnTheSecondCard(t *testing.T) {
+	h := newHistory(Subject{Task: "訓練-שלום-भारत", Job: "обучение"})
+	h.begin(attempt{Number: 1, Started: start, Cards: []string{oneCard[0], "card 3 (Tesla T4)"}, Share: 6000, CardTotal: 24564, Others: []Card{{Share: 6000, Total: 15360}}})
+	for second := 0.0; second < 600; second++ {
+		h.sample(0, after(second), 2000, 9000)
+		h.sample(1, after(second), 4000, 0)
+	}
+	h.sample(1, after(600), 10650, 0)
+	h.judge(verdict{after(600.02), control.ShareExceeded, exceeded, ""})
+	h.end(after(600.03), 137)
+	img, c := picture(t, &h)
+	must.False(t, rowHas(img, c.lanes[0].task.y(6500), red))
+	must.Eq(t, blue, inkAt(img, left+100, c.lanes[1].task.y(3900)))
+	wide := 0
+	for x := left; x <= c.time.at(after(600))+1; x++ {
+		if inkAt(img, x, c.lanes[1].task.y(9000)) == red {
+			wide++
+		}
+	}
+	must.GreaterEq(t, 6, wide)
+}
+
+func TestNamesInAnyScriptCanBeToldApart(t *testing.T) {
+	if _, err := os.Stat("/usr/share/fonts/opentype/unifont/unifont.otf"); err != nil {
+		testenv.Missing(t, "Debian's fonts-unifont")
+	}
+	f, err := newFace(goregular.TTF, 14)
+	must.NoError(t, err)
+	shapes := map[string]bool{}
+	for _, r := range "?訓練학습אبभท" {
+		must.Eq(t, string(r), f.legible(string(r)))
+		shapes[string(f.glyph(r).mask.Pix)] = true
+	}
+	must.MapLen(t, 9, shapes)
+	must.Eq(t, `a\x1b\u202e\U0002a6d6`, f.legible("a\x1b\u202e\U0002a6d6"))
+	must.Eq(t, "task דג בא 12 in", inDrawingOrder("task אב גד 12 in"))
+}
+
 // BenchmarkRedraw is a chart's whole cost: read the JSON, draw, encode, write.
 func BenchmarkRedraw(b *testing.B) {
 	for name, h := range map[string]*history{"burst": burst(), "month": month(), "restarts": crashLoop(5000)} {
 		b.Run(name, func(b *testing.B) {
 			var c canvas
 			f := filesOf(subject(b))
-			must.NoError(b, f.store(*h))
+			must.NoError(b, f.store(nil, h.encodePast(), ""))
 			b.ReportAllocs()
 			for b.Loop() {
 				must.NoError(b, redraw(&c, f))

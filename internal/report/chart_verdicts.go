@@ -19,9 +19,11 @@ func (c chart) markVerdicts() {
 	for i, v := range slices.Backward(c.Verdicts) {
 		name, k := describe(v.Kind)
 		x := c.time.at(v.Time)
-		for y := taskTop - 8; y < cardBottom; y += 8 {
-			if y < taskBottom || y >= cardTop {
-				c.fill(x+2, y, x+4, y+5, k)
+		for _, l := range c.lanes {
+			for y := l.task.top - 8; y < l.card.bottom; y += 8 {
+				if y < l.task.bottom || y >= l.card.top {
+					c.fill(x+2, y, x+4, y+5, k)
+				}
 			}
 		}
 		earlier := margin
@@ -72,7 +74,7 @@ func describe(kind control.VerdictKind) (string, ink) {
 	case control.Reported:
 		return "Above its share, left running", amber
 	case control.Rerun:
-		return "Rerun: a neighbour took its memory", amber
+		return "Rerun: out of GPU memory", amber
 	case control.OutOfMemory:
 		return "Out of GPU memory", red
 	case control.Unreadable:
@@ -81,6 +83,8 @@ func describe(kind control.VerdictKind) (string, ink) {
 		return "Stopped: card fault", red
 	case control.TimeLimit:
 		return "Stopped: time limit", red
+	case control.Yield:
+		return "Made way for another task", amber
 	case control.WaitedTooLong:
 		return "Waited too long", red
 	}

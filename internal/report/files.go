@@ -1,22 +1,19 @@
 package report
 
 import (
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"strings"
 	"syscall"
-	"unicode"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/control"
 )
 
-const (
-	folderName = "gpu-reports"
-	// maxName leaves room for suffixes within a file name's 255 bytes.
-	maxName = 200
-)
+const folderName = control.ReportFolder
 
 // files is where one task's report lives. It holds nothing open, so each use
 // sees whether the allocation is gone or the folder has changed hands.
@@ -25,24 +22,7 @@ type files struct {
 	name     string // without an extension
 }
 
-func filesOf(s Subject) files { return files{s.AllocDir, fileName(s.Task)} }
-
-// fileName keeps an ordinary name as it is. Any other gets a hash, so that two
-// tasks never share a file.
-func fileName(task string) string {
-	name := strings.Map(func(r rune) rune {
-		if unicode.IsLetter(r) || unicode.IsDigit(r) || r == '-' || r == '.' {
-			return r
-		}
-		return '_'
-	}, task)
-	name = strings.TrimLeft(strings.ToValidUTF8(name[:min(len(name), maxName)], ""), ".-")
-	if name == task && name != "" {
-		return name
-	}
-	sum := sha256.Sum256([]byte(task))
-	return fmt.Sprintf("%s~%x", name, sum[:6])
-}
+func filesOf(s Subject) files { return files{s.AllocDir, control.ReportName(s.Task)} }
 
 // inFolder calls use on the reports' folder, if that is a real folder which
 // only this user can change. A task named gpu-reports owns the name instead.
@@ -96,13 +76,19 @@ func (f files) load() (h history, err error) {
 	return h, err
 }
 
-func (f files) store(h history) error {
-	data, err := json.MarshalIndent(h, "", " ")
+// store writes the JSON and the text. past is the history but for its Now, as encoded.
+func (f files) store(now *control.Now, past []byte, text string) error {
+	present, err := json.MarshalIndent(now, " ", " ")
 	if err != nil {
 		return err
 	}
 	return f.inFolder(true, func(folder *os.Root) error {
-		return replace(folder, f.name+".json", append(data, '\n'))
+		// The present goes first, in place of the past's opening brace.
+		err := replace(folder, f.name+".json", fmt.Appendf(nil, "{\n \"now\": %s,%s\n", present, past[1:]))
+		if now == nil {
+			return err
+		}
+		return errors.Join(err, replace(folder, f.name+".txt", []byte(text)))
 	})
 }
 
@@ -120,11 +106,20 @@ func replace(folder *os.Root, name string, data []byte) error {
 		return err
 	}
 	_, err = file.Write(data)
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = folder.Rename(temporary, name)
+	if err = errors.Join(err, file.Close()); err == nil && exchange(folder, temporary, name) != nil {
+		err = folder.Rename(temporary, name) // the first of its name
 	}
-	if err != nil {
-		_ = folder.Remove(temporary)
-	}
+	_ = folder.Remove(temporary)
 	return err
+}
+
+// exchange swaps two files. A rename over the old one would have ext4 send the
+// new one to the disk at once, every few seconds for as long as the task runs.
+func exchange(folder *os.Root, a, b string) error {
+	dir, err := folder.Open(".")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = dir.Close() }()
+	return unix.Renameat2(int(dir.Fd()), a, int(dir.Fd()), b, unix.RENAME_EXCHANGE)
 }

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"slices"
 	"strings"
 	"time"
 
@@ -16,21 +17,28 @@ const (
 	maxEvents = 50
 	// maxText, in bytes, is above every sentence that the driver writes.
 	maxText = 1000
-	// firstStep is the watchdog's pace, so a short task loses no reading.
+	// firstStep is short enough to show the shape of a task of a second.
 	firstStep = 50 * time.Millisecond
 )
 
 // history is the JSON file. Its size is bounded whatever is added to it.
 type history struct {
+	// Now is encoded apart from the rest, as it is written far more often.
+	Now *control.Now `json:"now,omitempty"`
+
 	Version int    `json:"version"`
 	Job     string `json:"job"`
 	Task    string `json:"task"`
 	Alloc   string `json:"alloc_id"`
+	// Started is when Nomad last started the task, and Restarts how often it had done so before.
+	Started  time.Time `json:"started,omitzero"`
+	Restarts int       `json:"restarts"`
 	// From and Until are the first and last moments recorded.
 	From  time.Time `json:"from,omitzero"`
 	Until time.Time `json:"until,omitzero"`
 	// Peak is nil when the task was never measured.
 	Peak *size.MiB `json:"peak_mib"`
+	busyness
 	// The counts include entries that have been dropped from the lists.
 	AttemptCount int       `json:"attempt_count"`
 	Attempts     []attempt `json:"attempts"`
@@ -39,23 +47,58 @@ type history struct {
 	// StepMillis is the most time that one point covers.
 	StepMillis int64   `json:"step_ms"`
 	Points     []point `json:"points"`
+	// OtherPoints are those of the second card, the third, and so on.
+	OtherPoints [][]point `json:"other_points,omitempty"`
 }
 
 type attempt struct {
-	Number    int       `json:"number"`
-	Started   time.Time `json:"started"`
-	Ended     time.Time `json:"ended,omitzero"`
-	ExitCode  *int      `json:"exit_code"`
-	Cards     []string  `json:"cards"`
-	Share     size.MiB  `json:"share_mib"`
-	CardTotal size.MiB  `json:"card_total_mib"`
-	Peak      *size.MiB `json:"peak_mib"`
+	Number int `json:"number"`
+	// Restart counts Nomad's restarts of the task, at each of which Number is 1 again.
+	Restart  int       `json:"restart"`
+	Started  time.Time `json:"started"`
+	Ended    time.Time `json:"ended,omitzero"`
+	ExitCode *int      `json:"exit_code"`
+	Cards    []string  `json:"cards"`
+	Share    size.MiB  `json:"share_mib"`
+	// Limit is set only for an attempt that may borrow.
+	Limit     size.MiB `json:"limit_mib,omitempty"`
+	CardTotal size.MiB `json:"card_total_mib"`
+	// Others are the cards after the first.
+	Others []Card    `json:"other_cards,omitempty"`
+	Peak   *size.MiB `json:"peak_mib"`
+	busyness
+}
+
+// Card is an attempt's share of one card.
+type Card struct {
+	Name  string   `json:"-"`
+	Share size.MiB `json:"share_mib"`
+	Total size.MiB `json:"card_total_mib"`
+}
+
+// card is the zero Card past the attempt's last.
+func (a *attempt) card(i int) (c Card) {
+	if i == 0 {
+		c = Card{Share: a.Share, Total: a.CardTotal}
+	} else if i <= len(a.Others) {
+		c = a.Others[i-1]
+	}
+	if i < len(a.Cards) {
+		c.Name = a.Cards[i]
+	}
+	return c
+}
+
+func (a *attempt) name() string {
+	return control.AttemptName(a.Number, a.Restart)
 }
 
 type verdict struct {
 	Time    time.Time           `json:"time"`
 	Kind    control.VerdictKind `json:"kind"`
 	Message string              `json:"message"`
+	// Mend has the lines to paste into the job.
+	Mend string `json:"mend,omitempty"`
 }
 
 // point holds the highest readings of one step, so thinning keeps every peak.
@@ -78,17 +121,66 @@ func newHistory(s Subject) history {
 	}
 }
 
-// running returns the attempt that has not ended, if there is one.
-func (h *history) running() *attempt {
-	if n := len(h.Attempts); n > 0 && h.Attempts[n-1].ExitCode == nil {
+// latest is nil before the first attempt.
+func (h *history) latest() *attempt {
+	if n := len(h.Attempts); n > 0 {
 		return &h.Attempts[n-1]
 	}
 	return nil
 }
 
+// running returns the attempt that has not ended, if there is one.
+func (h *history) running() *attempt {
+	if a := h.latest(); a != nil && a.ExitCode == nil {
+		return a
+	}
+	return nil
+}
+
+// pointsOn is for the task's first card, its second, and so on.
+func (h *history) pointsOn(card int) *[]point {
+	if card == 0 {
+		return &h.Points
+	}
+	for len(h.OtherPoints) < card {
+		h.OtherPoints = append(h.OtherPoints, []point{})
+	}
+	return &h.OtherPoints[card-1]
+}
+
+// clone shares nothing that recording changes.
+func (h history) clone() history {
+	h.Attempts, h.Verdicts, h.Points, h.OtherPoints = slices.Clone(h.Attempts), slices.Clone(h.Verdicts), slices.Clone(h.Points), slices.Clone(h.OtherPoints)
+	for i, points := range h.OtherPoints {
+		h.OtherPoints[i] = slices.Clone(points)
+	}
+	return h
+}
+
+// noteStart may be told the same start by one driver after another.
+func (h *history) noteStart(at time.Time) {
+	switch {
+	case !at.After(h.Started):
+		return
+	case !h.Started.IsZero():
+		h.Restarts++
+	default:
+		// The first release noted only attempts.
+		for _, a := range h.Attempts {
+			if a.Number == 1 && a.Started.Before(at) {
+				h.Restarts++
+			}
+		}
+	}
+	h.Started = at.UTC()
+}
+
 func (h *history) begin(a attempt) {
-	if n := len(h.Attempts); n > 0 && h.Attempts[n-1].Number == a.Number && h.Attempts[n-1].Started.Equal(a.Started) {
-		return // told again by a restarted driver
+	a.Restart = h.Restarts
+	if last := h.latest(); last != nil && last.Number == a.Number && last.Started.Equal(a.Started) {
+		// Told again by a restarted driver, which may know more than the release before it.
+		last.Restart, last.Others = a.Restart, a.Others
+		return
 	}
 	h.cover(a.Started)
 	h.AttemptCount++
@@ -108,21 +200,24 @@ func (h *history) judge(v verdict) {
 	h.Verdicts = keepLatest(h.Verdicts, v)
 }
 
-func (h *history) sample(at time.Time, own, others size.MiB) {
+func (h *history) sample(card int, at time.Time, own, others size.MiB) {
 	h.cover(at)
 	h.Peak = higher(h.Peak, own)
 	p := point{From: at.UnixMilli(), Until: at.UnixMilli(), Task: own, Card: own + max(others, 0)}
 	if a := h.running(); a != nil {
-		a.Peak, p.Share = higher(a.Peak, own), a.Share
+		a.Peak, p.Share = higher(a.Peak, own), a.card(card).Share
 	}
-	h.Points = addPoint(h.Points, p, h.StepMillis)
-	for len(h.Points) > maxPoints {
+	points := h.pointsOn(card)
+	for *points = addPoint(*points, p, h.StepMillis); len(*points) > maxPoints; {
 		h.StepMillis *= 2
-		thinned := h.Points[:0]
-		for _, p := range h.Points {
-			thinned = addPoint(thinned, p, h.StepMillis)
+		for i := range 1 + len(h.OtherPoints) {
+			all := *h.pointsOn(i)
+			thinned := all[:0]
+			for _, p := range all {
+				thinned = addPoint(thinned, p, h.StepMillis)
+			}
+			*h.pointsOn(i) = thinned
 		}
-		h.Points = thinned
 	}
 }
 

@@ -23,7 +23,7 @@ func TestThinningKeepsEveryReadingUnderAPointAtItsTime(t *testing.T) {
 		for i := range rapid.IntRange(1, 5*maxPoints).Draw(t, "count") {
 			at = at.Add(time.Duration(pauses[i%len(pauses)]) * time.Millisecond)
 			own := size.MiB(uses[i%len(uses)])
-			h.sample(at, own, 100)
+			h.sample(0, at, own, 100)
 			readings = append(readings, point{From: at.UnixMilli(), Task: own, Card: own + 100})
 		}
 		must.LessEq(t, maxPoints, len(h.Points))
@@ -38,21 +38,21 @@ func TestThinningKeepsEveryReadingUnderAPointAtItsTime(t *testing.T) {
 
 func TestThinningNeverAddsUpPeaksFromDifferentMoments(t *testing.T) {
 	h := newHistory(Subject{})
-	h.sample(start, 20000, 1000)
-	h.sample(start, 1000, 20000)
+	h.sample(0, start, 20000, 1000)
+	h.sample(0, start, 1000, 20000)
 	must.Eq(t, 21000, h.Points[0].Card)
 }
 
 func TestAClockSetBackLosesNoPeakAndKeepsPointsInOrder(t *testing.T) {
 	h := newHistory(Subject{})
-	h.sample(after(100), 1, 0)
-	h.sample(after(50), 9000, 0)
+	h.sample(0, after(100), 1, 0)
+	h.sample(0, after(50), 9000, 0)
 	must.Eq(t, []point{{after(100).UnixMilli(), after(100).UnixMilli(), 9000, 9000, 0}}, h.Points)
 }
 
 func TestATaskThatRestartsForEverHasABoundedReport(t *testing.T) {
 	h := crashLoop(20_000)
-	h.judge(verdict{h.Until, control.Fault, clip(strings.Repeat("é", 1<<20))})
+	h.judge(verdict{h.Until, control.Fault, clip(strings.Repeat("é", 1<<20)), ""})
 	data, err := json.MarshalIndent(h, "", " ")
 	must.NoError(t, err)
 	must.Less(t, 128<<10, len(data))

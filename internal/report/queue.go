@@ -7,19 +7,13 @@ import (
 	"runtime"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// routineGap paces charts that bring only new readings. It is for the
-	// whole node, so their cost does not grow with the number of tasks.
-	routineGap = 5 * time.Second
-	// niceness stops short of 19: the garbage collector's pauses wait for every
-	// running thread, so a starved one would hold up the watchdog.
-	niceness = 10
-)
+// niceness stops short of 19: the garbage collector's pauses wait for every
+// running thread, so a starved one would hold up the watchdog.
+const niceness = 10
 
 var charts queue
 
@@ -34,7 +28,7 @@ type queue struct {
 
 // Flush waits until every queued chart is drawn, or ctx ends.
 func Flush(ctx context.Context) {
-	if idle := charts.hurry(); idle != nil {
+	if idle := charts.whenIdle(); idle != nil {
 		select {
 		case <-idle:
 		case <-ctx.Done():
@@ -60,33 +54,27 @@ func (q *queue) add(f files, urgent bool) {
 	case !slices.Contains(q.routine, f):
 		q.routine = append(q.routine, f)
 	}
-	q.nudge()
-}
-
-func (q *queue) hurry() (idle <-chan struct{}) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.urgent, q.routine = append(q.urgent, q.routine...), nil
-	q.nudge()
-	return q.idle
-}
-
-func (q *queue) nudge() {
 	select {
 	case q.wake <- struct{}{}:
 	default:
 	}
 }
 
-func (q *queue) take(routineToo bool) (f files, ok bool) {
+func (q *queue) whenIdle() <-chan struct{} {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.idle
+}
+
+func (q *queue) take() (f files, ok bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
 	case len(q.urgent) > 0:
 		f, q.urgent, ok = q.urgent[0], q.urgent[1:], true
-	case len(q.routine) > 0 && routineToo:
+	case len(q.routine) > 0:
 		f, q.routine, ok = q.routine[0], q.routine[1:], true
-	case len(q.routine) == 0 && q.idle != nil:
+	case q.idle != nil:
 		close(q.idle)
 		q.idle = nil
 	}
@@ -99,22 +87,12 @@ func (q *queue) run() {
 	_ = unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), niceness) // refused only if already lower
 
 	var c canvas
-	var rest <-chan time.Time // nil once a routine chart may be drawn
-	for {
-		if f, ok := q.take(rest == nil); ok {
+	for range q.wake {
+		for f, ok := q.take(); ok; f, ok = q.take() {
 			// Nomad may have collected the allocation meanwhile.
 			if err := redraw(&c, f); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				f.warn(err)
 			}
-			if rest == nil {
-				rest = time.After(routineGap)
-			}
-			continue
-		}
-		select {
-		case <-q.wake:
-		case <-rest:
-			rest = nil
 		}
 	}
 }

@@ -1,4 +1,4 @@
-// Package report keeps gpu-reports/<task>.json and .png in an allocation's
+// Package report keeps gpu-reports/<task>.txt, .json and .png in an allocation's
 // folder, where Nomad's Files tab shows them.
 //
 // A report is never worth failing a task for, so nothing here returns an
@@ -6,7 +6,7 @@
 package report
 
 import (
-	"slices"
+	"encoding/json"
 	"sync"
 	"time"
 
@@ -19,9 +19,11 @@ import (
 const (
 	// eventDelay lets a verdict, an exit and a rerun share one write.
 	eventDelay = time.Second
-	// Readings alone are written after half of the task's age, within
-	// these bounds. The upper one is the most that a killed driver loses.
-	minDelay, maxDelay = 2 * time.Second, 30 * time.Second
+	// Readings alone are written after as long as the task has run, within these
+	// bounds. The upper one keeps a chart under 30 s old, and is the most that a killed driver loses.
+	minDelay, maxDelay = 2 * time.Second, 25 * time.Second
+	// sameStateFor keeps the present under 5 s old, when it is offered every second.
+	sameStateFor = 3500 * time.Millisecond
 )
 
 // Subject names the task that a report is about.
@@ -29,15 +31,18 @@ type Subject struct {
 	// AllocDir is the allocation's top folder.
 	AllocDir         string
 	Task, Job, Alloc string
+	// Started is when Nomad started it. With none, its restarts are not counted.
+	Started time.Time
 }
 
 // Recorder collects one task's history. Its methods are safe for concurrent
-// use, and only Close waits for the disk. A task has one Recorder at a time.
+// use, and only Show and Close wait for the disk. A task has one Recorder at a time.
 type Recorder struct {
 	files files
 
 	saving sync.Mutex // held across a write, and taken before mu
 	warned bool
+	past   []byte // the history as it was last encoded
 
 	mu      sync.Mutex
 	history history
@@ -54,33 +59,58 @@ func Open(s Subject) *Recorder {
 	if r.history, err = r.files.load(); err != nil {
 		r.history = newHistory(s)
 	}
+	r.history.noteStart(s.Started)
 	return r
+}
+
+// Restarts counts Nomad's starts of the task before this one.
+func (r *Recorder) Restarts() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.history.Restarts
 }
 
 // Attempt notes that an attempt started. Repeating the latest call, with the
 // same number and time, changes nothing.
-func (r *Recorder) Attempt(number int, at time.Time, cards []string, share, cardTotal size.MiB) {
-	a := attempt{Number: number, Started: at.UTC(), Cards: append([]string{}, cards...), Share: share, CardTotal: cardTotal}
+func (r *Recorder) Attempt(number int, at time.Time, cards []Card) {
+	a := attempt{Number: number, Started: at.UTC(), Share: cards[0].Share, CardTotal: cards[0].Total, Others: cards[1:]}
+	for _, c := range cards {
+		a.Cards = append(a.Cards, c.Name)
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.history.begin(a)
 	r.saveWithin(eventDelay)
 }
 
-// Sample notes the task's use of its card, and everything else's. Time without
-// samples is shown as not measured.
-func (r *Recorder) Sample(at time.Time, own, others size.MiB) {
+// MayBorrow notes that the current attempt may use this much in all.
+func (r *Recorder) MayBorrow(limit size.MiB) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.history.sample(at, own, others)
-	r.saveWithin(min(max(at.Sub(r.history.From)/2, minDelay), maxDelay))
+	if a := r.history.latest(); a != nil {
+		a.Limit = limit
+	}
+}
+
+// Sample notes the task's use of one of its cards, counted from 0, and everything
+// else's. Time without samples is shown as not measured.
+func (r *Recorder) Sample(card int, at time.Time, own, others size.MiB) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.history.sample(card, at, own, others)
+	r.saveRoutinely()
+}
+
+// saveRoutinely needs r.mu.
+func (r *Recorder) saveRoutinely() {
+	r.saveWithin(min(max(r.history.Until.Sub(r.history.From), minDelay), maxDelay))
 }
 
 // Verdict notes a decision, with the sentence that the task's owner saw.
-func (r *Recorder) Verdict(at time.Time, kind control.VerdictKind, message string) {
+func (r *Recorder) Verdict(at time.Time, kind control.VerdictKind, message, mend string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.history.judge(verdict{Time: at.UTC(), Kind: kind, Message: clip(message)})
+	r.history.judge(verdict{Time: at.UTC(), Kind: kind, Message: clip(message), Mend: mend})
 	r.urgent = true
 	r.saveWithin(eventDelay)
 }
@@ -93,8 +123,35 @@ func (r *Recorder) Ended(at time.Time, exitCode int) {
 	r.saveWithin(eventDelay)
 }
 
-// Close writes the JSON file and queues the chart. Later calls write nothing.
-func (r *Recorder) Close() { r.save(true) }
+// Show writes the present, if the state has changed or the last is getting old.
+func (r *Recorder) Show(now control.Now) {
+	r.saving.Lock()
+	defer r.saving.Unlock()
+
+	r.mu.Lock()
+	last := r.history.Now
+	if r.closed || last != nil && last.State == now.State && now.Time.Sub(last.Time).Abs() < sameStateFor {
+		r.mu.Unlock()
+		return
+	}
+	if r.history.show(now); now.State == control.Running && now.Used == nil {
+		// No reading will come to have the chart drawn anew.
+		r.history.cover(now.Time)
+		r.saveRoutinely()
+	}
+	shown, text := r.history.Now, r.history.summary()
+	if r.past == nil {
+		r.past = r.history.encodePast()
+	}
+	r.mu.Unlock()
+	r.store(shown, text)
+}
+
+// Finish is Close for a task that has ended. No call to Show can come after its last state.
+func (r *Recorder) Finish(now control.Now) { r.save(true, &now) }
+
+// Close writes the files and queues the chart. Later calls write nothing.
+func (r *Recorder) Close() { r.save(true, nil) }
 
 // saveWithin needs r.mu.
 func (r *Recorder) saveWithin(delay time.Duration) {
@@ -102,14 +159,14 @@ func (r *Recorder) saveWithin(delay time.Duration) {
 	switch {
 	case r.closed:
 	case r.timer == nil:
-		r.timer, r.due = time.AfterFunc(delay, func() { r.save(false) }), due
+		r.timer, r.due = time.AfterFunc(delay, func() { r.save(false, nil) }), due
 	case due.Before(r.due):
 		r.timer.Reset(delay)
 		r.due = due
 	}
 }
 
-func (r *Recorder) save(final bool) {
+func (r *Recorder) save(final bool, last *control.Now) {
 	r.saving.Lock()
 	defer r.saving.Unlock()
 
@@ -121,17 +178,34 @@ func (r *Recorder) save(final bool) {
 	if r.timer != nil {
 		r.timer.Stop()
 	}
-	h, urgent := r.history, r.urgent || final
-	h.Attempts, h.Verdicts, h.Points = slices.Clone(h.Attempts), slices.Clone(h.Verdicts), slices.Clone(h.Points)
+	if last != nil {
+		r.history.show(*last)
+	}
+	h, urgent := r.history.clone(), r.urgent || final
 	r.timer, r.urgent, r.closed = nil, false, final
 	r.mu.Unlock()
 
-	if err := r.files.store(h); err == nil {
+	r.past = h.encodePast()
+	// A task that has only waited has nothing to draw.
+	if r.store(h.Now, h.summary()) && h.AttemptCount+h.VerdictCount > 0 {
 		charts.add(r.files, urgent)
-	} else if !r.warned {
+	}
+}
+
+// store needs r.saving.
+func (r *Recorder) store(now *control.Now, text string) (stored bool) {
+	err := r.files.store(now, r.past, text)
+	if err != nil && !r.warned {
 		r.warned = true
 		r.files.warn(err)
 	}
+	return err == nil
+}
+
+func (h history) encodePast() []byte {
+	h.Now = nil
+	data, _ := json.MarshalIndent(h, "", " ") // it holds nothing that cannot be encoded
+	return data
 }
 
 func (f files) warn(err error) {

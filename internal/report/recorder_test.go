@@ -17,12 +17,13 @@ import (
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/size"
-	"github.com/gpushare/gpushare/internal/testenv"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 var (
-	start   = time.Date(2026, 3, 2, 9, 30, 0, 0, time.UTC)
-	oneCard = []string{"card 0 (NVIDIA GeForce RTX 4090)"}
+	start    = time.Date(2026, 3, 2, 9, 30, 0, 0, time.UTC)
+	oneCard  = []string{"card 0 (NVIDIA GeForce RTX 4090)"}
+	oneShare = []Card{{oneCard[0], 6000, 24564}}
 )
 
 func after(seconds float64) time.Time {
@@ -57,8 +58,8 @@ func names(t *testing.T, dir string) (list []string) {
 
 func recordBriefly(t *testing.T, s Subject) {
 	r := Open(s)
-	r.Attempt(1, start, oneCard, 6000, 24564)
-	r.Sample(after(1), 4000, 100)
+	r.Attempt(1, start, oneShare)
+	r.Sample(0, after(1), 4000, 100)
 	r.Close()
 	Flush(t.Context())
 }
@@ -71,16 +72,16 @@ func eventually(t *testing.T, condition func() bool) {
 func TestCloseWritesTheJSONAndFlushWaitsForTheChart(t *testing.T) {
 	s := subject(t)
 	r := Open(s)
-	r.Attempt(1, start, oneCard, 6000, 24564)
-	r.Sample(after(1), 10400, 9000)
-	r.Verdict(after(2), control.ShareExceeded, "GPU share exceeded")
+	r.Attempt(1, start, oneShare)
+	r.Sample(0, after(1), 10400, 9000)
+	r.Verdict(after(2), control.ShareExceeded, "GPU share exceeded", "")
 	r.Ended(after(2), 137)
 	r.Close()
 
 	h, peak := saved(t, s), new(size.MiB(10400))
 	must.Eq(t, peak, h.Peak)
-	must.Eq(t, []attempt{{1, start, after(2), new(137), oneCard, 6000, 24564, peak}}, h.Attempts)
-	must.Eq(t, []verdict{{after(2), control.ShareExceeded, "GPU share exceeded"}}, h.Verdicts)
+	must.Eq(t, []attempt{{Number: 1, Started: start, Ended: after(2), ExitCode: new(137), Cards: oneCard, Share: 6000, CardTotal: 24564, Peak: peak}}, h.Attempts)
+	must.Eq(t, []verdict{{after(2), control.ShareExceeded, "GPU share exceeded", ""}}, h.Verdicts)
 	must.Eq(t, []point{{after(1).UnixMilli(), after(1).UnixMilli(), 10400, 19400, 6000}}, h.Points)
 
 	Flush(t.Context())
@@ -96,13 +97,13 @@ func TestFilesAreRewrittenWhileTheTaskRuns(t *testing.T) {
 	s := subject(t)
 	r := Open(s)
 	defer r.Close()
-	r.Attempt(1, start, oneCard, 6000, 24564)
+	r.Attempt(1, start, oneShare)
 	var first []byte
 	eventually(t, func() bool {
 		first, _ = os.ReadFile(pathOf(s, ".png"))
 		return len(first) > 0
 	})
-	r.Sample(after(1), 4000, 0)
+	r.Sample(0, after(1), 4000, 0)
 	eventually(t, func() bool {
 		next, err := os.ReadFile(pathOf(s, ".png"))
 		return err == nil && string(next) != string(first)
@@ -113,7 +114,7 @@ func TestFilesAreRewrittenWhileTheTaskRuns(t *testing.T) {
 func TestAnUnmeasuredPeakIsNull(t *testing.T) {
 	s := subject(t)
 	r := Open(s)
-	r.Attempt(1, start, oneCard, 6000, 24564)
+	r.Attempt(1, start, oneShare)
 	r.Close()
 	data, err := os.ReadFile(pathOf(s, ".json"))
 	must.NoError(t, err)
@@ -125,17 +126,19 @@ func TestHistorySurvivesRestartsOfTheDriverAndOfTheTask(t *testing.T) {
 	recordBriefly(t, s)
 
 	recovered := Open(s)
-	recovered.Attempt(1, start, oneCard, 6000, 24564)
+	recovered.Attempt(1, start, oneShare)
 	recovered.Ended(after(2), 1)
 	recovered.Ended(after(3), 9)
 	recovered.Close()
 
+	s.Started = after(19)
 	restarted := Open(s)
-	restarted.Attempt(1, after(20), oneCard, 6000, 24564)
-	restarted.Sample(after(21), 300, 0)
+	restarted.Attempt(1, after(20), oneShare)
+	restarted.Sample(0, after(21), 300, 0)
 	restarted.Close()
 
 	h := saved(t, s)
+	must.Eq(t, []string{"attempt 1", "restart 1, attempt 1"}, []string{h.Attempts[0].name(), h.Attempts[1].name()})
 	must.Len(t, 2, h.Attempts)
 	must.Eq(t, 1, *h.Attempts[0].ExitCode)
 	must.Eq(t, 300, *h.Attempts[1].Peak)
@@ -143,12 +146,31 @@ func TestHistorySurvivesRestartsOfTheDriverAndOfTheTask(t *testing.T) {
 	must.Len(t, 2, h.Points)
 }
 
+func TestARestartCountsAlsoIfTheTaskWasOnlyWaiting(t *testing.T) {
+	s := subject(t)
+	for i, second := range []float64{0, 0, 5, 5, 9} {
+		s.Started = after(second)
+		r := Open(s)
+		must.Eq(t, i/2, r.Restarts())
+		r.Close()
+	}
+}
+
+func TestTheChartMovesOnWithoutReadings(t *testing.T) {
+	s := subject(t)
+	r := Open(s)
+	defer r.Close()
+	r.Show(control.Now{State: control.Running, Time: start})
+	r.Show(control.Now{State: control.Running, Time: after(4)})
+	eventually(t, func() bool { return saved(t, s).Until.Equal(after(4)) })
+}
+
 func TestAClosedRecorderCannotOverwriteItsSuccessor(t *testing.T) {
 	s := subject(t)
 	old := Open(s)
 	old.Close()
 	recordBriefly(t, s)
-	old.Sample(after(5), 1, 0)
+	old.Sample(0, after(5), 1, 0)
 	old.Close()
 	must.Eq(t, 4000, *saved(t, s).Peak)
 }
@@ -170,8 +192,8 @@ func TestRecordingGoesOnWhileAWriteIsStuck(t *testing.T) {
 	var callers sync.WaitGroup
 	for i := range 8 {
 		callers.Go(func() {
-			r.Sample(after(float64(i)), size.MiB(i), 0)
-			r.Verdict(after(float64(i)), control.Reported, "over")
+			r.Sample(0, after(float64(i)), size.MiB(i), 0)
+			r.Verdict(after(float64(i)), control.Reported, "over", "")
 		})
 	}
 	callers.Wait()
@@ -249,21 +271,19 @@ func TestFinalChartsOvertakeRoutineOnesAndRepeatsAreMerged(t *testing.T) {
 	q.add(b, false)
 	q.add(b, true)
 	q.add(b, false)
-	drain := func(routineToo bool) (drawn []string) {
-		for f, ok := q.take(routineToo); ok; f, ok = q.take(routineToo) {
-			drawn = append(drawn, f.name)
-		}
-		return drawn
+	var drawn []string
+	for f, ok := q.take(); ok; f, ok = q.take() {
+		drawn = append(drawn, f.name)
 	}
-	must.Eq(t, []string{"b"}, drain(false))
-	must.Eq(t, []string{"a"}, drain(true))
+	must.Eq(t, []string{"b", "a"}, drawn)
 }
 
-// BenchmarkSave is one rewrite of a month's JSON file.
+// BenchmarkSave is one rewrite of a month's files, as for each new present.
 func BenchmarkSave(b *testing.B) {
 	f, h := filesOf(subject(b)), month()
+	past := h.encodePast()
 	for b.Loop() {
-		must.NoError(b, f.store(*h))
+		must.NoError(b, f.store(&control.Now{}, past, "State: running"))
 	}
 }
 
@@ -272,6 +292,6 @@ func BenchmarkSample(b *testing.B) {
 	defer r.Close()
 	for b.Loop() {
 		at = at.Add(firstStep)
-		r.Sample(at, 4000, 9000)
+		r.Sample(0, at, 4000, 9000)
 	}
 }

@@ -1,12 +1,14 @@
 package sandbox
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
-	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,20 +29,39 @@ type attempt struct {
 	container *libcontainer.Container
 	main      *libcontainer.Process
 	mainChild child
-	relays    []*relay
+	// relays are stdout's and stderr's.
+	relays []*relay
+	// root and mounts keep the container's files in reach after its last process has ended.
+	root, mounts *os.File
+	// running ends when the main process has, and with it all that serves the attempt.
+	running context.Context
+	end     context.CancelFunc
+	// adopted are the files that Nomad may write anew for its own user alone.
+	adopted []string
+	ports   forwarder
+	disk    *diskMeter
+	// yielding is true once it is asked to, and yielded once it has had the signal.
+	yielding, yielded atomic.Bool
 }
 
 func (a *attempt) start(logs [2]*os.File) (err error) {
-	if a.reaper, err = startReaper(); err != nil {
-		return fmt.Errorf("making the pid namespace: %w", err)
+	if a.reaper, err = startReaper(a.User); err != nil {
+		return fmt.Errorf("making the task's namespaces: %w", err)
+	}
+	a.reaper.children = collectChildren(a.reaper.cmd.Process.Pid)
+	if err := a.ports.open(a.Network.Forwards); err != nil {
+		return err
 	}
 	if err := a.create(); err != nil {
 		return err
 	}
+	if a.disk, err = a.meterDisk(); err != nil {
+		return fmt.Errorf("measuring the task's folders: %w", err)
+	}
 	var pipes []*os.File
 	defer func() { closeAll(pipes...) }()
-	for _, log := range logs {
-		r, pipe, err := startRelay(log, a.OOMPatterns)
+	for i, notice := range []string{"", a.Notice} {
+		r, pipe, err := startRelay(logs[i], notice, a.OOMPatterns)
 		if err != nil {
 			return err
 		}
@@ -54,6 +75,13 @@ func (a *attempt) start(logs [2]*os.File) (err error) {
 	if err := a.weighScope(); err != nil {
 		return err
 	}
+	if a.root, err = os.Open(fmt.Sprintf("/proc/%d/root", a.mainChild.pid)); err != nil {
+		return err
+	}
+	if a.mounts, err = os.Open(fmt.Sprintf("/proc/%d/ns/mnt", a.mainChild.pid)); err != nil {
+		return err
+	}
+	go a.keepAdopting()
 	return a.container.Exec()
 }
 
@@ -69,13 +97,13 @@ func (a *attempt) create() error {
 	if err != nil {
 		return err
 	}
-	a.Env = spec.Process.Env
+	a.Env = append(a.Env, spec.Process.Env...) // the last of a name wins
 	// libcontainer takes the working directory as the bundle, where CDI's hooks read this.
 	text, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(filepath.Join(a.dir, "config.json"), text, 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(a.dir, "config.json"), text, 0o644); err != nil {
 		return err
 	}
 	if err := os.Chdir(a.dir); err != nil {
@@ -85,6 +113,7 @@ func (a *attempt) create() error {
 	if err != nil {
 		return err
 	}
+	config.Rlimits = allowedUlimits(a.Options.Ulimits)
 	a.container, err = libcontainer.Create(filepath.Join(a.dir, "state"), "task", config)
 	return err
 }
@@ -100,9 +129,16 @@ func (a *attempt) weighScope() error {
 }
 
 func (a *attempt) process(args []string) *libcontainer.Process {
-	return &libcontainer.Process{
-		Args: args, Env: a.Env, Cwd: a.WorkDir,
-		UID: a.User.UID, GID: a.User.GID, AdditionalGroups: a.User.Groups,
+	u := a.User.Seen()
+	return &libcontainer.Process{Args: args, Env: a.Env, Cwd: a.WorkDir, UID: u.UID, GID: u.GID, AdditionalGroups: u.Groups}
+}
+
+// kill ends every process of the attempt, by ending its pid 1.
+func (a *attempt) kill() {
+	if a.Options.NoInit {
+		_ = a.main.Signal(unix.SIGKILL) // it may just have ended
+	} else {
+		a.reaper.kill()
 	}
 }
 
@@ -112,26 +148,37 @@ func (a *attempt) wait() *Exit {
 	if a.TimeLimit > 0 {
 		defer time.AfterFunc(a.TimeLimit, func() {
 			timedOut.Store(true)
-			a.reaper.kill()
+			a.kill()
 		}).Stop()
 	}
+	var watching sync.WaitGroup
+	watching.Go(func() { a.disk.watch(a.running, a.kill) })
 	exit := <-a.mainChild.exit
+	a.mainChild = child{}
+	a.end()
+	watching.Wait()
+	exit.Yielded = a.yielded.Load()
 	exit.TimedOut = timedOut.Load() && exit.Signal == int(unix.SIGKILL)
 	if m, err := a.Cgroup.manager(); err == nil {
 		kills, _ := m.OOMKillCount() // unknown counts as none
 		exit.OutOfRAM = kills > 0
 	}
+	a.endProcesses()
+	a.explainFailure(exit, a.relays[1].first)
 	a.cleanUp()
-	for _, r := range a.relays {
-		if r.errorAt.After(exit.GPUErrorAt) {
-			exit.GPUErrorAt = r.errorAt
-		}
-	}
+	exit.OverDisk, exit.Complaint = a.disk.settle(), ComplaintIn(a.relays[0].last, a.relays[1].last)
+	exit.StdoutLines = a.relays[0].lines
+	exit.noteGPUErrors(slices.Concat(a.relays[0].errors, a.relays[1].errors))
 	return exit
 }
 
-// cleanUp undoes as much of start as was done. The driver removes a cgroup that stays behind.
-func (a *attempt) cleanUp() {
+// endProcesses returns once they are gone and their output is relayed.
+func (a *attempt) endProcesses() {
+	if a.mainChild.exit != nil {
+		// The start failed late. Children are collected only while the reaper lives.
+		a.kill()
+		<-a.mainChild.exit
+	}
 	if a.reaper != nil {
 		a.reaper.kill()
 		a.reaper.wait()
@@ -139,23 +186,16 @@ func (a *attempt) cleanUp() {
 	for _, r := range a.relays {
 		r.drain()
 	}
+}
+
+// cleanUp undoes as much of start as was done. The driver removes a cgroup that stays behind.
+func (a *attempt) cleanUp() {
+	a.end()
+	a.ports.close()
+	closeAll(a.root, a.mounts)
 	if a.container != nil {
 		_ = a.container.Destroy()
 	}
 	_ = os.Chdir("/")
 	_ = unix.Unmount(a.dir, unix.MNT_DETACH)
-}
-
-// startFailure uses a shell's codes: 127 for a missing command, else 126.
-func startFailure(err error) *Exit {
-	// The cause comes as text from another process, behind libcontainer's preamble.
-	_, cause, aboutCommand := strings.Cut(err.Error(), "exec: ")
-	switch {
-	case !aboutCommand:
-		return &Exit{At: time.Now(), Code: 126, StartError: strings.TrimPrefix(err.Error(), "unable to start container process: error during container init: ")}
-	case strings.Contains(cause, "permission denied"), strings.Contains(cause, "is a directory"):
-		return &Exit{At: time.Now(), Code: 126, StartError: cause}
-	default:
-		return &Exit{At: time.Now(), Code: 127, StartError: cause}
-	}
 }

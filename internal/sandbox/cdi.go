@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"tags.cncf.io/container-device-interface/pkg/cdi"
+	cdispec "tags.cncf.io/container-device-interface/specs-go"
 )
 
 func loadCDI(dirs []string) (*cdi.Cache, error) {
@@ -40,10 +42,20 @@ func (c CDI) inject(spec *specs.Spec) error {
 	if err == nil {
 		err = edits.Apply(spec)
 	}
-	if err != nil {
-		return fmt.Errorf("the node's CDI spec is out of date (%w): on the node, run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`", err)
+	return outOfDate(err)
+}
+
+// Check is an error if the specs name a library or a hook that is gone.
+func (c CDI) Check() error {
+	_, err := c.edits()
+	return outOfDate(err)
+}
+
+func outOfDate(cause error) error {
+	if cause == nil {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("the node's CDI spec is out of date (%w): on the node, run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`", cause)
 }
 
 func (c CDI) edits() (*cdi.ContainerEdits, error) {
@@ -66,15 +78,40 @@ func (c CDI) edits() (*cdi.ContainerEdits, error) {
 	}
 	// The driver grants device nodes itself, by the minor numbers of this boot.
 	edits.DeviceNodes = nil
-	for _, m := range edits.Mounts {
-		// Libraries have the NVIDIA driver's version in their names, so an upgrade removes them.
-		if _, err := os.Stat(m.HostPath); err != nil && filepath.IsAbs(m.HostPath) {
-			return nil, err
-		}
+	if edits.Mounts, err = onlyToRead(edits.Mounts); err != nil {
+		return nil, err
 	}
 	for _, hook := range edits.Hooks {
+		// Only this kind of hook is a program in the image.
+		if _, err := os.Stat(hook.Path); err != nil && hook.HookName != cdi.StartContainerHook {
+			return nil, err
+		}
 		// Hooks run as root, and one with no variables of its own would get the task's PATH.
 		hook.Env = append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}, hook.Env...)
 	}
 	return edits, nil
+}
+
+// onlyToRead keeps the mounts of libraries, programs and data. The rest are
+// sockets and pipes, by which a task could command NVIDIA's daemons, which run
+// as root, or meet its neighbours. A read-only mount would not close those.
+func onlyToRead(mounts []*cdispec.Mount) (kept []*cdispec.Mount, _ error) {
+	for _, m := range mounts {
+		if !filepath.IsAbs(m.HostPath) { // such as a tmpfs, which is the task's own
+			kept = append(kept, m)
+			continue
+		}
+		// NVIDIA's toolkit marks its sockets and folders of pipes so. Older versions add "ro".
+		channel := slices.Contains(m.Options, "noexec")
+		switch info, err := os.Stat(m.HostPath); {
+		case err != nil && channel: // its daemon is not running
+		case err != nil:
+			// Libraries have the NVIDIA driver's version in their names, so an upgrade removes them.
+			return nil, err
+		case info.Mode().IsRegular(), info.IsDir() && !channel && slices.Contains(m.Options, "ro"):
+			m.Options = append(m.Options, "rro")
+			kept = append(kept, m)
+		}
+	}
+	return kept, nil
 }

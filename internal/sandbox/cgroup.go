@@ -13,6 +13,7 @@ import (
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/manager"
+	"github.com/prometheus/procfs"
 )
 
 const cgroupMount = "/sys/fs/cgroup"
@@ -41,6 +42,14 @@ func TaskCgroup(key, nomadPath string) Cgroup {
 
 // HasCgroup2 reports whether tasks are in a v2 hierarchy, alone or beside v1.
 func HasCgroup2() bool { return cgroups.IsCgroup2UnifiedMode() || cgroups.IsCgroup2HybridMode() }
+
+// CheckCgroups fails on a machine that has none mounted.
+func CheckCgroups() error {
+	if _, err := (Cgroup{Path: "/gpushare"}).manager(); err != nil {
+		return fmt.Errorf("no task can start without cgroups (%w): mount them at %s, and restart the agent", err, cgroupMount)
+	}
+	return nil
+}
 
 func (c Cgroup) manager() (cgroups.Manager, error) {
 	if c.Path == "" {
@@ -77,13 +86,32 @@ func (c Cgroup) Pids() ([]int, error) {
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENODEV) {
 		return nil, nil
 	}
+	if err != nil {
+		// The task must still be measured and stopped, so ask each process instead.
+		return c.claimants()
+	}
+	return pids, nil
+}
+
+// claimants lists the processes that name this cgroup as theirs. It is far slower than the cgroup's own list.
+func (c Cgroup) claimants() (pids []int, err error) {
+	all, err := procfs.AllProcs()
+	for _, p := range all {
+		own, _ := p.Cgroups() // it may have ended
+		if slices.ContainsFunc(own, func(g procfs.Cgroup) bool { return g.Path == c.Path }) {
+			pids = append(pids, p.PID)
+		}
+	}
 	return pids, err
 }
 
 // Kill sends SIGKILL to the cgroup's processes. A child forked meanwhile dies
 // with the attempt's pid namespace, which ends with the main process.
-func (c Cgroup) Kill() error {
-	before, err := c.Pids()
+func (c Cgroup) Kill() error { return KillAll(c.Pids) }
+
+// KillAll sends SIGKILL to the processes in a list.
+func KillAll(list func() ([]int, error)) error {
+	before, err := list()
 	if err != nil {
 		return err
 	}
@@ -94,7 +122,7 @@ func (c Cgroup) Kill() error {
 			handles = append(handles, p)
 		}
 	}
-	after, err := c.Pids()
+	after, err := list()
 	slices.Sort(after)
 	for _, p := range handles {
 		if _, listed := slices.BinarySearch(after, p.Pid); listed {

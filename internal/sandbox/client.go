@@ -19,11 +19,18 @@ import (
 // SupervisorName is the argv[0] under which the program must call Main.
 const SupervisorName = "gpushare-supervisor"
 
-// callTimeout only keeps a frozen supervisor from hanging the driver for ever.
-const callTimeout = time.Minute
+const (
+	// callTimeout only keeps a frozen supervisor from hanging the driver for ever.
+	callTimeout = time.Minute
+	// redialEvery and redialFor cover a passing lack of file descriptors or of room in the socket's backlog.
+	redialEvery, redialFor = 100 * time.Millisecond, 5 * time.Second
+)
 
 // ErrNoAnswer leaves it open whether the supervisor has acted on a request, or still will.
 var ErrNoAnswer = errors.New("the task's supervisor did not answer")
+
+// errUnreachable is for a supervisor that lives, but cannot be dialled.
+var errUnreachable = errors.New("it is running, but its socket cannot be reached")
 
 // Supervisor is the driver's end of one task's supervisor.
 type Supervisor struct {
@@ -50,6 +57,10 @@ func supervisorCgroup(dir string) Cgroup {
 
 // Start launches the supervisor. Requests queue up until it is ready for them.
 func (s *Supervisor) Start(task Task) error {
+	// Made now, since the disk may be full or read-only by the time that an attempt starts.
+	if err := os.Mkdir(filepath.Join(s.dir, runName), 0o700); err != nil {
+		return err
+	}
 	listener, err := atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", a) })
 	if err != nil {
 		return err
@@ -102,8 +113,35 @@ func (s *Supervisor) dial() (*net.UnixConn, error) {
 	return atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, a) })
 }
 
-func (s *Supervisor) send(r request, files ...*os.File) (*net.UnixConn, error) {
-	conn, err := s.dial()
+// gone reports whether the supervisor has ended, given the error of a dial.
+// A dial can also fail for a reason of the driver's or the disk's.
+func (s *Supervisor) gone(dialErr error) bool {
+	if errors.Is(dialErr, syscall.ECONNREFUSED) {
+		return true
+	}
+	pids, err := supervisorCgroup(s.dir).Pids()
+	return err == nil && len(pids) == 0
+}
+
+// redial dials until the supervisor answers or is gone, or the context ends.
+func (s *Supervisor) redial(ctx context.Context) (*net.UnixConn, error) {
+	for {
+		conn, err := s.dial()
+		if err == nil || s.gone(err) {
+			return conn, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: %w", errUnreachable, err)
+		case <-time.After(redialEvery):
+		}
+	}
+}
+
+func (s *Supervisor) send(ctx context.Context, r request, files ...*os.File) (*net.UnixConn, error) {
+	ctx, cancel := context.WithTimeout(ctx, redialFor)
+	defer cancel()
+	conn, err := s.redial(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
@@ -115,7 +153,7 @@ func (s *Supervisor) send(r request, files ...*os.File) (*net.UnixConn, error) {
 }
 
 func (s *Supervisor) call(r request) error {
-	conn, err := s.send(r)
+	conn, err := s.send(context.Background(), r)
 	if err != nil {
 		return err
 	}
@@ -131,7 +169,10 @@ func (s *Supervisor) call(r request) error {
 func (s *Supervisor) Status(within time.Duration) (status Status, answered bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), within)
 	defer cancel()
-	status, answered = <-s.Watch(ctx)
+	_ = s.follow(ctx, func(first Status) {
+		status, answered = first, true
+		cancel()
+	})
 	return status, answered
 }
 
@@ -139,28 +180,45 @@ func (s *Supervisor) Status(within time.Duration) (status Status, answered bool)
 // supervisor is gone, or the context ends.
 func (s *Supervisor) Watch(ctx context.Context) <-chan Status {
 	updates := make(chan Status)
+	deliver := func(status Status) {
+		select {
+		case updates <- status:
+		case <-ctx.Done():
+		}
+	}
 	go func() {
 		defer close(updates)
-		conn, err := s.send(request{Op: opWatch})
-		if err != nil {
-			return
-		}
-		defer func() { _ = conn.Close() }()
-		defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-		_ = conn.SetDeadline(time.Time{}) // fails only once closed
-		for stream := json.NewDecoder(conn); ; {
-			var status Status
-			if stream.Decode(&status) != nil {
-				return
-			}
-			select {
-			case updates <- status:
-			case <-ctx.Done():
+		for ctx.Err() == nil {
+			switch err := s.follow(ctx, deliver); {
+			case errors.Is(err, errUnreachable):
+				// Its attempt runs on meanwhile, and it writes the exit down.
+				if last, err := s.LastStatus(); err == nil && last.Exit != nil {
+					deliver(last)
+				}
+			case err != nil:
 				return
 			}
 		}
 	}()
 	return updates
+}
+
+// follow passes on the statuses that one connection brings. It fails only if there is no connection to be had.
+func (s *Supervisor) follow(ctx context.Context, deliver func(Status)) error {
+	conn, err := s.send(ctx, request{Op: opWatch})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	_ = conn.SetDeadline(time.Time{}) // fails only once closed
+	for stream := json.NewDecoder(conn); ; {
+		var status Status
+		if stream.Decode(&status) != nil {
+			return nil
+		}
+		deliver(status)
+	}
 }
 
 // LastStatus is what a supervisor that is gone had written down, without the memo.

@@ -2,10 +2,10 @@ package sandbox
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -26,16 +26,18 @@ func HomeOwner(taskDir string) (int, bool) {
 	return int(info.Sys().(*syscall.Stat_t).Uid), true
 }
 
-// ImageUser resolves an image's USER against its own accounts.
+// ImageUser resolves an image's USER against its own accounts. The empty one is root.
 func ImageUser(image, spec string) (User, error) {
 	passwd := readEtc(image, "passwd")
 	u, err := user.GetExecUser(spec, &user.ExecUser{}, strings.NewReader(passwd), strings.NewReader(readEtc(image, "group")))
 	if err != nil {
 		return User{}, err
 	}
-	found := User{Name: "task", UID: u.Uid, GID: u.Gid, Home: cmp.Or(u.Home, Home)}
+	found := User{Name: "task", UID: u.Uid, GID: u.Gid, Groups: u.Sgids, Home: cmp.Or(u.Home, Home)}
 	if named, _ := user.ParsePasswdFilter(strings.NewReader(passwd), func(e user.User) bool { return e.Uid == u.Uid }); len(named) > 0 {
 		found.Name = named[0].Name
+	} else if u.Uid == 0 {
+		found.Name = "root"
 	}
 	return found, nil
 }
@@ -59,39 +61,33 @@ func (a *attempt) etcFiles() ([]Mount, error) {
 	if n := a.Network; n.Hostname != "" && n.Address != "" {
 		files["hosts"] += fmt.Sprintf("\n%s %s\n", n.Address, n.Hostname)
 	}
-	if u := a.User; u.Home == Home {
+	for _, line := range a.Options.Hosts {
+		files["hosts"] += "\n" + line + "\n"
+	}
+	if name := a.Network.Hostname; name != "" && a.Image != "" {
+		files["hostname"] = name + "\n"
+	}
+	if u := a.User.Seen(); u.Home == Home && !a.User.IsRootInside() {
 		// Lookups take the first match.
 		files["passwd"] = fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n%s", u.Name, u.UID, u.GID, Home, readEtc(a.Image, "passwd"))
 		files["group"] = fmt.Sprintf("%s\n%s:x:%d:\n", strings.TrimSpace(readEtc(a.Image, "group")), u.Name, u.GID)
 	}
-	var mounts []Mount
+	var (
+		mounts []Mount
+		owner  User
+	)
+	if a.User.IsRootInside() {
+		owner = a.User
+	}
 	for name, text := range files {
-		m := Mount{Source: filepath.Join(a.dir, name), Target: "/etc/" + name, ReadOnly: true}
+		m := Mount{Source: filepath.Join(a.dir, name), Target: "/etc/" + name, ReadOnly: !a.User.IsRootInside()}
 		if _, err := os.Lstat(m.Target); err != nil && a.Image == "" {
 			continue // the host's /etc is read-only, so there is nothing to mount it on
 		}
-		if err := os.WriteFile(m.Source, []byte(text), 0o644); err != nil {
+		if err := errors.Join(os.WriteFile(m.Source, []byte(text), 0o644), os.Chown(m.Source, owner.UID, owner.GID)); err != nil {
 			return nil, err
 		}
 		mounts = append(mounts, m)
 	}
 	return mounts, nil
-}
-
-// resolvConf is the host's, with each kind of line that the group sets replaced.
-func (n Network) resolvConf() string {
-	lines := strings.Split(strings.TrimSpace(readEtc("", "resolv.conf")), "\n")
-	replace := func(keyword string, values ...string) {
-		if len(values) == 0 || values[0] == "" {
-			return
-		}
-		lines = slices.DeleteFunc(lines, func(line string) bool { return strings.HasPrefix(line, keyword) })
-		for _, value := range values {
-			lines = append(lines, keyword+" "+value)
-		}
-	}
-	replace("nameserver", n.Servers...)
-	replace("search", strings.Join(n.Searches, " "))
-	replace("options", strings.Join(n.Options, " "))
-	return strings.Join(lines, "\n") + "\n"
 }

@@ -36,7 +36,7 @@ func (s *Supervisor) Exec(ctx context.Context, e Exec) (Exit, error) {
 		closeAll(theirs...)
 		return Exit{}, err
 	}
-	conn, err := s.send(request{Op: opExec, Command: e.Command}, theirs...)
+	conn, err := s.send(ctx, request{Op: opExec, Command: e.Command}, theirs...)
 	closeAll(theirs...)
 	if err != nil {
 		return Exit{}, err
@@ -164,6 +164,9 @@ func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan stru
 		p.ConsoleSocket, p.Env = files[0], append([]string{"TERM=xterm"}, p.Env...)
 	} else {
 		p.Stdin, p.Stdout, p.Stderr = files[0], files[1], files[2]
+		for _, pipe := range files {
+			_ = pipe.Chmod(0o666) // so that /dev/stdout opens in a user namespace
+		}
 	}
 	started, err := a.reaper.children.start(a.container.Run, p)
 	closeAll(files...)

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -20,6 +21,9 @@ import (
 // systemFolders are what a task without an image sees of the host.
 var systemFolders = []string{"bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"}
 
+// logsFolder is in the allocation's. Tasks may only read it.
+const logsFolder = "alloc/logs"
+
 // These are in the task's folder, whose top no task can reach.
 const (
 	// layerFolder holds what the latest attempt wrote outside its mounts.
@@ -30,7 +34,7 @@ const (
 
 // keptOut are names at the top of the task's folder that are not shown at the top of its filesystem.
 var keptOut = slices.Concat(systemFolders, []string{
-	layerFolder, workFolder, homeFolder, "private", "alloc", "local", "secrets", "tmp", "proc", "sys", "dev",
+	layerFolder, workFolder, homeFolder, hiddenMark, baselineName, "private", "alloc", "local", "secrets", "tmp", "proc", "sys", "dev",
 })
 
 func (a *attempt) rootfs() string { return filepath.Join(a.dir, "rootfs") }
@@ -43,17 +47,17 @@ func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
 	if name := a.task.Name; name == "." || name == ".." {
 		return nil, fmt.Errorf("a task named %q has no folder of its own: rename it", name)
 	}
-	if err := os.MkdirAll(a.dir, 0o700); err != nil {
+	if err := os.MkdirAll(a.dir, 0o755); err != nil {
 		return nil, err
 	}
-	if err := unix.Mount("gpushare", a.dir, "tmpfs", 0, "mode=700"); err != nil {
+	if err := unix.Mount("gpushare", a.dir, "tmpfs", 0, "mode=711"); err != nil {
 		return nil, err
 	}
-	if err := a.mountRoot(); err != nil {
+	if err := errors.Join(a.mountRoot(), a.adoptFiles()); err != nil {
 		return nil, err
 	}
 	var mounts []specs.Mount
-	for _, part := range []func() ([]Mount, error){a.hostFolders, a.topFiles, a.taskFolders, a.etcFiles, a.pythonHook, a.volumes} {
+	for _, part := range []func() ([]Mount, error){a.imageVolumes, a.hostFolders, a.topFiles, a.taskFolders, a.etcFiles, a.pythonHook, a.volumes, a.binds} {
 		more, err := part()
 		if err != nil {
 			return nil, err
@@ -61,6 +65,19 @@ func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
 		for _, m := range more {
 			mounts = append(mounts, bind(m))
 		}
+	}
+	for _, t := range a.Options.Tmpfs {
+		m := mountOf("tmpfs", t.Target, fmt.Sprintf("nosuid,nodev,mode=%o,size=%dm", cmp.Or(t.Mode, 0o1777), cmp.Or(t.Size, a.Limits.Shm)))
+		if u := a.User.Seen(); t.ReadOnly {
+			m.Options = append(m.Options, "ro")
+		} else {
+			m.Options = append(m.Options, fmt.Sprint("uid=", u.UID), fmt.Sprint("gid=", u.GID))
+		}
+		mounts = append(mounts, m)
+	}
+	// As under Docker, a mount inside another comes after it, whatever the order in the job.
+	if own := len(a.Options.Binds) + len(a.Options.Tmpfs); own > 0 {
+		slices.SortStableFunc(mounts[len(mounts)-len(a.Mounts)-own:], func(a, b specs.Mount) int { return len(a.Destination) - len(b.Destination) })
 	}
 	return mounts, nil
 }
@@ -109,7 +126,7 @@ func (a *attempt) mountRoot() error {
 		return err
 	}
 	defer closeAll(work)
-	image, err := os.Open(a.Image)
+	image, err := a.openImage()
 	if err != nil {
 		return err
 	}
@@ -119,15 +136,58 @@ func (a *attempt) mountRoot() error {
 	if err := unix.Mount("overlay", a.rootfs(), "overlay", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return fmt.Errorf("mounting the image's overlay in Nomad's data_dir: %w", err)
 	}
-	// Images expect to write in their working directory, and most were built for root.
-	workDir, err := securejoin.SecureJoin(a.rootfs(), a.WorkDir)
-	if err != nil {
-		return err
+	return a.handOverImageFolders()
+}
+
+// handOverImageFolders gives the user the working directory, and the image's volumes with all
+// that is in them. Images expect to write there, and most were built for root.
+func (a *attempt) handOverImageFolders() error {
+	for i, folder := range append([]string{a.WorkDir}, a.Volumes...) {
+		top, err := securejoin.SecureJoin(a.rootfs(), folder)
+		if err != nil {
+			return err
+		}
+		if _, err := os.Stat(top); err == nil && a.User.IsRootInside() {
+			continue
+		}
+		if err := os.MkdirAll(top, 0o755); err != nil {
+			return err
+		}
+		// No task can change the layer yet, so paths are safe to follow.
+		err = filepath.WalkDir(top, func(path string, _ fs.DirEntry, err error) error {
+			if err = cmp.Or(err, os.Lchown(path, a.User.UID, a.User.GID)); err == nil && (i == 0 || top == a.rootfs()) {
+				return fs.SkipAll
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
 	}
-	if err := os.MkdirAll(workDir, 0o755); err != nil {
-		return err
+	return nil
+}
+
+// imageVolumes stay writable under a read-only root, as mounts of their own.
+func (a *attempt) imageVolumes() (mounts []Mount, err error) {
+	if !a.Options.ReadOnlyRoot {
+		return nil, nil
 	}
-	return os.Lchown(workDir, a.User.UID, a.User.GID)
+	for _, folder := range a.Volumes {
+		m := Mount{Target: folder}
+		if m.Source, err = securejoin.SecureJoin(a.rootfs(), folder); err != nil {
+			return nil, err
+		}
+		if top, _, _ := strings.Cut(strings.TrimPrefix(m.Source, a.rootfs()+"/"), "/"); !slices.Contains([]string{"", "proc", "sys", "dev"}, top) {
+			mounts = append(mounts, m)
+		}
+	}
+	return mounts, nil
+}
+
+// InSystemFolder reports whether a task without an image would find this path in a read-only folder of the host's.
+func InSystemFolder(path string) bool {
+	top, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
+	return slices.Contains(systemFolders, top)
 }
 
 func (a *attempt) hostFolders() ([]Mount, error) {
@@ -199,7 +259,7 @@ func (a *attempt) taskFolders() ([]Mount, error) {
 	closeAll(home)
 	return stageAll(a.stageOwn, []Mount{
 		{Source: "alloc", Target: "/alloc"},
-		{Source: "alloc/logs", Target: "/alloc/logs", ReadOnly: true},
+		{Source: logsFolder, Target: "/alloc/logs", ReadOnly: true},
 		{Source: a.inTask("local"), Target: "/local"},
 		{Source: a.inTask("secrets"), Target: "/secrets"},
 		{Source: a.inTask("tmp"), Target: "/tmp"},
@@ -207,7 +267,49 @@ func (a *attempt) taskFolders() ([]Mount, error) {
 	})
 }
 
-func (a *attempt) volumes() ([]Mount, error) { return stageAll(a.stageHost, a.Mounts) }
+func (a *attempt) volumes() ([]Mount, error) {
+	for _, m := range a.Mounts {
+		if m.Given {
+			if err := a.User.openVolume(m); err != nil {
+				return nil, fmt.Errorf("opening the volume at %s to the task's user: %w", m.Target, err)
+			}
+		}
+	}
+	return stageAll(a.stageHost, a.Mounts)
+}
+
+// binds makes a source that is missing, as Docker does.
+func (a *attempt) binds() ([]Mount, error) {
+	return stageAll(func(m Mount) (Mount, error) {
+		m.Source = a.inTask(m.Source)
+		if err := a.User.makeInside(a.task.AllocDir, m.Source); err != nil {
+			return m, err
+		}
+		return a.stageOwn(m)
+	}, a.Options.Binds)
+}
+
+// isReserved reports whether this name at the top of the task's folder is Nomad's or the sandbox's own.
+func isReserved(name string) bool {
+	return slices.Contains([]string{"private", layerFolder, workFolder, hiddenMark, baselineName}, name)
+}
+
+// InAllocation turns a path into the source of a bind, or into nothing if a task may not have it.
+// The path is relative to the task's folder, or is as the task sees it, such as /local/data.
+func InAllocation(typed string) string {
+	source := path.Clean(typed)
+	if source == "../alloc" || strings.HasPrefix(source, "../alloc/") {
+		return source
+	}
+	source, absolute := strings.CutPrefix(source, "/")
+	switch top, _, _ := strings.Cut(source, "/"); {
+	case top == "alloc":
+		return "../" + source
+	case top == "." || top == ".." || isReserved(top), absolute && top != "local" && top != "secrets":
+		return ""
+	}
+	return source
+}
 
 func stageAll(stage func(Mount) (Mount, error), mounts []Mount) (staged []Mount, err error) {
 	staged = make([]Mount, len(mounts))

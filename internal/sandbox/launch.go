@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/oomtext"
+	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -33,15 +35,55 @@ type Launch struct {
 	Limits      Limits        `json:"limits"`
 	TimeLimit   time.Duration `json:"time_limit_ns"`
 	OOMPatterns []string      `json:"oom_patterns"`
+
+	Options Options `json:"options"`
+	// Volumes are the image's folders for data, which become the user's.
+	Volumes []string `json:"volumes"`
+	// Notice is a line for the task's stderr, before any of its own.
+	Notice string `json:"notice,omitempty"`
+	// ServicePort is where a task that sleeps will listen.
+	ServicePort int `json:"service_port,omitempty"`
 }
 
-// User is who the task runs as.
+// Options are the parts of a job's config that reach the sandbox unchanged.
+type Options struct {
+	// NoInit makes the program pid 1.
+	NoInit       bool `json:"no_init"`
+	ReadOnlyRoot bool `json:"read_only_root"`
+	// Binds have a source relative to the task's folder, or one in "../alloc".
+	Binds []Mount `json:"binds"`
+	Tmpfs []Tmpfs `json:"tmpfs"`
+	// Hosts are more lines for /etc/hosts.
+	Hosts   []string `json:"hosts"`
+	Ulimits []Ulimit `json:"ulimits"`
+}
+
+// Tmpfs is a folder in RAM. With no size it is as large as /dev/shm.
+type Tmpfs struct {
+	Target   string   `json:"target"`
+	Size     size.MiB `json:"size_mib"`
+	Mode     int      `json:"mode"`
+	ReadOnly bool     `json:"read_only"`
+}
+
+// Ulimit is a limit that a job asks for, by the kernel's number.
+type Ulimit struct {
+	Resource int    `json:"resource"`
+	Soft     uint64 `json:"soft"`
+	Hard     uint64 `json:"hard"`
+}
+
+// User is who the task runs as, in the host's eyes.
 type User struct {
 	Name   string `json:"name"`
 	UID    int    `json:"uid"`
 	GID    int    `json:"gid"`
 	Groups []int  `json:"groups"`
 	Home   string `json:"home"`
+	// Inside is who it is in a user namespace of its own, and nil without one. All
+	// other ids there are the host's from FirstID on. An old supervisor ignores both.
+	Inside  *User `json:"inside,omitempty"`
+	FirstID int   `json:"first_id,omitempty"`
 }
 
 // Mount binds a host path that the operator chose.
@@ -51,6 +93,8 @@ type Mount struct {
 	ReadOnly bool   `json:"read_only"`
 	// Follow shows what the host mounts under Source later.
 	Follow bool `json:"follow"`
+	// Given is true for a folder that exists only for tasks, so that its owner and mode need not keep this one out.
+	Given bool `json:"given,omitempty"`
 }
 
 // Device is a host device node that the task may open.
@@ -75,6 +119,15 @@ type Network struct {
 	Servers   []string `json:"dns_servers"`
 	Searches  []string `json:"dns_searches"`
 	Options   []string `json:"dns_options"`
+	// Forwards are for a task on the host's network.
+	Forwards []Forward `json:"forwards"`
+}
+
+// Forward passes connections from an address that Nomad allocated to the port on which the task listens.
+type Forward struct {
+	Label string `json:"label"`
+	From  string `json:"from"`
+	To    int    `json:"to"`
 }
 
 // Limits bounds the task's use of the host.
@@ -86,6 +139,8 @@ type Limits struct {
 	MemoryLow size.MiB `json:"memory_low_mib"`
 	Shm       size.MiB `json:"shm_mib"`
 	Processes int64    `json:"processes"`
+	// Disk is 0 for no limit.
+	Disk size.MiB `json:"disk_mib"`
 }
 
 // Status is all that a supervisor knows.
@@ -96,7 +151,8 @@ type Status struct {
 	// Attempt is the latest that was launched, or 0.
 	Attempt int `json:"attempt"`
 	// Exit is set once the attempt's cgroup is empty and its output relayed.
-	Exit *Exit `json:"exit"`
+	Exit    *Exit       `json:"exit"`
+	Service proxy.State `json:"service,omitzero"`
 }
 
 // Exit is how an attempt, or a command run inside one, ended.
@@ -108,8 +164,18 @@ type Exit struct {
 	// StartError is why it never ran.
 	StartError string `json:"start_error"`
 	TimedOut   bool   `json:"timed_out"`
+	// Yielded is true if it had been sent its yield signal.
+	Yielded bool `json:"yielded,omitempty"`
 	// OutOfRAM is true if the kernel killed any of its processes for want of host memory.
 	OutOfRAM bool `json:"out_of_ram"`
+	// OverDisk is what it had written, if that was more than its limit.
+	OverDisk *DiskUse `json:"over_disk,omitempty"`
+	// Complaint is what its last output says that it lacked.
+	Complaint Complaint `json:"complaint,omitempty"`
 	// GPUErrorAt is when it last printed a GPU out-of-memory text.
 	GPUErrorAt time.Time `json:"gpu_error_at"`
+	// GPUErrors are all such texts of its last minutes, oldest first. Read them through RecentGPUErrors.
+	GPUErrors []oomtext.Sighting `json:"gpu_errors,omitempty"`
+	// StdoutLines is how many it wrote.
+	StdoutLines int `json:"stdout_lines,omitempty"`
 }

@@ -21,6 +21,11 @@ const (
 	socketName = "supervisor.sock"
 	logName    = "supervisor.log"
 	statusName = "status.json"
+	// runName is the folder on which each attempt mounts its tmpfs.
+	runName = "run"
+	// openRunDir takes its place under a user namespace, whose root cannot enter state_dir.
+	// It stays empty on the host, as each supervisor has mounts of its own.
+	openRunDir = "/run/gpushare-sandbox"
 )
 
 type request struct {
@@ -29,6 +34,8 @@ type request struct {
 	Launch  *Launch         `json:"launch,omitempty"`
 	Signal  unix.Signal     `json:"signal,omitempty"`
 	Command []string        `json:"command,omitempty"`
+	Yield   *Yield          `json:"yield,omitempty"`
+	Service *Service        `json:"service,omitempty"`
 }
 
 const (
@@ -38,6 +45,9 @@ const (
 	opSignal    = "signal"
 	opExec      = "exec"
 	opCloseLogs = "close-logs"
+	// Only keys that an old supervisor's task cannot have lead to these.
+	opYield = "yield"
+	opServe = "serve"
 )
 
 // ErrNotRunning is the answer to an exec between attempts. Its text is part of the protocol.

@@ -9,7 +9,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/statefile"
-	"github.com/gpushare/gpushare/internal/statefile/statetest"
+	"github.com/gpushare/gpushare/internal/testbed/statetest"
 )
 
 // protocolV1 is never edited: a new version gets a folder beside it.

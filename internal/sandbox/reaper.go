@@ -37,13 +37,16 @@ import (
 // stays outside the container's filesystem, so it works for any image, and the
 // main process is an ordinary one, with default signal actions and a true exit
 // status. When the reaper dies, the kernel kills everything in the namespace.
+// With Options.NoInit the container has a pid namespace of its own instead.
 type reaper struct {
 	cmd *exec.Cmd
 	// children are the reaper and the processes started in its namespace.
 	children *children
 }
 
-func startReaper() (*reaper, error) {
+// startReaper also makes the user's namespace, if it has one, which must own the pid namespace.
+// The reaper has every capability there, so the task, which has fewer, cannot trace it.
+func startReaper(u User) (*reaper, error) {
 	// libcontainer is still root when it follows paths that the job chose, such
 	// as work_dir. /proc/1/root and /proc/1/cwd must not lead it to the host.
 	root, err := emptyFilesystem()
@@ -54,6 +57,9 @@ func startReaper() (*reaper, error) {
 	cmd := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{"gpushare-reaper"}, Env: []string{"GPUSHARE_REAPER=1"}, Dir: pinned(root),
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID},
+	}
+	if u.Inside != nil {
+		u.enterNamespace(cmd.SysProcAttr)
 	}
 	// cmd holds the pipes open until Wait.
 	if _, err := cmd.StdinPipe(); err != nil {
@@ -69,7 +75,7 @@ func startReaper() (*reaper, error) {
 	if _, err := ready.Read(make([]byte, 1)); err != nil {
 		return nil, errors.Join(errors.New("its first process ended"), cmd.Wait())
 	}
-	return &reaper{cmd, collectChildren(cmd.Process.Pid)}, nil
+	return &reaper{cmd: cmd}, nil
 }
 
 // emptyFilesystem is read-only and mounted nowhere, so that even ".." leads nowhere.
@@ -89,9 +95,17 @@ func emptyFilesystem() (*os.File, error) {
 	return os.NewFile(uintptr(fd), "empty"), nil
 }
 
-func (r *reaper) namespace() string { return fmt.Sprintf("/proc/%d/ns/pid", r.cmd.Process.Pid) }
+func (r *reaper) namespace(kind string) string {
+	return fmt.Sprintf("/proc/%d/ns/%s", r.cmd.Process.Pid, kind)
+}
 
 func (r *reaper) kill() { _ = r.cmd.Process.Kill() }
+
+// stop is for a reaper whose children nobody collects.
+func (r *reaper) stop() {
+	r.kill()
+	_ = r.cmd.Wait() // it was killed
+}
 
 // wait returns when the namespace is empty.
 func (r *reaper) wait() {

@@ -1,8 +1,10 @@
 package sandbox
 
 import (
+	"bytes"
 	"cmp"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,18 +17,24 @@ const (
 	pipeSize = 1 << 20
 	// drainTimeout ends the wait for a dead collector, or for a pipe that the task gave away.
 	drainTimeout = 30 * time.Second
+	// keptStart has room for libcontainer's line about a program with a long path.
+	keptStart = 1024
+	// keptEnd has room for the last lines of a traceback.
+	keptEnd = 2048
 )
 
 // relay copies one of a task's streams to Nomad's log FIFO, and notes GPU errors in it.
 type relay struct {
 	from, to *os.File
 	done     chan struct{}
-	// errorAt may be read after drain.
-	errorAt time.Time
+	// These may be read after drain. first is the start of the stream, and last its end.
+	errors      []oomtext.Sighting
+	first, last []byte
+	lines       int
 }
 
-// startRelay returns the pipe for the task to write to.
-func startRelay(log *os.File, patterns []string) (*relay, *os.File, error) {
+// startRelay returns the pipe for the task to write to. The notice goes to the log first.
+func startRelay(log *os.File, notice string, patterns []string) (*relay, *os.File, error) {
 	// Fd would make a file from os.Pipe blocking, and so deaf to deadlines.
 	var ends [2]int
 	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
@@ -35,8 +43,9 @@ func startRelay(log *os.File, patterns []string) (*relay, *os.File, error) {
 	_ = unix.SetNonblock(ends[0], true) // cannot fail on an open pipe
 	from, pipe := os.NewFile(uintptr(ends[0]), "relay"), os.NewFile(uintptr(ends[1]), "output")
 	growPipe(pipe)
+	_ = pipe.Chmod(0o666) // so that /dev/stdout opens for any user that the task becomes
 	r := &relay{from: from, to: log, done: make(chan struct{})}
-	go r.copy(oomtext.New(patterns))
+	go r.copy(notice, oomtext.New(patterns))
 	return r, pipe, nil
 }
 
@@ -44,8 +53,11 @@ func growPipe(f *os.File) {
 	_, _ = unix.FcntlInt(f.Fd(), unix.F_SETPIPE_SZ, pipeSize) // a small pipe is only slower
 }
 
-func (r *relay) copy(scanner *oomtext.Scanner) {
+func (r *relay) copy(notice string, scanner *oomtext.Scanner) {
 	defer close(r.done)
+	if notice != "" {
+		_, _ = r.to.WriteString(notice + "\n") // fails only past drainTimeout
+	}
 	buffer := make([]byte, 256<<10)
 	for {
 		teed := r.tee(len(buffer))
@@ -53,8 +65,16 @@ func (r *relay) copy(scanner *oomtext.Scanner) {
 		if err != nil {
 			return
 		}
+		r.first = append(r.first, buffer[:min(n, keptStart-len(r.first))]...)
+		r.lines += bytes.Count(buffer[:n], []byte{'\n'})
+		fresh := buffer[max(0, n-keptEnd):n]
+		r.last = append(slices.Delete(r.last, 0, max(0, len(r.last)+len(fresh)-keptEnd)), fresh...)
 		if scanner.Scan(buffer[:n]) {
-			r.errorAt = time.Now()
+			r.errors = withSighting(r.errors, time.Now())
+		}
+		if len(r.errors) > 0 {
+			// The size can come later than the text.
+			r.errors[len(r.errors)-1].Asked = scanner.Asked()
 		}
 		if teed == 0 {
 			_, _ = r.to.Write(buffer[:n]) // fails only past drainTimeout

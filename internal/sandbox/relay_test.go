@@ -18,7 +18,7 @@ func relayToPipe(t *testing.T) (r *relay, task, collector *os.File) {
 	var ends [2]int
 	must.NoError(t, unix.Pipe2(ends[:], unix.O_CLOEXEC|unix.O_NONBLOCK))
 	collector, log := os.NewFile(uintptr(ends[0]), "collector"), os.NewFile(uintptr(ends[1]), "log")
-	r, task, err := startRelay(log, nil)
+	r, task, err := startRelay(log, "", nil)
 	must.NoError(t, err)
 	t.Cleanup(func() { closeAll(task, log, collector) })
 	return r, task, collector
@@ -44,7 +44,7 @@ func TestRelayDeliversEveryByteOnceAndSeesAnErrorAmongThem(t *testing.T) {
 	must.NoError(t, err)
 	must.True(t, bytes.Equal(output, got), must.Sprintf("got %d bytes of %d, or other ones", len(got), len(output)))
 	<-r.done
-	must.False(t, r.errorAt.IsZero())
+	must.Len(t, 1, r.errors)
 }
 
 func TestRelayObeysADeadlineWhileThePipeStaysOpen(t *testing.T) {

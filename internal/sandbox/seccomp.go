@@ -3,90 +3,134 @@ package sandbox
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"unsafe"
 
+	seccomp "github.com/elastic/go-seccomp-bpf"
+	"github.com/elastic/go-seccomp-bpf/arch"
+	docker "github.com/moby/profiles/seccomp"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
 
-// closedCalls need no capability, or none on some kernels, and have a record of
-// kernel bugs or reach state that namespaces do not separate. Calls that need
-// a capability fail anyway: the task has none, and can gain none without a
-// user namespace.
-var closedCalls = []uint32{
-	unix.SYS_ADD_KEY, unix.SYS_KEYCTL, unix.SYS_REQUEST_KEY,
-	unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_USERFAULTFD, unix.SYS_SYSLOG, unix.SYS_FANOTIFY_INIT,
-	unix.SYS_IO_URING_SETUP, unix.SYS_IO_URING_ENTER, unix.SYS_IO_URING_REGISTER,
-	unix.SYS_SETNS, unix.SYS_OPEN_BY_HANDLE_AT, unix.SYS_KEXEC_LOAD, unix.SYS_KEXEC_FILE_LOAD,
-	unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE,
+// listedCapabilities choose the parts of Docker's list that are open. The task
+// gets none of them, so the kernel still refuses whatever really needs one.
+var listedCapabilities = []string{
+	// libcontainer and NVIDIA's hooks make the container's mounts with the filter already in place.
+	"CAP_SYS_ADMIN", "CAP_SYS_CHROOT",
+	// CUDA, NCCL and libnuma place memory with get_mempolicy, set_mempolicy and mbind.
+	"CAP_SYS_NICE",
+	// PyTorch passes GPU memory between processes with pidfd_getfd.
+	"CAP_SYS_PTRACE",
+}
+
+// extraCalls are open, though Docker's list lacks them or limits their arguments.
+var extraCalls = []string{
+	"pivot_root",                  // libcontainer
+	"move_pages", "migrate_pages", // libnuma
+	"personality", // debuggers and sanitizers turn address randomisation off
+	"fstatat",     // the assembler's name on arm64 for Docker's newfstatat
+}
+
+// refusedCalls fail with EPERM, whatever Docker's list says. They have a record
+// of kernel bugs, or reach state that namespaces do not separate.
+var refusedCalls = []string{
+	"add_key", "keyctl", "request_key", "bpf", "perf_event_open", "userfaultfd", "syslog", "fanotify_init",
+	"io_uring_setup", "io_uring_enter", "io_uring_register", "setns", "open_by_handle_at",
+	"kexec_load", "kexec_file_load", "init_module", "finit_module", "delete_module",
 }
 
 // openFamilies are the kinds of socket that a task may make. Asking for any other
 // can load a seldom used kernel module, or reach past the network namespace.
 var openFamilies = []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK}
 
-// Offsets in the kernel's struct seccomp_data, on a little-endian machine.
 const (
-	callOffset     = 0
-	archOffset     = 4
-	firstArgOffset = 16
+	refuse = seccomp.ActionErrno | seccomp.Action(unix.EPERM)
+	// unknown is an old kernel's answer, on which C libraries fall back to an older call.
+	unknown = seccomp.ActionErrno | seccomp.Action(unix.ENOSYS)
 )
 
-// x32Calls start at this number, and would slip past the checks below.
-const x32Calls = 0x40000000
-
-func seccompProgram() []bpf.Instruction {
-	arch := uint32(unix.AUDIT_ARCH_X86_64)
-	if runtime.GOARCH == "arm64" {
-		arch = unix.AUDIT_ARCH_AARCH64
+// openCalls names the calls that the filter allows, unless one of our own rules decides first.
+func openCalls() ([]string, error) {
+	profile, err := docker.GetDefaultProfile(&specs.Spec{Process: &specs.Process{
+		Capabilities: &specs.LinuxCapabilities{Bounding: listedCapabilities},
+	}})
+	if err != nil {
+		return nil, err
 	}
-	var program []bpf.Instruction
-	load := func(offset uint32) { program = append(program, bpf.LoadAbsolute{Off: offset, Size: 4}) }
-	answerIf := func(test bpf.JumpTest, value, answer uint32) {
-		program = append(program, bpf.JumpIf{Cond: test, Val: value, SkipFalse: 1}, bpf.RetConstant{Val: answer})
-	}
-	const (
-		allow   = unix.SECCOMP_RET_ALLOW
-		refuse  = unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
-		unknown = unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)
-	)
-
-	load(archOffset)
-	answerIf(bpf.JumpNotEqual, arch, unknown)
-	load(callOffset)
-	answerIf(bpf.JumpGreaterOrEqual, x32Calls, unknown)
-	// clone3 keeps its flags where a filter cannot look. C libraries fall back to clone.
-	answerIf(bpf.JumpEqual, unix.SYS_CLONE3, unknown)
-	for _, call := range closedCalls {
-		answerIf(bpf.JumpEqual, call, refuse)
-	}
-	// forCalls decides these calls by their first argument, and leaves the others' number loaded.
-	forCalls := func(first, second uint32, decide func()) {
-		start := len(program)
-		program = append(program, bpf.JumpIf{Cond: bpf.JumpEqual, Val: first, SkipTrue: 1}, nil)
-		load(firstArgOffset)
-		decide()
-		program[start+1] = bpf.JumpIf{Cond: bpf.JumpEqual, Val: second, SkipFalse: uint8(len(program) - start - 2)}
-	}
-	answer := func(value uint32) { program = append(program, bpf.RetConstant{Val: value}) }
-	forCalls(unix.SYS_CLONE, unix.SYS_UNSHARE, func() {
-		answerIf(bpf.JumpBitsSet, unix.CLONE_NEWUSER, refuse)
-		answer(allow)
-	})
-	forCalls(unix.SYS_SOCKET, unix.SYS_SOCKETPAIR, func() {
-		for _, family := range openFamilies {
-			answerIf(bpf.JumpEqual, family, allow)
+	names := slices.Clone(extraCalls)
+	for _, rule := range profile.Syscalls {
+		if rule.Action == specs.ActAllow && len(rule.Args) == 0 {
+			names = append(names, rule.Names...)
 		}
-		answer(refuse)
-	})
-	answer(allow)
-	return program
+	}
+	return names, nil
+}
+
+// seccompProgram uses the assembler's Program and not its Policy, which cannot
+// answer ENOSYS by default, and takes an argument that failed a test for the call's number.
+func seccompProgram(cpu *arch.Info) ([]bpf.Instruction, error) {
+	open, err := openCalls()
+	if err != nil {
+		return nil, err
+	}
+	p := seccomp.NewProgram()
+	// rule decides the named calls, and passes all others to the next rule. decide must end in an answer.
+	rule := func(names []string, decide func()) {
+		matched, next := p.NewLabel(), p.NewLabel()
+		// Docker's list has the calls of every architecture.
+		names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { _, known := cpu.SyscallNames[name]; return !known })
+		for i, name := range names {
+			seccomp.SyscallWithConditions{Num: uint32(cpu.SyscallNames[name])}.Assemble(&p, i < len(names)-1, matched, next)
+		}
+		p.SetLabel(matched)
+		decide()
+		p.SetLabel(next)
+	}
+	byFirstArgument := func(test bpf.JumpTest, values []uint32, ifAny, ifNone seccomp.Action) {
+		found := p.NewLabel()
+		p.LdLo(0)
+		for _, value := range values {
+			p.JmpIfTrue(test, value, found)
+		}
+		p.Ret(ifNone)
+		p.SetLabel(found)
+		p.Ret(ifAny)
+	}
+
+	rule(refusedCalls, func() { p.Ret(refuse) })
+	// clone3 keeps its flags where a filter cannot look.
+	rule([]string{"clone3"}, func() { p.Ret(unknown) })
+	// In a user namespace of its own, a task would have every capability.
+	rule([]string{"clone", "unshare"}, func() { byFirstArgument(bpf.JumpBitsSet, []uint32{unix.CLONE_NEWUSER}, refuse, seccomp.ActionAllow) })
+	rule([]string{"socket", "socketpair"}, func() { byFirstArgument(bpf.JumpEqual, openFamilies, seccomp.ActionAllow, refuse) })
+	rule(open, func() { p.Ret(seccomp.ActionAllow) })
+	p.Ret(unknown)
+	rules, err := p.Assemble()
+
+	// A 32-bit program numbers its calls differently, so it gets none.
+	const callOffset, archOffset = 0, 4 // in the kernel's struct seccomp_data
+	return append([]bpf.Instruction{
+		bpf.LoadAbsolute{Off: archOffset, Size: 4},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(cpu.ID), SkipTrue: 1},
+		bpf.RetConstant{Val: uint32(unknown)},
+		bpf.LoadAbsolute{Off: callOffset, Size: 4},
+	}, rules...), err
 }
 
 // installSeccomp filters this process and all that it becomes. libcontainer's
 // own filter would need libseccomp on every machine that builds or runs this.
 func installSeccomp() error {
-	raw, err := bpf.Assemble(seccompProgram())
+	cpu, err := arch.GetInfo(runtime.GOARCH)
+	if err != nil {
+		return err
+	}
+	instructions, err := seccompProgram(cpu)
+	if err != nil {
+		return err
+	}
+	raw, err := bpf.Assemble(instructions)
 	if err != nil {
 		return err
 	}

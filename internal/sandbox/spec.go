@@ -1,7 +1,10 @@
 package sandbox
 
 import (
+	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -18,15 +21,28 @@ var (
 	readOnlyPaths = []string{"/proc/bus", "/proc/driver", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
 )
 
+// rootCapabilities are Docker's, less those for device nodes, raw sockets and
+// file capabilities. They count only inside the task's user namespace.
+var rootCapabilities = []string{
+	"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL",
+	"CAP_SETGID", "CAP_SETUID", "CAP_SETPCAP", "CAP_NET_BIND_SERVICE", "CAP_SYS_CHROOT",
+}
+
 // spec describes the container, given the mounts of the task's folders.
 func (a *attempt) spec(folders []specs.Mount) (*specs.Spec, error) {
+	kernels, err := a.kernelMounts()
+	if err != nil {
+		return nil, err
+	}
+	u := a.User.Seen()
 	spec := &specs.Spec{
 		Version: specs.Version,
-		Root:    &specs.Root{Path: a.rootfs()},
-		Mounts:  slices.Concat(a.kernelMounts(), folders),
+		Root:    &specs.Root{Path: a.rootfs(), Readonly: a.Options.ReadOnlyRoot},
+		Mounts:  slices.Concat(kernels, folders),
 		Process: &specs.Process{
-			Args: a.Args, Env: a.Env, Cwd: a.WorkDir,
-			User:            specs.User{UID: uint32(a.User.UID), GID: uint32(a.User.GID)},
+			// No Env: hooks run as root, and take orders from the variables that they find here.
+			Args: a.Args, Cwd: a.WorkDir,
+			User:            specs.User{UID: uint32(u.UID), GID: uint32(u.GID)},
 			Capabilities:    &specs.LinuxCapabilities{},
 			NoNewPrivileges: true,
 			// The packaged agent runs at -1000, which would shield a RAM hog.
@@ -42,27 +58,55 @@ func (a *attempt) spec(folders []specs.Mount) (*specs.Spec, error) {
 			RootfsPropagation: "rslave",
 		},
 	}
+	if a.User.Inside != nil {
+		a.User.describeNamespace(spec.Linux)
+		if u.UID == 0 {
+			spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: rootCapabilities, Permitted: rootCapabilities, Effective: rootCapabilities}
+		}
+	}
 	for _, d := range a.Devices {
-		if err := allowDevice(spec.Linux, d); err != nil {
+		if err := a.allowDevice(spec, d); err != nil {
 			return nil, err
 		}
+	}
+	if err := errors.Join(a.Network.openLowPorts(spec.Linux), a.Limits.liftMemlock()); err != nil {
+		return nil, err
 	}
 	return spec, a.CDI.inject(spec)
 }
 
-func (a *attempt) kernelMounts() []specs.Mount {
-	mount := func(kind, target, options string) specs.Mount {
-		return specs.Mount{Type: kind, Source: kind, Destination: target, Options: strings.Split(options, ",")}
+func mountOf(kind, target, options string) specs.Mount {
+	return specs.Mount{Type: kind, Source: kind, Destination: target, Options: strings.Split(options, ",")}
+}
+
+func (a *attempt) kernelMounts() (_ []specs.Mount, err error) {
+	sys := mountOf("sysfs", "/sys", "nosuid,noexec,nodev,ro")
+	if a.User.Inside != nil && !a.Network.None {
+		// Only the owner of a network namespace may mount its sysfs.
+		sys = bind(Mount{Source: filepath.Join(a.dir, "sys"), Target: "/sys", ReadOnly: true})
+		err = errors.Join(os.Mkdir(sys.Source, 0o755), a.Network.within(func() error {
+			return unix.Mount("sysfs", sys.Source, "sysfs", unix.MS_NOSUID|unix.MS_NOEXEC|unix.MS_NODEV|unix.MS_RDONLY, "")
+		}))
 	}
 	return []specs.Mount{
-		// hidepid keeps the reaper, which is root's, out of sight.
-		mount("proc", "/proc", "nosuid,noexec,nodev,hidepid=ptraceable"),
-		mount("tmpfs", "/dev", "nosuid,mode=755,size=1m"),
-		mount("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,max=256"),
-		mount("tmpfs", "/dev/shm", fmt.Sprintf("nosuid,nodev,mode=1777,size=%dm", a.Limits.Shm)),
-		mount("mqueue", "/dev/mqueue", "nosuid,noexec,nodev"),
-		mount("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
+		// hidepid keeps the reaper out of sight.
+		mountOf("proc", "/proc", "nosuid,noexec,nodev"+a.hidepid()),
+		mountOf("tmpfs", "/dev", "nosuid,mode=755,size=1m"),
+		mountOf("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,max=256"),
+		mountOf("tmpfs", "/dev/shm", fmt.Sprintf("nosuid,nodev,mode=1777,size=%dm", a.Limits.Shm)),
+		mountOf("mqueue", "/dev/mqueue", "nosuid,noexec,nodev"),
+		sys,
+		// Only its own, from which runtimes size their heaps and thread pools.
+		mountOf("cgroup", cgroupMount, "nosuid,noexec,nodev,ro"),
+	}, err
+}
+
+// hidepid is not for a task that can become several users, as they would not see each other's processes.
+func (a *attempt) hidepid() string {
+	if a.User.IsRootInside() {
+		return ""
 	}
+	return ",hidepid=ptraceable"
 }
 
 func bind(m Mount) specs.Mount {
@@ -78,9 +122,16 @@ func bind(m Mount) specs.Mount {
 }
 
 func (a *attempt) namespaces() []specs.LinuxNamespace {
-	namespaces := []specs.LinuxNamespace{
-		{Type: specs.PIDNamespace, Path: a.reaper.namespace()},
-		{Type: specs.MountNamespace}, {Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
+	namespaces := []specs.LinuxNamespace{{Type: specs.PIDNamespace}, {Type: specs.MountNamespace}, {Type: specs.IPCNamespace}, {Type: specs.UTSNamespace}}
+	if !a.Options.NoInit {
+		namespaces[0].Path = a.reaper.namespace("pid")
+	}
+	if a.User.Inside != nil {
+		namespaces = append(namespaces, specs.LinuxNamespace{Type: specs.UserNamespace, Path: a.reaper.namespace("user")})
+	}
+	if cgroups.IsCgroup2UnifiedMode() {
+		// Without one, the cgroup mount would show the whole host's. On v1 it shows only the task's anyway.
+		namespaces = append(namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	}
 	if a.Network.None {
 		return append(namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace})
@@ -107,7 +158,8 @@ func (l Limits) resources() *specs.LinuxResources {
 	return r
 }
 
-func allowDevice(linux *specs.Linux, d Device) error {
+// allowDevice makes the node itself, since nothing in a user namespace may.
+func (a *attempt) allowDevice(spec *specs.Spec, d Device) error {
 	var node unix.Stat_t
 	if err := unix.Stat(d.Source, &node); err != nil {
 		return fmt.Errorf("device node %s: %w; `gpushare doctor` on the node says how to make it", d.Source, err)
@@ -117,8 +169,9 @@ func allowDevice(linux *specs.Linux, d Device) error {
 		return fmt.Errorf("%s is not a device node", d.Source)
 	}
 	major, minor := int64(unix.Major(node.Rdev)), int64(unix.Minor(node.Rdev))
-	linux.Devices = append(linux.Devices, specs.LinuxDevice{Path: d.Target, Type: kind, Major: major, Minor: minor})
-	linux.Resources.Devices = append(linux.Resources.Devices,
+	own := filepath.Join(a.dir, fmt.Sprint("device", len(spec.Mounts)))
+	spec.Mounts = append(spec.Mounts, bind(Mount{Source: own, Target: d.Target}))
+	spec.Linux.Resources.Devices = append(spec.Linux.Resources.Devices,
 		specs.LinuxDeviceCgroup{Allow: true, Type: kind, Major: &major, Minor: &minor, Access: d.Permissions})
-	return nil
+	return errors.Join(unix.Mknod(own, node.Mode&unix.S_IFMT, int(node.Rdev)), os.Chmod(own, 0o666))
 }

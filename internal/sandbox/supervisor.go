@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	_ "github.com/opencontainers/cgroups/devices" // enables device rules
@@ -20,6 +22,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -47,6 +50,8 @@ type supervisor struct {
 	// launching makes signals and execs wait for an attempt that is starting.
 	launching sync.Mutex
 	running   *attempt
+	// proxy is nil unless the task sleeps.
+	proxy atomic.Pointer[proxy.Proxy]
 
 	mu      sync.Mutex
 	status  Status
@@ -119,15 +124,26 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 		return replyTo(s.launch(*r.Launch))
 	case opSignal:
 		if a := s.attempt(); a != nil {
+			a.adoptAgain()              // Nomad signals as soon as it has rendered a template
 			_ = a.main.Signal(r.Signal) // it may just have ended
 		}
 	case opExec:
 		if a := s.attempt(); a != nil {
+			a.adoptAgain()
 			return reply{Exit: a.exec(r.Command, files, hangUp(conn))}
 		}
 		return replyTo(ErrNotRunning)
+	case opYield:
+		if a := s.attempt(); a != nil {
+			a.yield(*r.Yield, s.proxy.Load())
+		}
+	case opServe:
+		return replyTo(s.servePort(*r.Service))
 	case opCloseLogs:
 		closeAll(s.logs[:]...)
+		if p := s.proxy.Load(); p != nil {
+			p.Close()
+		}
 	default:
 		return reply{Error: fmt.Sprintf("this supervisor does not know %q", r.Op)}
 	}
@@ -161,7 +177,11 @@ func (s *supervisor) watch(conn *net.UnixConn) {
 func (s *supervisor) snapshot() (Status, <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.status, s.changed
+	status := s.status
+	if p := s.proxy.Load(); p != nil {
+		status.Service = p.State()
+	}
+	return status, s.changed
 }
 
 func (s *supervisor) publish(attempt int, exit *Exit) {
@@ -169,10 +189,14 @@ func (s *supervisor) publish(attempt int, exit *Exit) {
 	// The file matters only if this process dies, so a full disk is no reason to stop.
 	_ = statefile.Write(filepath.Join(s.dir, statusName), status)
 
+	s.update(func(now *Status) { now.Attempt, now.Exit = attempt, exit })
+}
+
+// update tells those who watch.
+func (s *supervisor) update(change func(*Status)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	status.Memo = s.status.Memo
-	s.status = status
+	change(&s.status)
 	close(s.changed)
 	s.changed = make(chan struct{})
 }
@@ -192,10 +216,17 @@ func (s *supervisor) launch(l Launch) error {
 	if s.running != nil {
 		return errors.New("the last attempt is still running")
 	}
+	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName)}
+	a.running, a.end = context.WithCancel(context.Background())
+	if p := s.proxy.Load(); p != nil {
+		p.Started(a.running, l.ServicePort)
+	}
 	s.publish(l.Attempt, nil)
-
-	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, "run")}
+	if l.User.Inside != nil {
+		a.dir = openRunDir
+	}
 	if err := a.start(s.logs); err != nil {
+		a.endProcesses()
 		a.cleanUp()
 		s.publish(l.Attempt, startFailure(err))
 		return nil
@@ -203,13 +234,21 @@ func (s *supervisor) launch(l Launch) error {
 	s.running = a
 	go func() {
 		// Launching is the only busy moment in what may be a month.
-		trim := time.AfterFunc(time.Second, debug.FreeOSMemory)
+		trim := time.AfterFunc(time.Second, trimMemory)
 		defer trim.Stop()
 		exit := a.wait()
 		s.launching.Lock()
 		defer s.launching.Unlock()
 		s.running = nil
 		s.publish(l.Attempt, exit)
+		if s.proxy.Load() != nil {
+			time.AfterFunc(time.Second, trimMemory) // it may now sleep for a month
+		}
 	}()
 	return nil
+}
+
+func trimMemory() {
+	runtime.GC() // a pool lets go of its buffers only at the second collection
+	debug.FreeOSMemory()
 }

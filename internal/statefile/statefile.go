@@ -16,6 +16,7 @@ func Write(path string, value any) error {
 		return err
 	}
 	if err := os.WriteFile(path+".new", text, 0o600); err != nil {
+		_ = os.Remove(path + ".new") // a full disk leaves an empty file
 		return err
 	}
 	return os.Rename(path+".new", path)

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import runpy
 import sys
 
 folders = [sys.prefix, sys.base_prefix, *sys.path]
@@ -14,4 +15,9 @@ while os.path.islink(program):
 folders.append(os.path.dirname(os.path.dirname(os.path.realpath(program))))
 
 installed = [name for name in ("torch", "jax", "cupy", "catboost") if importlib.util.find_spec(name)]
-print(json.dumps({"executable": sys.executable, "folders": folders, "installed": installed}))
+# Importing PyTorch would take seconds, and its version file needs nothing else.
+torch = importlib.util.find_spec("torch")
+version_file = os.path.join(os.path.dirname(torch.origin), "version.py") if torch and torch.origin else ""
+has_cuda = os.path.exists(version_file) and runpy.run_path(version_file).get("cuda") is not None
+found = {"executable": sys.executable, "folders": folders, "installed": installed, "torch_has_cuda": has_cuda}
+print(json.dumps(found))

@@ -13,6 +13,7 @@ import sys
 from typing import Any, Callable
 
 SHARE_MIB = int(os.environ["GPUSHARE_MEMORY_MIB"])
+BUDGET_MIB = int(os.environ.get("GPUSHARE_CAP_MIB", SHARE_MIB))
 # Even, since PyTorch rounds to 2 MiB, and below the 2 GiB at which XLA's indexes may overflow.
 CHUNK_MIB = min(max(16, SHARE_MIB // 128 * 2), 1024)
 held: list[object] = []
@@ -110,6 +111,6 @@ FRAMEWORKS = {
 
 if __name__ == "__main__":
     found = FRAMEWORKS[sys.argv[1]](sys.argv[2] == "cuda")
-    print("result", json.dumps({"share_mib": SHARE_MIB, **found}))
+    print("result", json.dumps({"share_mib": SHARE_MIB, "budget_mib": BUDGET_MIB, **found}))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # stop without waiting for the framework's threads
     signal.pause()

@@ -2,8 +2,6 @@
 #include "state.h"
 
 #include <err.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,12 +23,6 @@ static void attach(void) {
 	if (state) return;
 	if (readlink("/proc/self/exe", self, sizeof self - 1) < 0) err(2, "finding this program through /proc");
 	if (!state_open(self)) err(2, "opening the state beside %s (its folder must be in host_paths, with :rw)", self);
-}
-
-// No driver is behind the stand-in nodes, so an open that is allowed ends in ENXIO.
-static bool may_open(const char *path) {
-	int fd = open(path, O_RDWR | O_CLOEXEC);
-	return fd < 0 ? errno == ENXIO : close(fd) == 0;
 }
 
 static int openable(int *cards) {
@@ -166,12 +158,30 @@ bool cuda_use(int64_t size) {
 	return true;
 }
 
-void cuda_manage(int64_t size) {
-	int card = current_card();
+static void need_context(int card) {
 	struct snapshot seen;
 	memory_read(card, &seen);
 	if (held(&seen, own_slot(card, false)) == 0 && !cuda_use(0)) exit(1);
+}
 
+void cuda_work(int percent) {
+	int card = current_card();
+	need_context(card);
+	struct slot *slot = &state->memory[card].slots[own_slot(card, false)];
+	if (percent > 0) {
+		if (slot->busy_until != INT64_MAX) slot->busy_from = wall_clock();
+		slot->busy = percent;
+		slot->busy_until = INT64_MAX;
+	} else if (slot->busy_until == INT64_MAX) {
+		slot->busy_until = wall_clock();
+	}
+}
+
+void cuda_manage(int64_t size) {
+	int card = current_card();
+	need_context(card);
+
+	struct snapshot seen;
 	int slot = own_slot(card, true);
 	int64_t most;
 	do {

@@ -10,6 +10,7 @@ void cuda_select(int device);
 void cuda_print_devices(void);
 bool cuda_use(int64_t size); // false, having printed the error, if it does not fit
 void cuda_manage(int64_t size);
+void cuda_work(int percent); // keeps the card that busy from now on
 int64_t cuda_total(void);
 int64_t cuda_used(void);
 void cuda_heartbeat(void); // marks this process's memory as alive, so that it lingers from now

@@ -69,9 +69,13 @@ int limit_of_self(int card) {
 	char line[PATH_MAX];
 	if (!state->cards[card].hard_limits || !own_cgroup(line)) return NO_LIMIT;
 	const char *own = line + strlen("0::");
+	// In a cgroup namespace that name is "/", and the cgroup is the one that is mounted.
+	struct stat mounted;
+	bool in_namespace = strcmp(own, "/\n") == 0 && in_cgroup2("/sys/fs/cgroup") && stat("/sys/fs/cgroup", &mounted) == 0;
 	for (int i = 0; i < MAX_LIMITS; i++) {
 		struct limit *limit = &state->memory[card].limits[i];
 		if (!limit->size) continue;
+		if (in_namespace && mounted.st_ino == limit->inode) return i;
 		const char *name = limit->dir + limit->mount_length;
 		size_t length = strlen(name);
 		if (strncmp(own, name, length) == 0 && (own[length] == '/' || own[length] == '\n')) return i;

@@ -89,6 +89,7 @@ int memory_claim(int card, bool managed) {
 			// Emptied first, or the last owner's memory would show as the new one's.
 			while (!commit(memory, settle(memory), i, 0)) continue;
 			memory->slots[i].managed = managed;
+			memory->slots[i].busy_until = 0;
 			if (lock_byte(alive_byte(card, i))) return i;
 		}
 		unlock_byte(claim_byte(card, i));

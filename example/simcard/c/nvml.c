@@ -1,12 +1,12 @@
-// The simulated NVML library. LEVEL says how much of it to export; see Variant in kit.go.
+// The simulated NVML library. LEVEL says how much of it to export, and VERSION is its driver's; see Variant in kit.go.
 #include "state.h"
 
-#include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define ANCIENT 0
 #define BARE 1
@@ -26,11 +26,12 @@ typedef unsigned long long bytes;
 
 enum { POLL = 5000000, LIVES = 64 };
 
-// A card has a new handle after each loss.
+// A card has a new handle after each loss or reset.
 typedef const struct handle { char unused; } *device;
 static struct handle handles[MAX_CARDS * LIVES];
 
-static atomic_bool initialised;
+static atomic_int initialised; // Inits less Shutdowns
+static pthread_mutex_t init_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int index_of(device d) { return (d - handles) / LIVES; }
 static struct card *card_of(device d) { return &state->cards[index_of(d)]; }
@@ -39,15 +40,18 @@ static bool has(device d, enum fault fault) { return card_of(d)->faults & fault;
 static bool lost(device d) { return has(d, LOST) || d != handle_of(index_of(d)); }
 static bytes to_bytes(int64_t mib) { return (bytes)mib << 20; }
 
+static void hang_during(device d, enum fault fault) {
+	if (!has(d, fault)) return;
+	card_of(d)->hanging++;
+	while (has(d, fault)) nap(POLL);
+	card_of(d)->hanging--;
+}
+
 // Every call on a card starts here.
 static status reach(device d) {
 	if (!initialised) return UNINITIALIZED;
 	if (!d) return INVALID_ARGUMENT;
-	if (has(d, HANG)) {
-		card_of(d)->hanging++;
-		while (has(d, HANG)) nap(POLL);
-		card_of(d)->hanging--;
-	}
+	hang_during(d, HANG);
 	return lost(d) ? GPU_IS_LOST : has(d, ERRORS) ? UNKNOWN : SUCCESS;
 }
 
@@ -55,13 +59,27 @@ static status text(char *out, unsigned room, const char *value) {
 	return (unsigned)snprintf(out, room, "%s", value) < room ? SUCCESS : INSUFFICIENT_SIZE;
 }
 
+// Node.Install writes the path of the node's state over this, so the library works wherever it is mounted.
+static volatile char state_path[PATH_MAX] = "the path of the state goes here";
+
 API status nvmlInit_v2(void) {
-	Dl_info self;
-	if (!dladdr(handles, &self) || !state_open(self.dli_fname)) return NO_DRIVER;
+	if (!state_open((const char *)state_path)) return NO_DRIVER;
 	while (state->driver == DRIVER_HUNG) nap(POLL);
 	if (state->driver != DRIVER_LOADED) return state->driver == DRIVER_MISMATCHED ? VERSION_MISMATCH : NO_DRIVER;
-	initialised = true;
-	return SUCCESS;
+	pthread_mutex_lock(&init_lock);
+	// Shared, because processes in different namespaces can have the same pid.
+	bool known = share_byte(CLIENT_LOCKS + getpid());
+	initialised += known;
+	pthread_mutex_unlock(&init_lock);
+	return known ? SUCCESS : OPERATING_SYSTEM;
+}
+
+API status nvmlShutdown(void) {
+	pthread_mutex_lock(&init_lock);
+	status result = initialised ? SUCCESS : UNINITIALIZED;
+	if (initialised && --initialised == 0) unlock_byte(CLIENT_LOCKS + getpid());
+	pthread_mutex_unlock(&init_lock);
+	return result;
 }
 
 API const char *nvmlErrorString(status code) {
@@ -78,7 +96,7 @@ API const char *nvmlErrorString(status code) {
 }
 
 API status nvmlSystemGetDriverVersion(char *out, unsigned room) {
-	return initialised ? text(out, room, LEVEL == CURRENT ? "615.00" : "470.00") : UNINITIALIZED;
+	return initialised ? text(out, room, VERSION) : UNINITIALIZED;
 }
 
 API status nvmlDeviceGetCount_v2(unsigned *count) {
@@ -141,13 +159,10 @@ API status nvmlDeviceGetMemoryInfo(device d, struct memory_v1 *out) {
 #if LEVEL >= BARE
 static pthread_mutex_t global_lock = PTHREAD_MUTEX_INITIALIZER;
 
-struct process {
-	unsigned pid;
-	bytes used;
-#if LEVEL == CURRENT
-	unsigned gpu_instance, compute_instance;
-#endif
-};
+// A list has the first 16, 24 or 32 bytes of each.
+struct process { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; bytes protected; };
+
+static size_t entry_bytes(device d) { return has(d, LONG_ENTRIES) ? 32 : LEVEL < CURRENT || has(d, SHORT_ENTRIES) ? 16 : 24; }
 
 enum list { COMPUTE, GRAPHICS, MPS };
 
@@ -160,7 +175,7 @@ static unsigned gather(device d, enum list list, struct process *found) {
 	for (struct holding *h = seen.alive; h < seen.alive + seen.count; h++) {
 		if (h->managed) continue;
 		bytes used = has(d, UNKNOWN_USAGE) ? ULLONG_MAX : to_bytes(h->size + (has(d, GARBLED_USAGE) ? card->total : 0));
-		found[count++] = (struct process){.pid = h->pid, .used = used};
+		found[count++] = (struct process){h->pid, used, UINT_MAX, UINT_MAX, 0};
 	}
 	uint64_t invented = card->invented;
 	if (list == COMPUTE && invented >> 32)
@@ -168,7 +183,7 @@ static unsigned gather(device d, enum list list, struct process *found) {
 	return count;
 }
 
-static status read_list(device d, enum list list, unsigned *count, struct process *out) {
+static status read_list(device d, enum list list, unsigned *count, char *out) {
 	TRY(reach(d));
 	if (has(d, NO_PROCESS_LIST)) return NOT_SUPPORTED;
 	if (has(d, BAD_LIST_SIZE)) {
@@ -183,13 +198,13 @@ static status read_list(device d, enum list list, unsigned *count, struct proces
 	unsigned room = *count;
 	*count = gather(d, list, found);
 	if (*count > room) return INSUFFICIENT_SIZE;
-	if (*count) memcpy(out, found, *count * sizeof *out);
+	for (unsigned i = 0; i < *count; i++) memcpy(out + i * entry_bytes(d), &found[i], entry_bytes(d));
 	card_of(d)->list_reads += list == COMPUTE;
 	return SUCCESS;
 }
 
 #define LIST(name, list) \
-	API status name(device d, unsigned *count, struct process *out) { return read_list(d, list, count, out); }
+	API status name(device d, unsigned *count, char *out) { return read_list(d, list, count, out); }
 
 #if LEVEL == CURRENT
 LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
@@ -205,6 +220,19 @@ LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS)
 #endif // BARE
 
 #if LEVEL >= OLD
+API status nvmlInitWithFlags(unsigned flags __attribute__((unused))) { return nvmlInit_v2(); }
+
+API status nvmlDeviceGetIndex(device d, unsigned *index) {
+	TRY(reach(d));
+	*index = index_of(d);
+	return SUCCESS;
+}
+
+API status nvmlDeviceGetMaxMigDeviceCount(device d, unsigned *count) {
+	*count = 0;
+	return reach(d);
+}
+
 API status nvmlSystemGetCudaDriverVersion(int *version) {
 	*version = LEVEL == CURRENT ? 13040 : 11040;
 	return initialised ? SUCCESS : UNINITIALIZED;
@@ -247,6 +275,46 @@ API status nvmlDeviceGetUtilizationRates(device d, struct utilization *out) {
 	out->gpu = out->memory = seen.processes < 4 ? 25 * seen.processes : 100;
 	return SUCCESS;
 }
+
+struct sample { unsigned pid; unsigned long long microseconds; unsigned sm, memory, encoder, decoder; };
+
+// The room that the driver asks for whatever runs, and how far back it remembers, in microseconds.
+enum { SAMPLE_ROOM = 100, SAMPLE_MEMORY = 10000000 };
+
+// Each process that worked after `since` has one sample, with its mean over that time.
+static unsigned gather_samples(device d, int64_t since, struct sample *out, unsigned room) {
+	struct snapshot seen;
+	memory_read(index_of(d), &seen);
+	int64_t end = wall_clock() / 1000;
+	if (since < end - SAMPLE_MEMORY) since = end - SAMPLE_MEMORY;
+	unsigned count = 0;
+	for (struct holding *h = seen.alive; h < seen.alive + seen.count && count < room; h++) {
+		struct slot *slot = &state->memory[index_of(d)].slots[h->slot];
+		int64_t until = slot->busy_until / 1000, from = slot->busy_from / 1000;
+		int64_t worked = (until < end ? until : end) - (from > since ? from : since);
+		if (worked <= 0) continue;
+		unsigned percent = slot->busy * worked / (end - since);
+		out[count] = (struct sample){.pid = h->pid, .microseconds = end - count, .sm = percent, .memory = percent / 2};
+		count++;
+	}
+	return count;
+}
+
+API status nvmlDeviceGetProcessUtilization(device d, struct sample *out, unsigned *count, unsigned long long since) {
+	TRY(reach(d));
+	hang_during(d, ACTIVITY_HANGS);
+	if (has(d, NO_ACTIVITY | MIG)) return NOT_SUPPORTED;
+	if (!out || *count == 0) {
+		*count = SAMPLE_ROOM;
+		return INSUFFICIENT_SIZE;
+	}
+	card_of(d)->activity_reads++;
+	unsigned room = *count;
+	*count = gather_samples(d, since, out, room);
+	for (; has(d, GARBLED_ACTIVITY) && *count < room; ++*count)
+		out[*count] = (struct sample){.pid = out[0].pid + *count % 2, .microseconds = ULLONG_MAX - *count, .sm = 32767 + *count};
+	return *count ? SUCCESS : NOT_FOUND;
+}
 #endif // OLD
 
 #if LEVEL >= CURRENT
@@ -273,16 +341,33 @@ API status nvmlDeviceGetMemoryLimits_v1(device d, struct limits *out __attribute
 	return card_of(d)->hard_limits ? NOT_FOUND : NOT_SUPPORTED;
 }
 
+enum { RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1 };
+
+struct field { unsigned id, scope; long long timestamp, latency; int type; status result; unsigned long long value; };
+
+// The call succeeds even if no field does: each has a result of its own.
+API status nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
+	TRY(reach(d));
+	for (struct field *f = fields; f < fields + count; f++) {
+		bool known = f->id == RECOVERY_ACTION_FIELD && !has(d, NO_RECOVERY_ACTION);
+		*f = (struct field){f->id, f->scope, .type = UNSIGNED_INT, .result = known ? SUCCESS : NOT_SUPPORTED,
+			.value = known ? card_of(d)->recovery_action : 0};
+	}
+	return SUCCESS;
+}
+
 enum { XID_EVENT = 8 };
 
 struct event { device d; unsigned long long type, xid; unsigned gpu_instance, compute_instance; };
 struct event_set { struct watch { device d; int64_t next; } cards[MAX_CARDS]; };
 
 API status nvmlEventSetCreate(struct event_set **set) {
+	if (!initialised) return UNINITIALIZED;
 	return (*set = calloc(1, sizeof **set)) ? SUCCESS : NO_MEMORY;
 }
 
 API status nvmlEventSetFree(struct event_set *set) {
+	if (!initialised) return UNINITIALIZED;
 	free(set);
 	return SUCCESS;
 }
@@ -297,6 +382,7 @@ API status nvmlDeviceRegisterEvents(device d, unsigned long long types, struct e
 
 API status nvmlEventSetWait_v2(struct event_set *set, struct event *out, unsigned milliseconds) {
 	for (int64_t end = now() + milliseconds * INT64_C(1000000);;) {
+		if (!initialised) return UNINITIALIZED;
 		uint32_t seen = state->events;
 		for (struct watch *w = set->cards; w < set->cards + MAX_CARDS; w++) {
 			if (!w->d) continue;

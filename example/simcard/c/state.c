@@ -49,6 +49,12 @@ int64_t now(void) {
 	return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
 }
 
+int64_t wall_clock(void) {
+	struct timespec t;
+	clock_gettime(CLOCK_REALTIME, &t);
+	return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
+}
+
 void nap(int64_t nanoseconds) {
 	int64_t end = now() + nanoseconds;
 	// The kernel would add some 50 us of timer slack.
@@ -79,6 +85,11 @@ bool lock_byte(off_t byte) {
 	return fcntl(state_fd, F_SETLK, &lock) == 0;
 }
 
+bool share_byte(off_t byte) {
+	struct flock lock = range(F_RDLCK, byte);
+	return fcntl(state_fd, F_SETLK, &lock) == 0;
+}
+
 void unlock_byte(off_t byte) {
 	struct flock lock = range(F_UNLCK, byte);
 	(void)fcntl(state_fd, F_SETLK, &lock);
@@ -90,4 +101,10 @@ bool byte_locked(off_t byte, pid_t *by) {
 	if (fcntl(state_fd, F_OFD_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) return false;
 	*by = lock.l_pid;
 	return true;
+}
+
+// No driver is behind the stand-in nodes, so an open that is allowed ends in ENXIO.
+bool may_open(const char *path) {
+	int fd = open(path, O_RDWR | O_CLOEXEC);
+	return fd < 0 ? errno == ENXIO : close(fd) == 0;
 }

@@ -10,6 +10,10 @@
 enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, STATE_BYTES = 2 << 20 };
 enum { NO_LIMIT = -1, NO_SLOT = -1 };
 
+// Record locks on the state file: two bytes for each slot (see memory.c), then one for each
+// pid, which a process holds while it has NVML initialised. locks.go reads them.
+enum { CLIENT_LOCKS = 2 * MAX_CARDS * MAX_SLOTS };
+
 // The two enums and struct card below, and the start of struct state, are mirrored in state.go.
 
 enum driver { DRIVER_LOADED, DRIVER_NOT_LOADED, DRIVER_MISMATCHED, DRIVER_HUNG };
@@ -28,6 +32,12 @@ enum fault {
 	PROHIBITED = 1 << 10,
 	MIG = 1 << 11,
 	UNIFIED_MEMORY = 1 << 12,
+	NO_RECOVERY_ACTION = 1 << 13,
+	NO_ACTIVITY = 1 << 14,
+	GARBLED_ACTIVITY = 1 << 15,
+	ACTIVITY_HANGS = 1 << 16,
+	LONG_ENTRIES = 1 << 17,
+	SHORT_ENTRIES = 1 << 18,
 };
 
 // Sizes are in MiB and times in nanoseconds.
@@ -38,12 +48,13 @@ struct card {
 	int64_t linger, list_latency, memory_latency;
 
 	_Atomic int64_t faults;
-	_Atomic int64_t losses;   // how often the card has been lost
+	_Atomic int64_t losses;   // how often the card has been lost or reset
 	_Atomic int64_t invented; // pid << 32 | size
 	_Atomic int64_t xids_raised, xids[MAX_XIDS];
+	_Atomic int64_t recovery_action;
 
 	_Atomic int64_t failed_allocations, most_processes;
-	_Atomic int64_t memory_reads, list_reads, registrations, hanging;
+	_Atomic int64_t memory_reads, list_reads, activity_reads, registrations, hanging;
 };
 
 // A slot is one process's ordinary or managed memory on one card.
@@ -51,6 +62,8 @@ struct slot {
 	_Atomic uint64_t change; // see memory.c
 	_Atomic int64_t seen_alive, limit;
 	_Atomic bool managed;
+	// The percent that its owner last worked at, from and until when. until is INT64_MAX while it goes on.
+	_Atomic int64_t busy, busy_from, busy_until;
 };
 
 struct limit {
@@ -97,12 +110,15 @@ extern struct state *state;
 
 bool state_open(const char *beside); // maps the state in that file's folder, or sets errno
 int64_t now(void);
+int64_t wall_clock(void);
 void nap(int64_t nanoseconds);
 void await_change(_Atomic uint32_t *futex, uint32_t from, int64_t until);
 void raise_to(_Atomic int64_t *value, int64_t least);
 bool lock_byte(off_t byte);
+bool share_byte(off_t byte);
 void unlock_byte(off_t byte);
 bool byte_locked(off_t byte, pid_t *by);
+bool may_open(const char *device_node);
 
 // memory.c
 

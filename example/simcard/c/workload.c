@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
@@ -19,10 +18,10 @@ enum { TICK = 10000000 }; // between heartbeats, and between looks for a file
 
 enum action {
 	USE, TRY, FREE, MANAGED, DEVICE, DEVICES, TOTAL, USED, SLEEP, STAY, AWAIT, TOUCH,
-	SAY, WARN, STAMP, ENV, EXIT, SEGV, FORK, DETACH, END, WAIT,
+	SAY, WARN, STAMP, ENV, EXIT, SEGV, FORK, DETACH, END, WAIT, BUSY,
 };
 
-enum operand { NONE, TEXT, SIZE, TIME, NUMBER };
+enum operand { NONE, TEXT, SIZE, TIME, NUMBER, PERCENT };
 
 static const struct { const char *name; enum operand operand; } actions[] = {
 	[USE] = {"use", SIZE},       [TRY] = {"try", SIZE},         [FREE] = {"free", NONE},
@@ -32,7 +31,7 @@ static const struct { const char *name; enum operand operand; } actions[] = {
 	[SAY] = {"say", TEXT},       [WARN] = {"warn", TEXT},       [STAMP] = {"stamp", TEXT},
 	[ENV] = {"env", TEXT},       [EXIT] = {"exit", NUMBER},     [SEGV] = {"segv", NONE},
 	[FORK] = {"fork", NONE},     [DETACH] = {"detach", NONE},   [END] = {"end", NONE},
-	[WAIT] = {"wait", NONE},
+	[WAIT] = {"wait", NONE},     [BUSY] = {"busy", PERCENT},
 };
 
 static const struct { enum operand operand; const char *name; double scale; } units[] = {
@@ -62,9 +61,9 @@ static int64_t parse_amount(enum operand operand, const char *text) {
 	                        : "\"%s\" is not a time: write one such as 250ms or 3s", text);
 }
 
-static int parse_number(const char *text) {
+static int parse_number(const char *text, int most) {
 	size_t digits = strspn(text, "0123456789");
-	if (digits == 0 || digits > 3 || text[digits] || atoi(text) > 255) errx(2, "\"%s\" is not a number from 0 to 255", text);
+	if (digits == 0 || digits > 3 || text[digits] || atoi(text) > most) errx(2, "\"%s\" is not a number from 0 to %d", text, most);
 	return atoi(text);
 }
 
@@ -80,7 +79,7 @@ static struct step parse_step(char ***args) {
 	if (operand == NONE && rest) errx(2, "%s takes no operand, but has \"%s\"", name, rest);
 	if (operand != NONE && !rest && !(step.text = *(*args)++)) errx(2, "%s needs an operand", name);
 	if (operand == SIZE || operand == TIME) step.value = parse_amount(operand, step.text);
-	if (operand == NUMBER) step.value = parse_number(step.text);
+	if (operand == NUMBER || operand == PERCENT) step.value = parse_number(step.text, operand == PERCENT ? 100 : 255);
 	return step;
 }
 
@@ -115,11 +114,7 @@ static void touch(const char *path) {
 	if (fd < 0 || close(fd) != 0) err(1, "creating %s", path);
 }
 
-static void stamp(const char *label) {
-	struct timespec t;
-	clock_gettime(CLOCK_REALTIME, &t);
-	dprintf(STDOUT_FILENO, "%s %" PRId64 "\n", label, t.tv_sec * INT64_C(1000000000) + t.tv_nsec);
-}
+static void stamp(const char *label) { dprintf(STDOUT_FILENO, "%s %" PRId64 "\n", label, wall_clock()); }
 
 static void print_variable(const char *name) {
 	const char *value = getenv(name);
@@ -161,6 +156,7 @@ static _Noreturn void run(const struct step *step) {
 		case FREE: if (!cuda_use(step->value)) exit(1); break;
 		case TRY: cuda_use(step->value); break;
 		case MANAGED: cuda_manage(step->value); break;
+		case BUSY: cuda_work(step->value); break;
 		case DEVICE: cuda_select(step->value); break;
 		case DEVICES: cuda_print_devices(); break;
 		case TOTAL: dprintf(STDOUT_FILENO, "%" PRId64 "\n", cuda_total()); break;
@@ -190,7 +186,7 @@ static _Noreturn void run(const struct step *step) {
 int main(int count, char **args) {
 	if (count < 2) errx(2, "usage: workload [-card INDEX] STEP..., such as: use 6GiB sleep 3s");
 	if (strcmp(args[1], "-card") == 0) {
-		cuda_pin(parse_number(count > 2 ? args[2] : ""));
+		cuda_pin(parse_number(count > 2 ? args[2] : "", 255));
 		args += 2;
 	}
 	run(parse(count, args + 1));

@@ -440,9 +440,11 @@ type Task struct {
 	StdoutPath    string                 `protobuf:"bytes,11,opt,name=stdout_path,json=stdoutPath,proto3" json:"stdout_path,omitempty"`
 	StderrPath    string                 `protobuf:"bytes,12,opt,name=stderr_path,json=stderrPath,proto3" json:"stderr_path,omitempty"`
 	JobName       string                 `protobuf:"bytes,14,opt,name=job_name,json=jobName,proto3" json:"job_name,omitempty"`
+	GroupName     string                 `protobuf:"bytes,13,opt,name=group_name,json=groupName,proto3" json:"group_name,omitempty"`
 	AllocId       string                 `protobuf:"bytes,15,opt,name=alloc_id,json=allocId,proto3" json:"alloc_id,omitempty"`
 	Network       *Task_Network          `protobuf:"bytes,16,opt,name=network,proto3" json:"network,omitempty"`
 	Dns           *Task_DNS              `protobuf:"bytes,17,opt,name=dns,proto3" json:"dns,omitempty"`
+	JobId         string                 `protobuf:"bytes,18,opt,name=job_id,json=jobId,proto3" json:"job_id,omitempty"`
 	Namespace     string                 `protobuf:"bytes,19,opt,name=namespace,proto3" json:"namespace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -569,6 +571,13 @@ func (x *Task) GetJobName() string {
 	return ""
 }
 
+func (x *Task) GetGroupName() string {
+	if x != nil {
+		return x.GroupName
+	}
+	return ""
+}
+
 func (x *Task) GetAllocId() string {
 	if x != nil {
 		return x.AllocId
@@ -588,6 +597,13 @@ func (x *Task) GetDns() *Task_DNS {
 		return x.Dns
 	}
 	return nil
+}
+
+func (x *Task) GetJobId() string {
+	if x != nil {
+		return x.JobId
+	}
+	return ""
 }
 
 func (x *Task) GetNamespace() string {
@@ -1631,7 +1647,6 @@ type CapabilitiesReply_Capabilities struct {
 	Exec          bool                         `protobuf:"varint,2,opt,name=exec,proto3" json:"exec,omitempty"`
 	Filesystem    CapabilitiesReply_Filesystem `protobuf:"varint,3,opt,name=filesystem,proto3,enum=hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply_Filesystem" json:"filesystem,omitempty"`
 	NetworkModes  []NetworkMode                `protobuf:"varint,4,rep,packed,name=network_modes,json=networkModes,proto3,enum=hashicorp.nomad.plugins.drivers.proto.NetworkMode" json:"network_modes,omitempty"`
-	DynamicUsers  bool                         `protobuf:"varint,9,opt,name=dynamic_users,json=dynamicUsers,proto3" json:"dynamic_users,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1694,17 +1709,11 @@ func (x *CapabilitiesReply_Capabilities) GetNetworkModes() []NetworkMode {
 	return nil
 }
 
-func (x *CapabilitiesReply_Capabilities) GetDynamicUsers() bool {
-	if x != nil {
-		return x.DynamicUsers
-	}
-	return false
-}
-
 type Task_Resources struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Allocated     *Task_Allocated        `protobuf:"bytes,1,opt,name=allocated,proto3" json:"allocated,omitempty"`
 	Linux         *Task_Linux            `protobuf:"bytes,2,opt,name=linux,proto3" json:"linux,omitempty"`
+	Ports         []*Task_Port           `protobuf:"bytes,3,rep,name=ports,proto3" json:"ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1753,6 +1762,81 @@ func (x *Task_Resources) GetLinux() *Task_Linux {
 	return nil
 }
 
+func (x *Task_Resources) GetPorts() []*Task_Port {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+type Task_Port struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Label         string                 `protobuf:"bytes,1,opt,name=label,proto3" json:"label,omitempty"`
+	Value         int32                  `protobuf:"varint,2,opt,name=value,proto3" json:"value,omitempty"`
+	To            int32                  `protobuf:"varint,3,opt,name=to,proto3" json:"to,omitempty"`
+	HostIp        string                 `protobuf:"bytes,4,opt,name=host_ip,json=hostIp,proto3" json:"host_ip,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Task_Port) Reset() {
+	*x = Task_Port{}
+	mi := &file_driver_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Task_Port) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Task_Port) ProtoMessage() {}
+
+func (x *Task_Port) ProtoReflect() protoreflect.Message {
+	mi := &file_driver_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Task_Port.ProtoReflect.Descriptor instead.
+func (*Task_Port) Descriptor() ([]byte, []int) {
+	return file_driver_proto_rawDescGZIP(), []int{2, 1}
+}
+
+func (x *Task_Port) GetLabel() string {
+	if x != nil {
+		return x.Label
+	}
+	return ""
+}
+
+func (x *Task_Port) GetValue() int32 {
+	if x != nil {
+		return x.Value
+	}
+	return 0
+}
+
+func (x *Task_Port) GetTo() int32 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
+func (x *Task_Port) GetHostIp() string {
+	if x != nil {
+		return x.HostIp
+	}
+	return ""
+}
+
 type Task_Allocated struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Cpu           *Task_CPU              `protobuf:"bytes,1,opt,name=cpu,proto3" json:"cpu,omitempty"`
@@ -1763,7 +1847,7 @@ type Task_Allocated struct {
 
 func (x *Task_Allocated) Reset() {
 	*x = Task_Allocated{}
-	mi := &file_driver_proto_msgTypes[25]
+	mi := &file_driver_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1775,7 +1859,7 @@ func (x *Task_Allocated) String() string {
 func (*Task_Allocated) ProtoMessage() {}
 
 func (x *Task_Allocated) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[25]
+	mi := &file_driver_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1788,7 +1872,7 @@ func (x *Task_Allocated) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Allocated.ProtoReflect.Descriptor instead.
 func (*Task_Allocated) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 1}
+	return file_driver_proto_rawDescGZIP(), []int{2, 2}
 }
 
 func (x *Task_Allocated) GetCpu() *Task_CPU {
@@ -1814,7 +1898,7 @@ type Task_CPU struct {
 
 func (x *Task_CPU) Reset() {
 	*x = Task_CPU{}
-	mi := &file_driver_proto_msgTypes[26]
+	mi := &file_driver_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1826,7 +1910,7 @@ func (x *Task_CPU) String() string {
 func (*Task_CPU) ProtoMessage() {}
 
 func (x *Task_CPU) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[26]
+	mi := &file_driver_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1839,7 +1923,7 @@ func (x *Task_CPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_CPU.ProtoReflect.Descriptor instead.
 func (*Task_CPU) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 2}
+	return file_driver_proto_rawDescGZIP(), []int{2, 3}
 }
 
 func (x *Task_CPU) GetShares() int64 {
@@ -1859,7 +1943,7 @@ type Task_Memory struct {
 
 func (x *Task_Memory) Reset() {
 	*x = Task_Memory{}
-	mi := &file_driver_proto_msgTypes[27]
+	mi := &file_driver_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +1955,7 @@ func (x *Task_Memory) String() string {
 func (*Task_Memory) ProtoMessage() {}
 
 func (x *Task_Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[27]
+	mi := &file_driver_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +1968,7 @@ func (x *Task_Memory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Memory.ProtoReflect.Descriptor instead.
 func (*Task_Memory) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 3}
+	return file_driver_proto_rawDescGZIP(), []int{2, 4}
 }
 
 func (x *Task_Memory) GetMb() int64 {
@@ -1912,7 +1996,7 @@ type Task_Linux struct {
 
 func (x *Task_Linux) Reset() {
 	*x = Task_Linux{}
-	mi := &file_driver_proto_msgTypes[28]
+	mi := &file_driver_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1924,7 +2008,7 @@ func (x *Task_Linux) String() string {
 func (*Task_Linux) ProtoMessage() {}
 
 func (x *Task_Linux) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[28]
+	mi := &file_driver_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1937,7 +2021,7 @@ func (x *Task_Linux) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Linux.ProtoReflect.Descriptor instead.
 func (*Task_Linux) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 4}
+	return file_driver_proto_rawDescGZIP(), []int{2, 5}
 }
 
 func (x *Task_Linux) GetCpuShares() int64 {
@@ -1973,7 +2057,7 @@ type Task_Mount struct {
 
 func (x *Task_Mount) Reset() {
 	*x = Task_Mount{}
-	mi := &file_driver_proto_msgTypes[29]
+	mi := &file_driver_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2069,7 @@ func (x *Task_Mount) String() string {
 func (*Task_Mount) ProtoMessage() {}
 
 func (x *Task_Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[29]
+	mi := &file_driver_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2082,7 @@ func (x *Task_Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Mount.ProtoReflect.Descriptor instead.
 func (*Task_Mount) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 5}
+	return file_driver_proto_rawDescGZIP(), []int{2, 6}
 }
 
 func (x *Task_Mount) GetTaskPath() string {
@@ -2040,7 +2124,7 @@ type Task_Device struct {
 
 func (x *Task_Device) Reset() {
 	*x = Task_Device{}
-	mi := &file_driver_proto_msgTypes[30]
+	mi := &file_driver_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2052,7 +2136,7 @@ func (x *Task_Device) String() string {
 func (*Task_Device) ProtoMessage() {}
 
 func (x *Task_Device) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[30]
+	mi := &file_driver_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2065,7 +2149,7 @@ func (x *Task_Device) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Device.ProtoReflect.Descriptor instead.
 func (*Task_Device) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 6}
+	return file_driver_proto_rawDescGZIP(), []int{2, 7}
 }
 
 func (x *Task_Device) GetTaskPath() string {
@@ -2100,7 +2184,7 @@ type Task_Network struct {
 
 func (x *Task_Network) Reset() {
 	*x = Task_Network{}
-	mi := &file_driver_proto_msgTypes[31]
+	mi := &file_driver_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2112,7 +2196,7 @@ func (x *Task_Network) String() string {
 func (*Task_Network) ProtoMessage() {}
 
 func (x *Task_Network) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[31]
+	mi := &file_driver_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2125,7 +2209,7 @@ func (x *Task_Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Network.ProtoReflect.Descriptor instead.
 func (*Task_Network) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 7}
+	return file_driver_proto_rawDescGZIP(), []int{2, 8}
 }
 
 func (x *Task_Network) GetMode() NetworkMode {
@@ -2159,7 +2243,7 @@ type Task_Hosts struct {
 
 func (x *Task_Hosts) Reset() {
 	*x = Task_Hosts{}
-	mi := &file_driver_proto_msgTypes[32]
+	mi := &file_driver_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2171,7 +2255,7 @@ func (x *Task_Hosts) String() string {
 func (*Task_Hosts) ProtoMessage() {}
 
 func (x *Task_Hosts) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[32]
+	mi := &file_driver_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2184,7 +2268,7 @@ func (x *Task_Hosts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_Hosts.ProtoReflect.Descriptor instead.
 func (*Task_Hosts) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 8}
+	return file_driver_proto_rawDescGZIP(), []int{2, 9}
 }
 
 func (x *Task_Hosts) GetHostname() string {
@@ -2212,7 +2296,7 @@ type Task_DNS struct {
 
 func (x *Task_DNS) Reset() {
 	*x = Task_DNS{}
-	mi := &file_driver_proto_msgTypes[33]
+	mi := &file_driver_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2224,7 +2308,7 @@ func (x *Task_DNS) String() string {
 func (*Task_DNS) ProtoMessage() {}
 
 func (x *Task_DNS) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[33]
+	mi := &file_driver_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2237,7 +2321,7 @@ func (x *Task_DNS) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task_DNS.ProtoReflect.Descriptor instead.
 func (*Task_DNS) Descriptor() ([]byte, []int) {
-	return file_driver_proto_rawDescGZIP(), []int{2, 9}
+	return file_driver_proto_rawDescGZIP(), []int{2, 10}
 }
 
 func (x *Task_DNS) GetServers() []string {
@@ -2275,7 +2359,7 @@ type InspectReply_Status struct {
 
 func (x *InspectReply_Status) Reset() {
 	*x = InspectReply_Status{}
-	mi := &file_driver_proto_msgTypes[36]
+	mi := &file_driver_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2287,7 +2371,7 @@ func (x *InspectReply_Status) String() string {
 func (*InspectReply_Status) ProtoMessage() {}
 
 func (x *InspectReply_Status) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[36]
+	mi := &file_driver_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2356,7 +2440,7 @@ type StatsReply_Stats struct {
 
 func (x *StatsReply_Stats) Reset() {
 	*x = StatsReply_Stats{}
-	mi := &file_driver_proto_msgTypes[37]
+	mi := &file_driver_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2368,7 +2452,7 @@ func (x *StatsReply_Stats) String() string {
 func (*StatsReply_Stats) ProtoMessage() {}
 
 func (x *StatsReply_Stats) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[37]
+	mi := &file_driver_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2415,7 +2499,7 @@ type StatsReply_Usage struct {
 
 func (x *StatsReply_Usage) Reset() {
 	*x = StatsReply_Usage{}
-	mi := &file_driver_proto_msgTypes[38]
+	mi := &file_driver_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2427,7 +2511,7 @@ func (x *StatsReply_Usage) String() string {
 func (*StatsReply_Usage) ProtoMessage() {}
 
 func (x *StatsReply_Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[38]
+	mi := &file_driver_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2470,7 +2554,7 @@ type StatsReply_CPU struct {
 
 func (x *StatsReply_CPU) Reset() {
 	*x = StatsReply_CPU{}
-	mi := &file_driver_proto_msgTypes[39]
+	mi := &file_driver_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2482,7 +2566,7 @@ func (x *StatsReply_CPU) String() string {
 func (*StatsReply_CPU) ProtoMessage() {}
 
 func (x *StatsReply_CPU) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[39]
+	mi := &file_driver_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2545,7 +2629,7 @@ type StatsReply_Memory struct {
 
 func (x *StatsReply_Memory) Reset() {
 	*x = StatsReply_Memory{}
-	mi := &file_driver_proto_msgTypes[40]
+	mi := &file_driver_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2557,7 +2641,7 @@ func (x *StatsReply_Memory) String() string {
 func (*StatsReply_Memory) ProtoMessage() {}
 
 func (x *StatsReply_Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[40]
+	mi := &file_driver_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2612,7 +2696,7 @@ type ExecInput_Setup struct {
 
 func (x *ExecInput_Setup) Reset() {
 	*x = ExecInput_Setup{}
-	mi := &file_driver_proto_msgTypes[41]
+	mi := &file_driver_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2624,7 +2708,7 @@ func (x *ExecInput_Setup) String() string {
 func (*ExecInput_Setup) ProtoMessage() {}
 
 func (x *ExecInput_Setup) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[41]
+	mi := &file_driver_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2671,7 +2755,7 @@ type ExecInput_Size struct {
 
 func (x *ExecInput_Size) Reset() {
 	*x = ExecInput_Size{}
-	mi := &file_driver_proto_msgTypes[42]
+	mi := &file_driver_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2683,7 +2767,7 @@ func (x *ExecInput_Size) String() string {
 func (*ExecInput_Size) ProtoMessage() {}
 
 func (x *ExecInput_Size) ProtoReflect() protoreflect.Message {
-	mi := &file_driver_proto_msgTypes[42]
+	mi := &file_driver_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2717,17 +2801,16 @@ var File_driver_proto protoreflect.FileDescriptor
 
 const file_driver_proto_rawDesc = "" +
 	"\n" +
-	"\fdriver.proto\x12%hashicorp.nomad.plugins.drivers.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\fshared.proto\"\xd9\x03\n" +
+	"\fdriver.proto\x12%hashicorp.nomad.plugins.drivers.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\fshared.proto\"\xb4\x03\n" +
 	"\x11CapabilitiesReply\x12i\n" +
-	"\fcapabilities\x18\x01 \x01(\v2E.hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.CapabilitiesR\fcapabilities\x1a\x9f\x02\n" +
+	"\fcapabilities\x18\x01 \x01(\v2E.hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.CapabilitiesR\fcapabilities\x1a\xfa\x01\n" +
 	"\fCapabilities\x12\x18\n" +
 	"\asignals\x18\x01 \x01(\bR\asignals\x12\x12\n" +
 	"\x04exec\x18\x02 \x01(\bR\x04exec\x12c\n" +
 	"\n" +
 	"filesystem\x18\x03 \x01(\x0e2C.hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.FilesystemR\n" +
 	"filesystem\x12W\n" +
-	"\rnetwork_modes\x18\x04 \x03(\x0e22.hashicorp.nomad.plugins.drivers.proto.NetworkModeR\fnetworkModes\x12#\n" +
-	"\rdynamic_users\x18\t \x01(\bR\fdynamicUsers\"7\n" +
+	"\rnetwork_modes\x18\x04 \x03(\x0e22.hashicorp.nomad.plugins.drivers.proto.NetworkModeR\fnetworkModes\"7\n" +
 	"\n" +
 	"Filesystem\x12\x13\n" +
 	"\x0fFILESYSTEM_NONE\x10\x00\x12\x14\n" +
@@ -2745,7 +2828,7 @@ const file_driver_proto_rawDesc = "" +
 	"\n" +
 	"UNDETECTED\x10\x00\x12\r\n" +
 	"\tUNHEALTHY\x10\x01\x12\v\n" +
-	"\aHEALTHY\x10\x02\"\xe1\x0f\n" +
+	"\aHEALTHY\x10\x02\"\xbc\x11\n" +
 	"\x04Task\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
@@ -2763,14 +2846,23 @@ const file_driver_proto_rawDesc = "" +
 	"stdoutPath\x12\x1f\n" +
 	"\vstderr_path\x18\f \x01(\tR\n" +
 	"stderrPath\x12\x19\n" +
-	"\bjob_name\x18\x0e \x01(\tR\ajobName\x12\x19\n" +
+	"\bjob_name\x18\x0e \x01(\tR\ajobName\x12\x1d\n" +
+	"\n" +
+	"group_name\x18\r \x01(\tR\tgroupName\x12\x19\n" +
 	"\balloc_id\x18\x0f \x01(\tR\aallocId\x12M\n" +
 	"\anetwork\x18\x10 \x01(\v23.hashicorp.nomad.plugins.drivers.proto.Task.NetworkR\anetwork\x12A\n" +
-	"\x03dns\x18\x11 \x01(\v2/.hashicorp.nomad.plugins.drivers.proto.Task.DNSR\x03dns\x12\x1c\n" +
-	"\tnamespace\x18\x13 \x01(\tR\tnamespace\x1a\xa9\x01\n" +
+	"\x03dns\x18\x11 \x01(\v2/.hashicorp.nomad.plugins.drivers.proto.Task.DNSR\x03dns\x12\x15\n" +
+	"\x06job_id\x18\x12 \x01(\tR\x05jobId\x12\x1c\n" +
+	"\tnamespace\x18\x13 \x01(\tR\tnamespace\x1a\xf1\x01\n" +
 	"\tResources\x12S\n" +
 	"\tallocated\x18\x01 \x01(\v25.hashicorp.nomad.plugins.drivers.proto.Task.AllocatedR\tallocated\x12G\n" +
-	"\x05linux\x18\x02 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.Task.LinuxR\x05linux\x1a\x9a\x01\n" +
+	"\x05linux\x18\x02 \x01(\v21.hashicorp.nomad.plugins.drivers.proto.Task.LinuxR\x05linux\x12F\n" +
+	"\x05ports\x18\x03 \x03(\v20.hashicorp.nomad.plugins.drivers.proto.Task.PortR\x05ports\x1a[\n" +
+	"\x04Port\x12\x14\n" +
+	"\x05label\x18\x01 \x01(\tR\x05label\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value\x12\x0e\n" +
+	"\x02to\x18\x03 \x01(\x05R\x02to\x12\x17\n" +
+	"\ahost_ip\x18\x04 \x01(\tR\x06hostIp\x1a\x9a\x01\n" +
 	"\tAllocated\x12A\n" +
 	"\x03cpu\x18\x01 \x01(\v2/.hashicorp.nomad.plugins.drivers.proto.Task.CPUR\x03cpu\x12J\n" +
 	"\x06memory\x18\x02 \x01(\v22.hashicorp.nomad.plugins.drivers.proto.Task.MemoryR\x06memory\x1a\x1d\n" +
@@ -2960,7 +3052,7 @@ func file_driver_proto_rawDescGZIP() []byte {
 }
 
 var file_driver_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 43)
+var file_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_driver_proto_goTypes = []any{
 	(NetworkMode)(0),                       // 0: hashicorp.nomad.plugins.drivers.proto.NetworkMode
 	(TaskState)(0),                         // 1: hashicorp.nomad.plugins.drivers.proto.TaskState
@@ -2993,112 +3085,114 @@ var file_driver_proto_goTypes = []any{
 	(*CapabilitiesReply_Capabilities)(nil), // 28: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
 	nil,                                    // 29: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
 	(*Task_Resources)(nil),                 // 30: hashicorp.nomad.plugins.drivers.proto.Task.Resources
-	(*Task_Allocated)(nil),                 // 31: hashicorp.nomad.plugins.drivers.proto.Task.Allocated
-	(*Task_CPU)(nil),                       // 32: hashicorp.nomad.plugins.drivers.proto.Task.CPU
-	(*Task_Memory)(nil),                    // 33: hashicorp.nomad.plugins.drivers.proto.Task.Memory
-	(*Task_Linux)(nil),                     // 34: hashicorp.nomad.plugins.drivers.proto.Task.Linux
-	(*Task_Mount)(nil),                     // 35: hashicorp.nomad.plugins.drivers.proto.Task.Mount
-	(*Task_Device)(nil),                    // 36: hashicorp.nomad.plugins.drivers.proto.Task.Device
-	(*Task_Network)(nil),                   // 37: hashicorp.nomad.plugins.drivers.proto.Task.Network
-	(*Task_Hosts)(nil),                     // 38: hashicorp.nomad.plugins.drivers.proto.Task.Hosts
-	(*Task_DNS)(nil),                       // 39: hashicorp.nomad.plugins.drivers.proto.Task.DNS
-	nil,                                    // 40: hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
-	nil,                                    // 41: hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
-	(*InspectReply_Status)(nil),            // 42: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status
-	(*StatsReply_Stats)(nil),               // 43: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
-	(*StatsReply_Usage)(nil),               // 44: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage
-	(*StatsReply_CPU)(nil),                 // 45: hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU
-	(*StatsReply_Memory)(nil),              // 46: hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory
-	(*ExecInput_Setup)(nil),                // 47: hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
-	(*ExecInput_Size)(nil),                 // 48: hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
-	(*durationpb.Duration)(nil),            // 49: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),          // 50: google.protobuf.Timestamp
-	(*Attribute)(nil),                      // 51: hashicorp.nomad.plugins.shared.structs.Attribute
-	(*emptypb.Empty)(nil),                  // 52: google.protobuf.Empty
-	(*SchemaReply)(nil),                    // 53: hashicorp.nomad.plugins.shared.structs.SchemaReply
+	(*Task_Port)(nil),                      // 31: hashicorp.nomad.plugins.drivers.proto.Task.Port
+	(*Task_Allocated)(nil),                 // 32: hashicorp.nomad.plugins.drivers.proto.Task.Allocated
+	(*Task_CPU)(nil),                       // 33: hashicorp.nomad.plugins.drivers.proto.Task.CPU
+	(*Task_Memory)(nil),                    // 34: hashicorp.nomad.plugins.drivers.proto.Task.Memory
+	(*Task_Linux)(nil),                     // 35: hashicorp.nomad.plugins.drivers.proto.Task.Linux
+	(*Task_Mount)(nil),                     // 36: hashicorp.nomad.plugins.drivers.proto.Task.Mount
+	(*Task_Device)(nil),                    // 37: hashicorp.nomad.plugins.drivers.proto.Task.Device
+	(*Task_Network)(nil),                   // 38: hashicorp.nomad.plugins.drivers.proto.Task.Network
+	(*Task_Hosts)(nil),                     // 39: hashicorp.nomad.plugins.drivers.proto.Task.Hosts
+	(*Task_DNS)(nil),                       // 40: hashicorp.nomad.plugins.drivers.proto.Task.DNS
+	nil,                                    // 41: hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
+	nil,                                    // 42: hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
+	(*InspectReply_Status)(nil),            // 43: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status
+	(*StatsReply_Stats)(nil),               // 44: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
+	(*StatsReply_Usage)(nil),               // 45: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage
+	(*StatsReply_CPU)(nil),                 // 46: hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU
+	(*StatsReply_Memory)(nil),              // 47: hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory
+	(*ExecInput_Setup)(nil),                // 48: hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
+	(*ExecInput_Size)(nil),                 // 49: hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
+	(*durationpb.Duration)(nil),            // 50: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),          // 51: google.protobuf.Timestamp
+	(*Attribute)(nil),                      // 52: hashicorp.nomad.plugins.shared.structs.Attribute
+	(*emptypb.Empty)(nil),                  // 53: google.protobuf.Empty
+	(*SchemaReply)(nil),                    // 54: hashicorp.nomad.plugins.shared.structs.SchemaReply
 }
 var file_driver_proto_depIdxs = []int32{
 	28, // 0: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
 	29, // 1: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
 	3,  // 2: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.health:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply.Health
-	40, // 3: hashicorp.nomad.plugins.drivers.proto.Task.env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
-	41, // 4: hashicorp.nomad.plugins.drivers.proto.Task.device_env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
+	41, // 3: hashicorp.nomad.plugins.drivers.proto.Task.env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
+	42, // 4: hashicorp.nomad.plugins.drivers.proto.Task.device_env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
 	30, // 5: hashicorp.nomad.plugins.drivers.proto.Task.resources:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Resources
-	35, // 6: hashicorp.nomad.plugins.drivers.proto.Task.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Mount
-	36, // 7: hashicorp.nomad.plugins.drivers.proto.Task.devices:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Device
-	37, // 8: hashicorp.nomad.plugins.drivers.proto.Task.network:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Network
-	39, // 9: hashicorp.nomad.plugins.drivers.proto.Task.dns:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.DNS
+	36, // 6: hashicorp.nomad.plugins.drivers.proto.Task.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Mount
+	37, // 7: hashicorp.nomad.plugins.drivers.proto.Task.devices:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Device
+	38, // 8: hashicorp.nomad.plugins.drivers.proto.Task.network:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Network
+	40, // 9: hashicorp.nomad.plugins.drivers.proto.Task.dns:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.DNS
 	8,  // 10: hashicorp.nomad.plugins.drivers.proto.Handle.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
 	1,  // 11: hashicorp.nomad.plugins.drivers.proto.Handle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
 	8,  // 12: hashicorp.nomad.plugins.drivers.proto.StartRequest.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
 	9,  // 13: hashicorp.nomad.plugins.drivers.proto.StartReply.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
 	9,  // 14: hashicorp.nomad.plugins.drivers.proto.RecoverRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
 	10, // 15: hashicorp.nomad.plugins.drivers.proto.WaitReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	49, // 16: hashicorp.nomad.plugins.drivers.proto.StopRequest.timeout:type_name -> google.protobuf.Duration
-	42, // 17: hashicorp.nomad.plugins.drivers.proto.InspectReply.status:type_name -> hashicorp.nomad.plugins.drivers.proto.InspectReply.Status
-	49, // 18: hashicorp.nomad.plugins.drivers.proto.StatsRequest.interval:type_name -> google.protobuf.Duration
-	43, // 19: hashicorp.nomad.plugins.drivers.proto.StatsReply.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
-	50, // 20: hashicorp.nomad.plugins.drivers.proto.TaskEvent.time:type_name -> google.protobuf.Timestamp
-	49, // 21: hashicorp.nomad.plugins.drivers.proto.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	50, // 16: hashicorp.nomad.plugins.drivers.proto.StopRequest.timeout:type_name -> google.protobuf.Duration
+	43, // 17: hashicorp.nomad.plugins.drivers.proto.InspectReply.status:type_name -> hashicorp.nomad.plugins.drivers.proto.InspectReply.Status
+	50, // 18: hashicorp.nomad.plugins.drivers.proto.StatsRequest.interval:type_name -> google.protobuf.Duration
+	44, // 19: hashicorp.nomad.plugins.drivers.proto.StatsReply.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
+	51, // 20: hashicorp.nomad.plugins.drivers.proto.TaskEvent.time:type_name -> google.protobuf.Timestamp
+	50, // 21: hashicorp.nomad.plugins.drivers.proto.ExecRequest.timeout:type_name -> google.protobuf.Duration
 	10, // 22: hashicorp.nomad.plugins.drivers.proto.ExecReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	47, // 23: hashicorp.nomad.plugins.drivers.proto.ExecInput.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
-	48, // 24: hashicorp.nomad.plugins.drivers.proto.ExecInput.size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
+	48, // 23: hashicorp.nomad.plugins.drivers.proto.ExecInput.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
+	49, // 24: hashicorp.nomad.plugins.drivers.proto.ExecInput.size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
 	25, // 25: hashicorp.nomad.plugins.drivers.proto.ExecInput.stdin:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
 	25, // 26: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stdout:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
 	25, // 27: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stderr:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
 	10, // 28: hashicorp.nomad.plugins.drivers.proto.ExecOutput.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
 	2,  // 29: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.filesystem:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Filesystem
 	0,  // 30: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.network_modes:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkMode
-	51, // 31: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
-	31, // 32: hashicorp.nomad.plugins.drivers.proto.Task.Resources.allocated:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Allocated
-	34, // 33: hashicorp.nomad.plugins.drivers.proto.Task.Resources.linux:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Linux
-	32, // 34: hashicorp.nomad.plugins.drivers.proto.Task.Allocated.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.CPU
-	33, // 35: hashicorp.nomad.plugins.drivers.proto.Task.Allocated.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Memory
-	0,  // 36: hashicorp.nomad.plugins.drivers.proto.Task.Network.mode:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkMode
-	38, // 37: hashicorp.nomad.plugins.drivers.proto.Task.Network.hosts:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Hosts
-	1,  // 38: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
-	50, // 39: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.started:type_name -> google.protobuf.Timestamp
-	50, // 40: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.completed:type_name -> google.protobuf.Timestamp
-	10, // 41: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	50, // 42: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.time:type_name -> google.protobuf.Timestamp
-	44, // 43: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.total:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage
-	45, // 44: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU
-	46, // 45: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory
-	4,  // 46: hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU.Field
-	5,  // 47: hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory.Field
-	52, // 48: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> google.protobuf.Empty
-	52, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> google.protobuf.Empty
-	52, // 50: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> google.protobuf.Empty
-	12, // 51: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartRequest
-	14, // 52: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverRequest
-	11, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
-	16, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopRequest
-	17, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.DestroyRequest
-	11, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
-	19, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.StatsRequest
-	52, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> google.protobuf.Empty
-	22, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalRequest
-	23, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecRequest
-	26, // 61: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecInput
-	53, // 62: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.shared.structs.SchemaReply
-	6,  // 63: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply
-	7,  // 64: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply
-	13, // 65: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartReply
-	52, // 66: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> google.protobuf.Empty
-	15, // 67: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitReply
-	52, // 68: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> google.protobuf.Empty
-	52, // 69: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> google.protobuf.Empty
-	18, // 70: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:output_type -> hashicorp.nomad.plugins.drivers.proto.InspectReply
-	20, // 71: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.StatsReply
-	21, // 72: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskEvent
-	52, // 73: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> google.protobuf.Empty
-	24, // 74: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecReply
-	27, // 75: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecOutput
-	62, // [62:76] is the sub-list for method output_type
-	48, // [48:62] is the sub-list for method input_type
-	48, // [48:48] is the sub-list for extension type_name
-	48, // [48:48] is the sub-list for extension extendee
-	0,  // [0:48] is the sub-list for field type_name
+	52, // 31: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
+	32, // 32: hashicorp.nomad.plugins.drivers.proto.Task.Resources.allocated:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Allocated
+	35, // 33: hashicorp.nomad.plugins.drivers.proto.Task.Resources.linux:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Linux
+	31, // 34: hashicorp.nomad.plugins.drivers.proto.Task.Resources.ports:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Port
+	33, // 35: hashicorp.nomad.plugins.drivers.proto.Task.Allocated.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.CPU
+	34, // 36: hashicorp.nomad.plugins.drivers.proto.Task.Allocated.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Memory
+	0,  // 37: hashicorp.nomad.plugins.drivers.proto.Task.Network.mode:type_name -> hashicorp.nomad.plugins.drivers.proto.NetworkMode
+	39, // 38: hashicorp.nomad.plugins.drivers.proto.Task.Network.hosts:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.Hosts
+	1,  // 39: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.state:type_name -> hashicorp.nomad.plugins.drivers.proto.TaskState
+	51, // 40: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.started:type_name -> google.protobuf.Timestamp
+	51, // 41: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.completed:type_name -> google.protobuf.Timestamp
+	10, // 42: hashicorp.nomad.plugins.drivers.proto.InspectReply.Status.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
+	51, // 43: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.time:type_name -> google.protobuf.Timestamp
+	45, // 44: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.total:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage
+	46, // 45: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU
+	47, // 46: hashicorp.nomad.plugins.drivers.proto.StatsReply.Usage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory
+	4,  // 47: hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.CPU.Field
+	5,  // 48: hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Memory.Field
+	53, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> google.protobuf.Empty
+	53, // 50: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> google.protobuf.Empty
+	53, // 51: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> google.protobuf.Empty
+	12, // 52: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartRequest
+	14, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverRequest
+	11, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
+	16, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopRequest
+	17, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.DestroyRequest
+	11, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
+	19, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.StatsRequest
+	53, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> google.protobuf.Empty
+	22, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalRequest
+	23, // 61: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecRequest
+	26, // 62: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecInput
+	54, // 63: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.shared.structs.SchemaReply
+	6,  // 64: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply
+	7,  // 65: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply
+	13, // 66: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartReply
+	53, // 67: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> google.protobuf.Empty
+	15, // 68: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitReply
+	53, // 69: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> google.protobuf.Empty
+	53, // 70: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> google.protobuf.Empty
+	18, // 71: hashicorp.nomad.plugins.drivers.proto.Driver.InspectTask:output_type -> hashicorp.nomad.plugins.drivers.proto.InspectReply
+	20, // 72: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.StatsReply
+	21, // 73: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskEvent
+	53, // 74: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> google.protobuf.Empty
+	24, // 75: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecReply
+	27, // 76: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecOutput
+	63, // [63:77] is the sub-list for method output_type
+	49, // [49:63] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_driver_proto_init() }
@@ -3113,7 +3207,7 @@ func file_driver_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_driver_proto_rawDesc), len(file_driver_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   43,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,0 +1,60 @@
+package driver
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/sandbox"
+)
+
+var (
+	hostName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,253}$`)
+	oneWord  = regexp.MustCompile(`^[[:graph:]]{1,253}$`)
+)
+
+// readNetwork returns what the job sets, over what its group does.
+func (b jobBlock) readNetwork(r *reader, t nomadplugin.Task, o *sandbox.Options) sandbox.Network {
+	n := sandbox.Network{
+		None:     r.choice("network", b.Network, "", "none") == "none",
+		Hostname: b.Hostname, Servers: b.DNSServers, Searches: b.DNSSearches, Options: b.DNSOptions,
+	}
+	const longestHostname = 64 // the kernel's
+	if b.Hostname != "" && (!hostName.MatchString(b.Hostname) || len(b.Hostname) > longestHostname) {
+		r.failf(`hostname = %q must be up to %d letters, digits, "-" and "."`, b.Hostname, longestHostname)
+	}
+	for _, server := range b.DNSServers {
+		if _, err := netip.ParseAddr(server); err != nil || !oneWord.MatchString(server) {
+			r.failf(`dns_servers = %q is not an IP address: write one such as "192.0.2.1", with no port`, server)
+		}
+	}
+	for _, word := range slices.Concat(b.DNSSearches, b.DNSOptions) {
+		if !oneWord.MatchString(word) {
+			r.failf("dns_search_domains and dns_options take one word in each item: split %q", word)
+		}
+	}
+
+	onHost := !n.None && t.Network.Namespace == ""
+	for _, typed := range b.ExtraHosts {
+		name, address, _ := strings.Cut(strings.Replace(typed, "=", ":", 1), ":")
+		if address = strings.Trim(address, "[] "); address == "host-gateway" && onHost {
+			address = "127.0.0.1"
+		}
+		if _, err := netip.ParseAddr(address); err != nil || !oneWord.MatchString(address) || !hostName.MatchString(name) {
+			r.failf(`extra_hosts = %q must be a name and an IP address, such as "db:192.0.2.7" or "host:${attr.unique.network.ip-address}"`, typed)
+		}
+		o.Hosts = append(o.Hosts, fmt.Sprint(address, " ", name))
+	}
+	// In a group's own network, Nomad maps the ports.
+	for _, port := range t.Ports {
+		if onHost && slices.Contains(b.Ports, port.Label) && port.To > 0 && port.To != port.Value {
+			n.Forwards = append(n.Forwards, sandbox.Forward{Label: port.Label, From: net.JoinHostPort(port.HostIP, strconv.Itoa(port.Value)), To: port.To})
+		}
+	}
+	return n
+}

@@ -1,0 +1,64 @@
+package driver
+
+import (
+	"cmp"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/proxy"
+)
+
+type sleepBlock struct {
+	Port        string   `json:"port"`
+	After       string   `json:"after"`
+	ReadyPath   string   `json:"ready_path"`
+	IgnorePaths []string `json:"ignore_paths"`
+	WakeTimeout string   `json:"wake_timeout"`
+	Protocol    string   `json:"protocol"`
+}
+
+func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
+	c := &proxy.Config{
+		TCP:         r.choice("sleep.protocol", b.Protocol, "http", "http", "tcp") == "tcp",
+		After:       r.duration("sleep.after", b.After, 10*time.Minute),
+		WakeTimeout: r.duration("sleep.wake_timeout", b.WakeTimeout, 5*time.Minute),
+	}
+	if c.After < time.Second || c.WakeTimeout < time.Second {
+		r.failf(`sleep.after and sleep.wake_timeout must be at least "1s"`)
+	}
+	if b.ReadyPath != "" {
+		c.ReadyPath = r.urlPath("sleep.ready_path", b.ReadyPath).RequestURI()
+	}
+	for _, typed := range b.IgnorePaths {
+		c.IgnorePaths = append(c.IgnorePaths, r.urlPath("sleep.ignore_paths", typed).Path)
+	}
+	if c.TCP && len(c.IgnorePaths) > 0 {
+		r.failf(`sleep.ignore_paths needs protocol = "http": remove one of them`)
+	}
+
+	i := slices.IndexFunc(t.Ports, func(p nomadplugin.Port) bool { return p.Label == b.Port })
+	switch {
+	case i < 0:
+		r.failf("sleep.port = %q is not a port of the group: write a label such as \"http\", and add port \"http\" {} to the group's `network` block", b.Port)
+	case t.Network.Namespace == "":
+		c.Address = net.JoinHostPort(t.Ports[i].HostIP, strconv.Itoa(t.Ports[i].Value))
+	default:
+		c.Address = ":" + strconv.Itoa(cmp.Or(max(0, t.Ports[i].To), t.Ports[i].Value))
+	}
+	return c
+}
+
+// urlPath lets the first slash be left out.
+func (r *reader) urlPath(key, typed string) *url.URL {
+	path, err := url.ParseRequestURI("/" + strings.TrimPrefix(typed, "/"))
+	if err != nil || strings.Contains(typed, "://") || strings.Contains(typed, "*") {
+		r.failf(`%s = %q must be one whole path, such as "/health"`, key, typed)
+		return new(url.URL)
+	}
+	return path
+}

@@ -1,0 +1,212 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
+)
+
+// service is a job that sleeps, with this program as its server.
+type service struct {
+	node         *rig.Node
+	program, url string
+}
+
+func (b *bench) withService(ctx context.Context, after string, use func(service) error) error {
+	return b.onNode(ctx, rig.NodeConfig{Cards: cards(1), Drivers: []string{"raw_exec"}}, func(n *rig.Node) error {
+		s := service{node: n, program: filepath.Join(n.Sim.Dir(), "server")}
+		if err := rig.CopySelf(s.program); err != nil {
+			return err
+		}
+		run, err := n.Submit(ctx, rig.Job{Type: "service", Group: "network {\nport \"http\" {}\n}", Config: fmt.Sprintf(
+			"command = %q\nargs = [%q]\ngpu {}\nsleep {\nport = \"http\"\nready_path = \"/health\"\nignore_paths = [\"/health\"]\nafter = %q\n}",
+			s.program, serveArgument, after)})
+		if err != nil {
+			return err
+		}
+		placed, err := run.Wait(ctx, func(rig.Alloc) bool { return true })
+		if err != nil {
+			return err
+		}
+		alloc, err := placed.Full(ctx)
+		if err != nil {
+			return err
+		}
+		port := alloc.AllocatedResources.Shared.Ports[0]
+		s.url = "http://" + net.JoinHostPort(port.HostIP, fmt.Sprint(port.Value))
+		if err := rig.Poll(ctx, func() error { return fetch(ctx, s.url, io.Discard) }); err != nil {
+			return err
+		}
+		return use(s)
+	})
+}
+
+func (s service) awaitAsleep(ctx context.Context) error {
+	_, err := lab.AwaitStatus(ctx, s.node, "the service to sleep", func(s control.Status) bool { return len(s.Cards[0].Asleep) == 1 })
+	return err
+}
+
+func fetch(ctx context.Context, url string, body io.Writer) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return err
+	}
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode != http.StatusOK {
+		return fmt.Errorf("%s answered %s", url, response.Status)
+	}
+	_, err = io.Copy(body, response.Body)
+	return err
+}
+
+func timeFetch(ctx context.Context, url string) (time.Duration, error) {
+	began := time.Now()
+	err := fetch(ctx, url, io.Discard)
+	return time.Since(began), err
+}
+
+// startAlone times the server from its launch to its first answer, with no Nomad and no sandbox.
+func (s service) startAlone(ctx context.Context) (time.Duration, error) {
+	port, err := sandbox.Service{}.FreePort()
+	if err != nil {
+		return 0, err
+	}
+	server := exec.CommandContext(ctx, s.program, serveArgument)
+	server.Env = []string{fmt.Sprint("GPUSHARE_PORT=", port)}
+	began := time.Now()
+	if err := server.Start(); err != nil {
+		return 0, err
+	}
+	defer func() { _, _ = server.Process.Kill(), server.Wait() }()
+	for fetch(ctx, fmt.Sprint("http://127.0.0.1:", port), io.Discard) != nil {
+		if err := lab.Sleep(ctx, time.Millisecond); err != nil {
+			return 0, err
+		}
+	}
+	return time.Since(began), nil
+}
+
+func (b *bench) wake(ctx context.Context) ([]figure, error) {
+	var times map[string][]time.Duration
+	err := b.withService(ctx, "1s", func(s service) (err error) {
+		times, err = inTurn(b.reruns, []string{"alone", "woken"}, func(rival string) (time.Duration, error) {
+			// The attempt before must have finished leaving.
+			if err := errors.Join(s.awaitAsleep(ctx), lab.Sleep(ctx, 200*time.Millisecond)); err != nil {
+				return 0, err
+			}
+			if rival == "alone" {
+				return s.startAlone(ctx)
+			}
+			return timeFetch(ctx, s.url)
+		})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	beyond := lab.Median(times["woken"]) - lab.Median(times["alone"])
+	return []figure{{
+		fmt.Sprintf("A wake beyond the server's own start, median of %d", b.reruns),
+		fmt.Sprintf("%s (%s in all, worst %s)", lab.Brief(beyond), median(times["woken"]), worst(times["woken"])),
+		"the server alone: " + median(times["alone"]), "100 ms", beyond <= 100*time.Millisecond,
+	}}, nil
+}
+
+func (b *bench) awake(ctx context.Context) (figures []figure, err error) {
+	err = b.withService(ctx, "1h", func(s service) error {
+		var port strings.Builder
+		if err := fetch(ctx, s.url, &port); err != nil {
+			return err
+		}
+		rivals := []string{s.url, "http://127.0.0.1:" + port.String()}
+		compare := func(rounds int, path string) (ours, direct time.Duration, err error) {
+			times, err := inTurn(rounds, rivals, func(url string) (time.Duration, error) { return timeFetch(ctx, url+path) })
+			if err != nil {
+				return 0, 0, err
+			}
+			return lab.Median(times[rivals[0]]), lab.Median(times[rivals[1]]), nil
+		}
+
+		requests := 100 * b.launches
+		ours, direct, err := compare(requests, "/")
+		if err != nil {
+			return err
+		}
+		figures = append(figures, figure{
+			fmt.Sprintf("A request to an awake service, median of %d", requests),
+			fmt.Sprintf("%s (%s more)", ours.Round(time.Microsecond), (ours - direct).Round(time.Microsecond)),
+			fmt.Sprint("direct: ", direct.Round(time.Microsecond)), "under 0.5 ms more", ours-direct < 500*time.Microsecond,
+		})
+		for _, stream := range []struct {
+			path, name, unit string
+			amount           float64
+		}{{"/events", "A stream of tokens", "events/s", streamedEvents}, {"/bulk", "A stream of bulk data", "MiB/s", bulkMiB}} {
+			if ours, direct, err = compare(b.relays, stream.path); err != nil {
+				return err
+			}
+			ratio := direct.Seconds() / ours.Seconds()
+			figures = append(figures, figure{
+				fmt.Sprintf("%s from an awake service, median of %d", stream.name, b.relays),
+				fmt.Sprintf("%.0f %s (%.2f x)", stream.amount/ours.Seconds(), stream.unit, ratio),
+				fmt.Sprintf("direct: %.0f %s", stream.amount/direct.Seconds(), stream.unit), "0.8 x its speed", ratio >= 0.8,
+			})
+		}
+		return nil
+	})
+	return figures, err
+}
+
+func (b *bench) asleep(ctx context.Context) ([]figure, error) {
+	const checks = 2000
+	var fresh, checked, theirs procfs.ProcSMapsRollup
+	err := b.withService(ctx, "1s", func(s service) (err error) {
+		err = errors.Join(occupy(ctx, s.node, "raw_exec", 1, ""), fetch(ctx, s.url+"/bulk", io.Discard), s.awaitAsleep(ctx), lab.Sleep(ctx, settle))
+		if err != nil {
+			return err
+		}
+		if fresh, err = weigh(s.node, sandbox.SupervisorName); err != nil {
+			return err
+		}
+		// Health checks make garbage for as long as it sleeps, so the most that it reaches counts.
+		supervisors, err := lab.WithArgument(s.node, sandbox.SupervisorName)
+		if len(supervisors) != 1 {
+			return errors.Join(fmt.Errorf("found %d supervisors", len(supervisors)), err)
+		}
+		for range checks {
+			http.DefaultClient.CloseIdleConnections()
+			now, err := supervisors[0].ProcSMapsRollup()
+			if err = errors.Join(err, fetch(ctx, s.url+"/health", io.Discard)); err != nil {
+				return err
+			}
+			checked.Anonymous = max(checked.Anonymous, now.Anonymous)
+		}
+		theirs, err = weigh(s.node, "executor")
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return []figure{{
+		fmt.Sprintf("A sleeping service's own memory, most over %d health checks", checks),
+		fmt.Sprintf("%s (%s before them)", mebibytes(checked.Anonymous), mebibytes(fresh.Anonymous)),
+		"raw_exec's executor: " + mebibytes(theirs.Anonymous), "8 MiB", checked.Anonymous <= 8<<20,
+	}}, nil
+}

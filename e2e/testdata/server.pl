@@ -1,0 +1,20 @@
+# Answers /stream/N with N lines, ten a second, and anything else with one. A signal cuts them short.
+use IO::Socket::INET;
+$| = 1;
+$SIG{CHLD} = "IGNORE";
+my $server = IO::Socket::INET->new(LocalAddr => "127.0.0.1:$ENV{GPUSHARE_PORT}", Listen => 64) or die $!;
+print "ready\n";
+while (my $client = $server->accept) {
+	next if fork;
+	my ($path) = <$client> =~ /^GET (\S+)/;
+	1 while <$client> =~ /\S/;
+	print "$path\n" if $path ne "/health";
+	my $line = "$ENV{NOMAD_JOB_ID} attempt $ENV{GPUSHARE_ATTEMPT}\n";
+	my $lines = $path =~ m{^/stream/(\d+)} ? $1 : 1;
+	print $client "HTTP/1.0 200 OK\r\nContent-Length: ", $lines * length($line), "\r\n\r\n", $line;
+	for (2 .. $lines) {
+		select undef, undef, undef, 0.1;
+		print $client $line;
+	}
+	exit;
+}

@@ -1,0 +1,214 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+)
+
+// pair starts an honest task that ends at "done", and a hog that bursts at "gorge".
+func (n node) pair() (honest, hog run) {
+	n.t.Helper()
+	honest = n.share("", "env GPUSHARE_ATTEMPT use 1GiB say ready await "+n.signal("done"))
+	hog = n.share("", "use 1GiB say ready await "+n.signal("gorge")+" use 12GiB forever")
+	honest.whenRunning()
+	hog.whenRunning()
+	return honest, hog
+}
+
+// awaitHealth waits until the node's page shows the driver so.
+func (n node) awaitHealth(healthy bool, part string) {
+	n.t.Helper()
+	n.awaitNode(func(v *api.Node) bool {
+		return v.Drivers["gpushare"].Healthy == healthy && strings.Contains(v.Drivers["gpushare"].HealthDescription, part)
+	})
+}
+
+// restart does not wait for the control socket, which a troubled node may lack.
+func (n node) restart(meanwhile func()) {
+	n.t.Helper()
+	must.NoError(n.t, n.Stop(unix.SIGTERM))
+	meanwhile()
+	must.NoError(n.t, n.Start(patient(n.t)))
+}
+
+func TestTasksAreRecoveredAndWatchedWhenStateDirCannotBeWritten(t *testing.T) {
+	for cause, spoil := range map[string]func(dir string) error{
+		"read-only file system": func(dir string) error {
+			// The mount below has files open for writing.
+			return errors.Join(unix.Mount(dir, dir, "", unix.MS_BIND, ""), unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, ""))
+		},
+		// With no inode left, tmpfs refuses even a folder, as a full XFS does.
+		"no space left on device": func(dir string) error {
+			// What a new driver would delete and make again is gone for good.
+			err := os.RemoveAll(filepath.Join(dir, "images", "tmp"))
+			var disk unix.Statfs_t
+			return errors.Join(err, unix.Statfs(dir, &disk), unix.Mount("", dir, "", unix.MS_REMOUNT, fmt.Sprint("nr_inodes=", disk.Files-disk.Ffree)))
+		},
+	} {
+		t.Run(cause, func(t *testing.T) {
+			n := startFragileNode(t, oneCard)
+			honest, hog := n.pair()
+			waiter := n.share("fraction = 0.75", "use 1GiB")
+			n.awaitLoad(2, 1)
+			n.restart(func() { must.NoError(t, spoil(n.StateDir)) })
+			if strings.HasPrefix(cause, "read-only") {
+				t.Cleanup(func() { must.NoError(t, unix.Unmount(n.StateDir, unix.MNT_DETACH)) })
+			}
+			n.awaitHealth(false, "cannot be written to ("+cause+")")
+
+			n.raise("gorge")
+			hog.fails("GPU share exceeded")
+			waiter.succeeds()
+			n.raise("done")
+			succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+
+			must.NoError(t, unix.Mount("", n.StateDir, "", unix.MS_REMOUNT, "nr_inodes=10000"))
+			n.awaitHealth(true, "Sharing 1 card")
+			n.awaitDriver()
+			n.share("", "use 1GiB").succeeds()
+		})
+	}
+}
+
+func TestTasksAreWatchedBesideStateOfALaterVersion(t *testing.T) {
+	n := startFragileNode(t, oneCard)
+	honest, hog := n.pair()
+	n.stopAgent(func() {
+		later := filepath.Join(filepath.Dir(n.taskFolders()[0]), "later")
+		must.NoError(t, os.Mkdir(later, 0o700))
+		must.NoError(t, os.WriteFile(filepath.Join(later, "task.json"), []byte(`{"version": 1000}`), 0o600))
+		must.NoError(t, os.WriteFile(filepath.Join(n.StateDir, "images", "format"), []byte("1000\n"), 0o600))
+	})
+	n.awaitHealth(false, "a newer gpushare")
+	n.raise("gorge")
+	hog.fails("GPU share exceeded")
+	n.raise("done")
+	honest.succeeds()
+}
+
+func TestSharedTasksAreNotLeftUnwatchedWhileNVMLHangsAtItsStart(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: quickToDistrust})
+	honest, hog := n.pair()
+	n.restart(func() { n.Sim.SetDriver(simcard.DriverHung) })
+	// Until the driver answers, the guard is still at work.
+	n.awaitStatus(func(control.Status) bool { return true })
+	n.raise("gorge")
+	s := n.awaitLoad(0, 2)
+	containsAll(t, s.Cards[0].Problem, "NVML has not finished starting")
+	n.awaitHealth(true, "NVML has not finished starting")
+	n.submit(rig.Job{Shell: "true"}).succeeds()
+	newcomer := n.share("", "use 1GiB")
+	n.awaitLoad(0, 3)
+
+	n.Sim.SetDriver(simcard.DriverLoaded)
+	hog.fails("GPU share exceeded")
+	newcomer.succeeds()
+	n.raise("done")
+	honest.succeeds()
+}
+
+func TestUpgradeOfNVIDIAsLibraryKillsNoTask(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: quickToDistrust})
+	honest, hog := n.pair()
+	n.restart(func() { n.Sim.SetDriver(simcard.DriverMismatched) })
+	n.awaitHealth(true, "differ in version")
+	newcomer := n.share("", "use 1GiB")
+	n.awaitStatus(func(s control.Status) bool {
+		return len(s.Queue) == 1 && s.Time.Sub(s.Queue[0].Since) > 2*distrustAfter
+	})
+	must.StrContains(t, n.awaitLoad(2, 1).Cards[0].Problem, "unwatched")
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+
+	n.Sim.SetDriver(simcard.DriverLoaded)
+	newcomer.succeeds()
+	n.raise("gorge")
+	hog.fails("GPU share exceeded")
+}
+
+func TestJobsWaitForACardThatHangsAcrossARestart(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: "pool {\nname = \"class\"\ncards = [\"1\"]\n}"})
+	for _, remembered := range []bool{true, false} {
+		n.restart(func() {
+			n.Sim.Card(1).Set(simcard.Hang)
+			if !remembered {
+				must.NoError(t, os.Remove(filepath.Join(n.StateDir, "inventory.json")))
+			}
+		})
+		lesson, tooLarge := n.share(`pool = "class"`, "use 1GiB"), n.share("pool = \"class\"\nmemory = \"40GiB\"", "use 1GiB")
+		clamped := n.share("pool = \"class\"\nmemory = \"40GiB\"\nclamp = true", "use 1GiB")
+		lesson.event("Waiting for GPU", "too few cards")
+		n.share("", "use 1GiB").succeeds()
+		n.awaitLoad(0, 3)
+
+		n.Sim.Card(1).Clear(simcard.Hang)
+		lesson.succeeds()
+		clamped.succeeds()
+		tooLarge.fails("40,960 MiB", "ask for less")
+	}
+}
+
+func TestUnreadableCgroupStopsNoOneAndHidesNoBurst(t *testing.T) {
+	n := startFragileNode(t, oneCard)
+	honest, hog := n.pair()
+	key := filepath.Base(n.supervisorOf(hog).folder)
+	garbage := filepath.Join(n.Dir, "garbage")
+	must.NoError(t, os.WriteFile(garbage, []byte("garbage\n"), 0o644))
+	var spoilt []string
+	for _, cgroup := range n.cgroupsOfTasks() {
+		if strings.HasSuffix(cgroup, "/gpushare-"+key) {
+			spoilt = append(spoilt, filepath.Join(cgroup, "cgroup.procs"))
+			must.NoError(t, unix.Mount(garbage, spoilt[len(spoilt)-1], "", unix.MS_BIND, ""))
+		}
+	}
+	must.SliceNotEmpty(t, spoilt)
+	t.Cleanup(func() {
+		for _, file := range spoilt {
+			_ = unix.Unmount(file, unix.MNT_DETACH) // its cgroup may be gone
+		}
+	})
+	n.awaitLists(0, 3)
+	must.True(t, n.awaitLoad(2, 0).Cards[0].Readable)
+	n.raise("gorge")
+	hog.fails("GPU share exceeded")
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+}
+
+func TestSupervisorThatCannotBeDialledIsNotTakenForDead(t *testing.T) {
+	n := startFragileNode(t, oneCard)
+	honest, hog := n.pair()
+	socket := func(r run) string { return filepath.Join(n.supervisorOf(r).folder, "supervisor.sock") }
+	comesBack, lost := socket(honest), socket(hog)
+	n.stopAgent(func() {
+		must.NoError(t, os.Rename(comesBack, comesBack+".away"))
+		must.NoError(t, os.Remove(lost))
+	})
+	n.raise("gorge")
+	code, _ := hog.fails("GPU share exceeded").Exit()
+	must.Eq(t, 137, code)
+	must.NoError(t, os.Rename(comesBack+".away", comesBack))
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+	n.leavesNothing()
+}
+
+func TestNodeWhoseNVIDIADriverWasRemovedHasNoCards(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	n.awaitAttribute("cards", "1")
+	n.restart(func() { must.NoError(t, n.Sim.Uninstall()) })
+	n.awaitAttribute("cards", "0")
+	n.share("", "use 1GiB").fails("this node has none", "no NVML library")
+}

@@ -1,0 +1,222 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/shoenig/test/must"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
+)
+
+// These tests start tasks under the released binary, and finish them under
+// today's. `make test-upgrade` runs every test whose name starts with TestUpgradeFromRelease.
+
+func releasedProgram(t *testing.T) string {
+	t.Helper()
+	program := os.Getenv("GPUSHARE_TEST_RELEASED")
+	if program == "" {
+		testenv.Missing(t, "the released binary in GPUSHARE_TEST_RELEASED, as under `make test-upgrade`")
+	}
+	return program
+}
+
+// startReleasedNode gives a node that has only ever run the release.
+func startReleasedNode(t *testing.T, config rig.NodeConfig) fragileNode {
+	t.Helper()
+	released := releasedProgram(t)
+	n := startFragileNodeWith(t, config, func(_ *rig.Node, installed string) error { return installProgram(released, installed) })
+	// Room for images.
+	must.NoError(t, unix.Mount("", n.StateDir, "", unix.MS_REMOUNT, "size=64m"))
+	return n
+}
+
+// upgradeFromRelease requires that today's driver then runs, and that these jobs still have the release's supervisors.
+func (n fragileNode) upgradeFromRelease(meanwhile func(), old ...run) {
+	n.t.Helper()
+	runs := func(pid int, program string) bool {
+		return exec.Command("cmp", "--silent", fmt.Sprintf("/proc/%d/exe", pid), program).Run() == nil
+	}
+	for _, r := range old {
+		// Until the server has heard of the start, the agent may not have stored the task's handle.
+		r.await(func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+	}
+	n.upgrade(meanwhile)
+	eventually(n.t, func() error {
+		drivers, err := n.Find(driverProgram)
+		today := len(drivers) == 1 && runs(drivers[0].PID, filepath.Join(n.Cluster.PluginDir, driverProgram))
+		return expect(today && !runs(drivers[0].PID, releasedProgram(n.t)), "the drivers are %v, not today's alone (%v)", drivers, err)
+	})
+	for _, r := range old {
+		must.True(n.t, runs(n.supervisorOf(r).PID, releasedProgram(n.t)), must.Sprint(r.ID, " has a new supervisor"))
+	}
+}
+
+// closeCard books all of the only card, so that later tasks wait until open is called.
+func (n node) closeCard() (open func()) {
+	n.t.Helper()
+	n.share("fraction = 1", "say ready await "+n.signal("open")).whenRunning()
+	return func() { n.raise("open") }
+}
+
+func TestUpgradeFromReleaseLosesNoRunningQueuedOrPausedTask(t *testing.T) {
+	n := busyNode{fragileNode: startReleasedNode(t, rig.NodeConfig{Cards: oneCard})}.fill()
+	n.upgradeFromRelease(n.finish, append([]run{n.hog, n.rerunning, n.paused}, n.queued...)...)
+	n.carriesOn()
+}
+
+func TestUpgradeFromReleaseKeepsSettingsAndCachedImages(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: twoCards})
+	registry := imagetest.NewRegistry(t)
+	image := registry.Push(t, "app:1", scriptImage(t, "echo $GPUSHARE_MEMORY_MIB $GPUSHARE_CARDS")).Ref
+	n.gpushareSays("set", "runs-per-card", "2")
+	n.gpushareSays("drain", "0")
+	half := "11968 " + n.Sim.Card(1).UUID + "\n"
+	n.fromImage(image, gpuBlock("")).outputIs(half)
+	pulls := registry.Counts()
+
+	n.upgradeFromRelease(func() {})
+	n.fromImage(image, gpuBlock("")).outputIs(half)
+	must.Eq(t, pulls, registry.Counts())
+}
+
+func TestUpgradeFromReleaseStopsABurstAndRerunsItsVictimUnderOldSupervisors(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: lingering(longLinger)})
+	victim := n.share("", n.victimSteps("use 5GiB say trained"))
+	hog := n.share("", fmt.Sprintf("await %s use 20GiB touch %s forever", n.signal("gorge"), n.signal("burst")))
+	greedy := n.share("", "use 1GiB await "+n.signal("alone")+" use 30GiB")
+	n.awaitSignal("ready")
+	n.upgradeFromRelease(func() {}, victim, hog, greedy)
+
+	n.awaitLists(0, 2)
+	n.raise("gorge")
+	hog.fails("GPU share exceeded", "20,480 MiB")
+	victim.event(retrying, hog.ID, "Attempt 2 of 4")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "GPUSHARE_ATTEMPT=2", "trained")(t, victim)
+
+	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used < 2000 })
+	n.raise("alone")
+	greedy.fails(ownFault)
+	n.leavesNothing()
+}
+
+func TestUpgradeFromReleaseRerunsAnOldSupervisorsTaskAfterItsCardsFault(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: twoCards, Plugin: `placement = "pack"`})
+	task := n.share("", "env GPUSHARE_ATTEMPT devices use 1GiB say ready await "+n.signal("done"))
+	task.whenRunning()
+	n.upgradeFromRelease(func() {}, task)
+
+	n.Sim.Card(0).SetRecoveryAction(needsReset)
+	task.event(cardTrouble, "card 0", "needs a reset")
+	task.prints("stdout", n.Sim.Card(1).UUID)
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", n.Sim.Card(0).UUID, "ready", "GPUSHARE_ATTEMPT=2", n.Sim.Card(1).UUID, "ready")(t, task)
+	n.leavesNothing()
+}
+
+func TestUpgradeFromReleaseHidesNomadsSocketFromRunningAndQueuedTasks(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	open := n.closeCard()
+	script := fmt.Sprintf("%s; echo ready; %s await %s; %[1]s", askNomad, n.Sim.Workload(), n.signal("open"))
+	running, networked := n.submit(rig.Job{Shell: script, Config: noNetwork}), n.submit(rig.Job{Shell: script})
+	queued := n.submit(rig.Job{Shell: askNomad, Config: noNetwork + gpuBlock("")})
+	running.whenRunning()
+	networked.whenRunning()
+	n.awaitLoad(1, 1)
+	n.upgradeFromRelease(func() {}, running, networked, queued)
+
+	open()
+	succeedsWith("200", "ready", "hidden")(t, running)
+	succeedsWith("200", "ready", "200")(t, networked)
+	succeedsWith("hidden")(t, queued)
+	n.leavesNothing()
+}
+
+func TestUpgradeFromReleaseGivesQueuedTasksTheDriversLibraries(t *testing.T) {
+	specs := t.TempDir()
+	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard, Plugin: fmt.Sprintf("cdi_spec_dirs = [%q]", specs)})
+	open, probe := n.closeCard(), n.cudaProbe()
+	image := imagetest.NewRegistry(t).Push(t, "plain:1", shellImage(t, v1.Config{}, librariesOf(t, probe))).Ref
+	onHost := n.submit(rig.Job{Shell: probe, Config: gpuBlock("")})
+	inImage := n.fromImage(image, runsScript(probe+"; exec "+n.Sim.Workload()+" await "+n.signal("spec")))
+	n.awaitLoad(1, 2)
+	// It asks for the whole card, so it starts after the others, when the node has a spec.
+	withSpec := n.fromImage(image, fmt.Sprintf("command = %q\n%s", probe, gpuBlock("fraction = 1")))
+	n.awaitLoad(1, 3)
+	n.upgradeFromRelease(func() {}, onHost, inImage, withSpec)
+
+	open()
+	onHost.outputIs(besideNVML)
+	inImage.prints("stdout", besideNVML)
+	n.generateCDISpec(specs)
+	n.raise("spec")
+	inImage.succeeds()
+	withSpec.outputIs(throughCDI)
+	n.leavesNothing()
+}
+
+func TestUpgradeFromReleaseKeepsExecSignalStopAndTimeLimitUnderOldSupervisors(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	task := n.submit(rig.Job{Config: gpuBlock("fraction = 1"), Shell: "trap 'echo hung up' HUP; trap 'echo interrupted; exit 9' INT; " + idle})
+	a := task.whenRunning()
+	stubborn := n.submit(rig.Job{Shell: "trap '' INT; " + idle, Task: `kill_timeout = "1s"`})
+	stubborn.whenRunning()
+	waiter, limited := n.share("", "touch "+n.signal("ran")), n.submit(rig.Job{Steps: "forever", Config: "time_limit = \"1s\"\n" + gpuBlock("")})
+	n.awaitLoad(1, 2)
+	n.upgradeFromRelease(func() {}, task, stubborn, waiter, limited)
+
+	must.True(t, n.execIn(a, "in\n", "sh", "-c", "cat; echo $GPUSHARE_MEMORY_MIB >&2; exit 5") == execResult{5, "in\n", "23936\n"})
+	must.NoError(t, n.Cluster.API.Allocations().Signal(a, nil, rig.TaskName, "SIGHUP"))
+	task.prints("stdout", "hung up")
+	for _, c := range []struct {
+		run
+		code int
+	}{{waiter, -1}, {stubborn, 137}, {task, 9}} {
+		c.stop()
+		code, _ := c.await(rig.Ended).Exit()
+		must.Eq(t, c.code, code, must.Sprint(c.ID))
+	}
+	must.Eq(t, "ready\nhung up\ninterrupted\n", task.output("stdout"))
+	must.FileNotExists(t, n.signal("ran"))
+	limited.fails("Time limit")
+	n.leavesNothing()
+}
+
+func TestUpgradeFromReleaseGivesOldTasksAGuard(t *testing.T) {
+	p := startReleasedNode(t, rig.NodeConfig{Cards: lingering(longLinger)}).startBurstPair()
+	p.upgradeFromRelease(func() {}, p.hog, p.victim)
+	p.awaitLists(0, 2)
+	p.stopAgent(p.burstUnderGuard)
+	p.isToldAndRerun()
+}
+
+func TestUpgradeFromReleaseSaysWhatOldSupervisorsLackUntilARestart(t *testing.T) {
+	const note = "The first release's sandbox still holds 1 task."
+	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	task := n.submit(rig.Job{Shell: idle})
+	task.whenRunning()
+	n.upgradeFromRelease(func() {}, task)
+	n.submit(rig.Job{Shell: idle}).whenRunning()
+	n.awaitNote(note, true)
+
+	eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
+	task.prints("stdout", "ready\nready\n")
+	n.awaitNote("The first release's", false)
+}
+
+func TestUpgradeFromReleaseKeepsATasksUserAndSoItsFiles(t *testing.T) {
+	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	task := n.submit(rig.Job{Shell: "id -u >>/local/uids; " + addToCache("/alloc") + "; uniq /local/uids | wc -l; " + idle})
+	task.whenRunning()
+	n.upgradeFromRelease(func() {}, task)
+	eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
+	task.prints("stdout", "ready\nline\nline\n1\nready\n")
+}

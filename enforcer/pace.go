@@ -1,0 +1,187 @@
+package enforcer
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file says when a card is read. The total takes microseconds. The process
+// lists take milliseconds, under a lock that programs also need.
+
+// DefaultInterval is Config.Interval where that is zero.
+const DefaultInterval = 10 * time.Millisecond
+
+const (
+	// unhurried is how often the total is read where no burst could take booked memory.
+	unhurried = 50 * time.Millisecond
+	// whileLingering is for when the next task may be waiting for a dead one's memory.
+	whileLingering = 10 * time.Millisecond
+	// whileIdle is for a card with no tenant.
+	whileIdle = 250 * time.Millisecond
+
+	// listEvery is how often the lists are read while the total stands still.
+	listEvery = time.Second
+	// listWhileOver keeps `grace` accurate. A guest has none, and may be over for days.
+	listWhileOver = 200 * time.Millisecond
+	// listGap is the mean time between lists on a card that is never still. Lists every 25 ms have stalled programs.
+	listGap = 50 * time.Millisecond
+	// spareLists may come sooner than that, so that a burst does not wait because of the move before it.
+	spareLists = 4
+
+	jitter = gpu.Jitter
+)
+
+// TotalWatcher is what Cards may also be, to spare the watchdog a wake-up for each reading of a total.
+type TotalWatcher interface {
+	// WatchTotal returns a channel that is closed when the total has left the band, or
+	// cannot be read. It is nil if the card cannot be watched. The zero Band ends a card's watch.
+	WatchTotal(uuid string, band gpu.Band) <-chan struct{}
+}
+
+// ration spaces out the lists of a card that keeps moving.
+type ration struct{ paidUntil time.Time }
+
+// next is the earliest time for another list.
+func (r ration) next() time.Time { return r.paidUntil.Add(-spareLists * listGap) }
+
+func (r *ration) spend(now time.Time) { r.paidUntil = latest(r.paidUntil, now).Add(listGap) }
+
+func latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}
+
+func (s *sampler) run() {
+	defer s.watchTotal(gpu.Band{})
+	for s.ctx.Err() == nil {
+		s.poll()
+		s.pause()
+	}
+}
+
+// poll reads the lists if they are due, and otherwise looks whether the total has made them so.
+func (s *sampler) poll() {
+	s.sampling.Lock()
+	defer s.sampling.Unlock()
+	began := time.Now()
+	if !s.mayList(began) {
+		used, err := s.cards.Used(s.uuid)
+		if err != nil {
+			s.failed(began, err)
+			return
+		}
+		if s.noteTotal(used); !s.mayList(began) {
+			return
+		}
+	}
+	if s.sample() {
+		s.sample()
+	}
+}
+
+func (s *sampler) noteTotal(used size.MiB) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if band := s.band(); used < band.Low || used > band.High {
+		s.due = time.Time{}
+	}
+}
+
+// mayList spends the ration if it returns true.
+func (s *sampler) mayList(now time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	may := !now.Before(s.listAt())
+	if may && len(s.last.lingering) == 0 {
+		s.ration.spend(now)
+	}
+	return may
+}
+
+// pause returns when another poll may find something.
+func (s *sampler) pause() {
+	s.mu.Lock()
+	now, band, until := time.Now(), s.band(), s.listAt()
+	overdue := !s.due.After(now)
+	s.mu.Unlock()
+
+	// All cards tick together, so that the process wakes once.
+	tick := now.Truncate(band.Every).Add(band.Every)
+	var moved <-chan struct{}
+	if overdue {
+		// The lists will be read whatever the total does.
+		until = latest(until, tick)
+	} else if moved = s.watchTotal(band); moved == nil && tick.Before(until) {
+		until = tick
+	}
+	timer := time.NewTimer(time.Until(until))
+	defer timer.Stop()
+	select {
+	case <-moved:
+	case <-timer.C:
+	case <-s.nudged:
+	case <-s.ctx.Done():
+	}
+}
+
+func (s *sampler) watchTotal(band gpu.Band) <-chan struct{} {
+	if watcher, can := s.cards.(TotalWatcher); can {
+		return watcher.WatchTotal(s.uuid, band)
+	}
+	return nil
+}
+
+// nudge ends a pause, after a change to anything that it goes by.
+func (s *sampler) nudge() {
+	select {
+	case s.nudged <- struct{}{}:
+	default:
+	}
+}
+
+// listAt is when the lists are next read, if the total stays as it is. The caller holds s.mu.
+func (s *sampler) listAt() time.Time {
+	if len(s.last.lingering) > 0 {
+		return s.due
+	}
+	return latest(s.due, s.ration.next())
+}
+
+// band is the totals that call for no list. The caller holds s.mu.
+func (s *sampler) band() gpu.Band {
+	band := gpu.Band{Low: s.total - jitter + 1, High: s.total + jitter - 1, Every: s.period()}
+	if s.last.settling() {
+		band.Low = s.total // a waiter may need the very last MiB
+	}
+	return band
+}
+
+// period is how often the total is read. The caller holds s.mu.
+func (s *sampler) period() time.Duration {
+	interval := cmp.Or(s.config.Interval, DefaultInterval)
+	switch readable := s.health.err == nil; {
+	case readable && len(s.last.lingering) > 0:
+		return min(interval, whileLingering)
+	case readable && s.contested():
+		return interval
+	case len(s.tenants) == 0 && !s.last.settling():
+		return max(interval, whileIdle)
+	}
+	return max(interval, unhurried)
+}
+
+// contested reports whether some tenant could take memory that is booked for another. The caller holds s.mu.
+func (s *sampler) contested() bool {
+	for _, on := range s.tenants {
+		held := on.limited.Load() && on.Grant.Limit == on.Grant.Share
+		if !held && (len(s.tenants) > 1 || s.booked > on.Grant.Share) {
+			return true
+		}
+	}
+	return false
+}

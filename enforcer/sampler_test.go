@@ -1,0 +1,86 @@
+package enforcer
+
+import (
+	"errors"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// fakeCard has this process on it.
+type fakeCard struct{ used size.MiB }
+
+func (c *fakeCard) Used(string) (size.MiB, error) { return c.used, nil }
+
+func (c *fakeCard) Processes(string) ([]gpu.Process, error) {
+	return []gpu.Process{{PID: os.Getpid(), Used: c.used, Known: true}}, nil
+}
+
+func TestATaskWhoseProcessesCannotBeListedCostsItsNeighboursNothing(t *testing.T) {
+	card := &fakeCard{used: 1000}
+	w := New(t.Context(), Config{Tolerance: 256}, card, func(r Reading) ledger.Claims {
+		must.Eq(t, "", r.Problem)
+		return ledger.Claims{}
+	})
+	watch := func(err error, pids ...int) *Watch {
+		return w.Watch(Tenant{
+			Grant: ledger.Grant{Cards: []string{"A"}, Share: share}, Pids: func() ([]int, error) { return pids, err },
+			Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+		})
+	}
+	unlisted, neighbour := watch(errors.New("boom")), watch(nil, os.Getpid())
+	w.sampler("A").refresh()
+	must.Eq(t, 1, len(unlisted.Notices))
+	must.Eq(t, Unreadable, (<-unlisted.Notices).Kind)
+	must.Eq(t, 0, len(neighbour.Notices))
+
+	card.used = 9000
+	w.sampler("A").refresh()
+	must.Eq(t, 1, len(neighbour.Notices))
+	must.Eq(t, Exceeded, (<-neighbour.Notices).Kind)
+}
+
+// listedCard has these processes on it, by pid.
+type listedCard map[int]size.MiB
+
+func (c listedCard) Used(string) (used size.MiB, _ error) {
+	for _, amount := range c {
+		used += amount
+	}
+	return used, nil
+}
+
+func (c listedCard) Processes(string) (all []gpu.Process, _ error) {
+	for pid, amount := range c {
+		all = append(all, gpu.Process{PID: pid, Used: amount, Known: true})
+	}
+	return all, nil
+}
+
+func TestNoLoanIsRecalledForThatOfATaskThatEndsDuringTheSample(t *testing.T) {
+	var (
+		w      *Watchdog
+		ending *Watch
+	)
+	w = New(t.Context(), Config{Tolerance: 256}, listedCard{1: share + 1000, 2: share + 9000}, func(r Reading) ledger.Claims {
+		delete(w.sampler("A").tenants, ending.Tenant)
+		return ledger.Claims{Booked: 3 * share, Room: 5000 - r.Pressure.Excess}
+	})
+	w.Identify = func(int) Identity { return Identity{Started: "1"} }
+	borrower := func(pid int) *Watch {
+		return w.Watch(Tenant{
+			Grant: ledger.Grant{Cards: []string{"A"}, Share: share, Limit: 4 * share}, Pids: func() ([]int, error) { return []int{pid}, nil },
+			Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+		})
+	}
+	staying := borrower(1)
+	ending = borrower(2)
+	w.sampler("A").refresh()
+	must.Eq(t, 0, len(staying.Notices))
+}

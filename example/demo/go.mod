@@ -1,0 +1,29 @@
+module github.com/gpushare/gpushare/example/demo
+
+go 1.26.0
+
+require (
+	github.com/gpushare/gpushare v0.0.0
+	github.com/gpushare/gpushare/internal/testbed/rig v0.0.0
+	github.com/hashicorp/nomad/api v0.0.0-20261016150620-df630b26e78a
+	golang.org/x/term v0.49.0
+)
+
+require (
+	github.com/NVIDIA/go-nvml v0.13.5-0 // indirect
+	github.com/go-viper/mapstructure/v2 v2.6.0 // indirect
+	github.com/google/renameio/v2 v2.0.2 // indirect
+	github.com/gorilla/websocket v1.5.3 // indirect
+	github.com/hashicorp/cronexpr v1.1.3 // indirect
+	github.com/hashicorp/go-cleanhttp v0.5.2 // indirect
+	github.com/hashicorp/go-rootcerts v1.1.0 // indirect
+	github.com/mitchellh/go-homedir v1.1.0 // indirect
+	github.com/moby/sys/mountinfo v0.8.0 // indirect
+	github.com/prometheus/procfs v0.23.0 // indirect
+	go.etcd.io/bbolt v1.5.1 // indirect
+	golang.org/x/sys v0.51.0 // indirect
+)
+
+replace github.com/gpushare/gpushare => ../..
+
+replace github.com/gpushare/gpushare/internal/testbed/rig => ../../internal/testbed/rig

@@ -1,0 +1,134 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/model"
+)
+
+// addBlocked lists the groups that wait in Nomad for a GPU, longest wait first.
+func (s *survey) addBlocked(ctx context.Context) {
+	evals := s.blockedGPUJobs(ctx)
+	// An evaluation's own count is not kept up as allocations are placed.
+	summaries, errs := make([]*api.JobSummary, len(evals)), make([]error, len(evals))
+	each(evals, func(i int, e *api.Evaluation) {
+		summaries[i], errs[i] = ask(ctx, s.callLimit, api.QueryOptions{Namespace: e.Namespace}, func(q *api.QueryOptions) (*api.JobSummary, *api.QueryMeta, error) {
+			return s.nomad.Jobs().Summary(e.JobID, q)
+		})
+	})
+	s.noteUnreadJobs(errs)
+
+	var demands []demand
+	for i, e := range evals {
+		job := s.jobs[e.ID]
+		for _, group := range job.TaskGroups {
+			if summaries[i] == nil || summaries[i].Summary[*group.Name].Queued == 0 || !wantsGPU(group) {
+				continue
+			}
+			d := demandOf(job, group)
+			d.nodeID = e.NodeID
+			b := Blocked{
+				Namespace: e.Namespace, Job: e.JobID, Group: *group.Name, Count: summaries[i].Summary[*group.Name].Queued,
+				Since: time.Unix(0, e.CreateTime), Requests: []Request{}, Reason: schedulersReason(e.FailedTGAllocs[*group.Name]),
+			}
+			for _, device := range d.devices {
+				b.Requests = append(b.Requests, Request{device.Name, countOf(device)})
+			}
+			s.Blocked, demands = append(s.Blocked, b), append(demands, d)
+		}
+	}
+	hosts := s.readHosts(ctx, demands)
+	for i, d := range demands {
+		switch b := &s.Blocked[i]; {
+		case len(d.devices) == 0:
+		case s.nodesDenied:
+			b.Fit, b.FitReason = Unknown, fitNeedsNodeAccess
+		default:
+			b.Fit, b.FitReason = d.fit(hosts)
+		}
+	}
+}
+
+// blockedGPUJobs returns the oldest blocked evaluation of each job that wants a GPU.
+func (s *survey) blockedGPUJobs(ctx context.Context) []*api.Evaluation {
+	slices.SortFunc(s.evals, func(a, b *api.Evaluation) int {
+		return cmp.Or(cmp.Compare(a.CreateTime, b.CreateTime), cmp.Compare(a.ID, b.ID))
+	})
+	var (
+		evals   []*api.Evaluation
+		sources []jobSource
+		seen    = map[[2]string]bool{}
+	)
+	for _, e := range s.evals {
+		if job := [2]string{e.Namespace, e.JobID}; !seen[job] {
+			seen[job], evals = true, append(evals, e)
+			sources = append(sources, jobSource{e.ID, e.Namespace, func(q *api.QueryOptions) (*api.Job, *api.QueryMeta, error) {
+				return s.nomad.Jobs().Info(e.JobID, q)
+			}})
+		}
+	}
+	s.loadJobs(ctx, sources)
+	return slices.DeleteFunc(evals, func(e *api.Evaluation) bool {
+		return s.jobs[e.ID] == nil || !slices.ContainsFunc(s.jobs[e.ID].TaskGroups, wantsGPU)
+	})
+}
+
+func wantsGPU(group *api.TaskGroup) bool {
+	return slices.ContainsFunc(group.Tasks, func(t *api.Task) bool { return hasGPUBlock(t) || len(requestsOf(t)) > 0 })
+}
+
+// requestsOf lists the task's `device` blocks for gpushare, which may leave the vendor out.
+func requestsOf(t *api.Task) []*api.RequestedDevice {
+	if t.Resources == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(t.Resources.Devices), func(d *api.RequestedDevice) bool {
+		if vendor, _, named := strings.Cut(d.Name, "/"); named {
+			return vendor != driverName
+		}
+		unit := d.Name[strings.LastIndex(d.Name, "-")+1:]
+		return unit != model.UnitGiB && unit != model.UnitShare
+	})
+}
+
+// readHosts lists the nodes that offer devices. It reads their attributes only if some constraint needs them.
+func (s *survey) readHosts(ctx context.Context, demands []demand) (hosts []host) {
+	for _, stub := range s.nodes {
+		if cards := devicesOf(stub); len(cards) > 0 {
+			hosts = append(hosts, host{NodeListStub: stub, cards: cards})
+		}
+	}
+	if slices.ContainsFunc(demands, func(d demand) bool { return len(d.devices) > 0 && len(d.constraints) > 0 }) {
+		each(hosts, func(i int, h host) {
+			// Without an answer, the fit is unknown.
+			hosts[i].full, _ = ask(ctx, s.callLimit, api.QueryOptions{}, func(q *api.QueryOptions) (*api.Node, *api.QueryMeta, error) {
+				return s.nomad.Nodes().Info(h.ID, q)
+			})
+		})
+	}
+	return hosts
+}
+
+func schedulersReason(m *api.AllocationMetric) string {
+	if m == nil {
+		return ""
+	}
+	if m.NodesEvaluated == 0 {
+		return noEligibleNode
+	}
+	var parts []string
+	for _, name := range slices.Sorted(maps.Keys(m.DimensionExhausted)) {
+		parts = append(parts, exhausted(name, m.DimensionExhausted[name]))
+	}
+	for _, name := range slices.Sorted(maps.Keys(m.ConstraintFiltered)) {
+		parts = append(parts, ruledOut(name, m.ConstraintFiltered[name]))
+	}
+	return strings.Join(parts, "; ")
+}

@@ -1,0 +1,137 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+	"golang.org/x/sync/errgroup"
+)
+
+// parallel stays well below the 100 connections that an agent takes from one address.
+const parallel = 32
+
+// Reader keeps its connections and the jobs that it has read from one Read to the next.
+type Reader struct {
+	nomad *api.Client
+	// address has no password.
+	address  string
+	hasToken bool
+	// The limits are for one of the cluster's lists, for any other call, and for a whole Read.
+	listLimit, callLimit, readLimit time.Duration
+	// jobs are kept by evaluation, whose job never changes.
+	jobs map[string]*api.Job
+}
+
+// NewReader takes its address, token and TLS files from the same variables as `nomad`.
+func NewReader() (*Reader, error) {
+	config := api.DefaultConfig()
+	address, err := url.Parse(config.Address)
+	if err != nil || !slices.Contains([]string{"http", "https", "unix"}, address.Scheme) {
+		return nil, errBadAddress
+	}
+	nomad, err := api.NewClient(config)
+	if err != nil {
+		return nil, errTLSFiles(err)
+	}
+	return &Reader{
+		nomad: nomad, address: address.Redacted(), hasToken: config.SecretID != "",
+		listLimit: 10 * time.Second, callLimit: 5 * time.Second, readLimit: 30 * time.Second,
+	}, nil
+}
+
+// survey is the work of one Read.
+type survey struct {
+	*Reader
+	View
+	lists
+	knownJobs map[string]*api.Job
+}
+
+// Read fails only if Nomad tells it nothing. Whatever else goes wrong is said in the view.
+func (r *Reader) Read(ctx context.Context) (View, error) {
+	ctx, cancel := context.WithTimeout(ctx, r.readLimit)
+	defer cancel()
+	s := &survey{
+		Reader: r, knownJobs: r.jobs,
+		View: View{Time: time.Now(), Address: r.address, Notes: []string{}, Nodes: []*Node{}, Blocked: []Blocked{}},
+	}
+	if err := s.readLists(ctx); err != nil {
+		return View{}, err
+	}
+	r.jobs = map[string]*api.Job{}
+	s.addNodes()
+	// The servers are asked first, so that nodes which hang cannot use up their time.
+	s.addBlocked(ctx)
+	tasks := s.findTasks(ctx)
+	s.readReports(ctx, tasks)
+	for _, t := range tasks {
+		t.place()
+	}
+	s.finishNodes()
+	if ctx.Err() != nil {
+		s.lacks(outOfTime(r.readLimit))
+	}
+	return s.View, nil
+}
+
+// lacks notes why the view is not whole.
+func (s *survey) lacks(note string) {
+	s.Partial, s.Notes = true, append(s.Notes, note)
+}
+
+// ask makes one call within a limit.
+func ask[T any](ctx context.Context, limit time.Duration, options api.QueryOptions, call func(*api.QueryOptions) (T, *api.QueryMeta, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	answer, _, err := call(options.WithContext(ctx))
+	return answer, err
+}
+
+// each calls do for every item, so many at a time.
+func each[T any](items []T, do func(int, T)) {
+	var group errgroup.Group
+	group.SetLimit(parallel)
+	for i, item := range items {
+		group.Go(func() error {
+			do(i, item)
+			return nil
+		})
+	}
+	_ = group.Wait() // none fails
+}
+
+// jobSource is a way to get the job of an evaluation.
+type jobSource struct {
+	eval, namespace string
+	get             func(*api.QueryOptions) (*api.Job, *api.QueryMeta, error)
+}
+
+// loadJobs fills s.jobs, with one call for each evaluation that the last Read did not know.
+func (s *survey) loadJobs(ctx context.Context, sources []jobSource) {
+	slices.SortFunc(sources, func(a, b jobSource) int { return strings.Compare(a.eval, b.eval) })
+	sources = slices.CompactFunc(sources, func(a, b jobSource) bool { return a.eval == b.eval })
+	jobs, errs := make([]*api.Job, len(sources)), make([]error, len(sources))
+	each(sources, func(i int, source jobSource) {
+		if jobs[i] = s.knownJobs[source.eval]; jobs[i] == nil {
+			jobs[i], errs[i] = ask(ctx, s.callLimit, api.QueryOptions{Namespace: source.namespace}, source.get)
+		}
+	})
+	for i, source := range sources {
+		if jobs[i] != nil {
+			s.jobs[source.eval] = jobs[i]
+		}
+	}
+	s.noteUnreadJobs(errs)
+}
+
+// noteUnreadJobs passes over jobs that were purged since they were listed.
+func (s *survey) noteUnreadJobs(errs []error) {
+	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil || notFound(err) }); len(errs) > 0 {
+		s.lacks(fmt.Sprintf("%s could not be read, so tasks may be missing: %s.", count(len(errs), "job"), cause(errs[0])))
+	}
+}

@@ -1,0 +1,124 @@
+package cluster
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/control"
+)
+
+const (
+	// maxReport is many times the largest that the driver writes.
+	maxReport = 4 << 20
+	// staleAfter is far above the 5 s between a report's updates, to allow for clocks that differ.
+	staleAfter = time.Minute
+	// firstReport is how long a task that has just started may be without one.
+	firstReport = 10 * time.Second
+)
+
+var (
+	errNoReport = errors.New("no report")
+	errStale    = errors.New("an old report")
+)
+
+// readReports tries one task of each node before the rest, so that a node which hangs costs one call.
+func (s *survey) readReports(ctx context.Context, tasks []*found) {
+	type link struct {
+		context.Context
+		giveUp context.CancelCauseFunc
+	}
+	links := map[*Node]link{}
+	var first, rest []*found
+	for _, t := range tasks {
+		if t.State != Unknown || !t.node.reachable() {
+			continue
+		}
+		if _, met := links[t.node]; met {
+			rest = append(rest, t)
+			continue
+		}
+		ctx, giveUp := context.WithCancelCause(ctx)
+		defer giveUp(nil)
+		links[t.node], first = link{ctx, giveUp}, append(first, t)
+	}
+	for _, batch := range [][]*found{first, rest} {
+		each(batch, func(_ int, t *found) {
+			l := links[t.node]
+			if t.unread = s.readReport(l, t); timedOut(t.unread) {
+				l.giveUp(t.unread)
+			}
+		})
+	}
+	s.explainUnread(ctx, slices.Concat(first, rest))
+}
+
+// readReport goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
+func (s *survey) readReport(ctx context.Context, t *found) error {
+	if t.folderTaken {
+		return errNoReport
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.callLimit)
+	defer cancel()
+	file := path.Join(control.ReportFolder, control.ReportName(t.Name)+".json")
+	options := api.QueryOptions{Namespace: t.Namespace, Params: map[string]string{"path": file}}
+	body, err := s.nomad.Raw().Response("/v1/client/fs/cat/"+t.Alloc, options.WithContext(ctx))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = body.Close() }()
+	text, err := io.ReadAll(io.LimitReader(body, maxReport))
+	if err != nil {
+		return err
+	}
+	// This call has status 200 whatever happens, and Nomad's error in place of the file.
+	if !bytes.HasPrefix(text, []byte("{")) {
+		return fmt.Errorf("%.300s", bytes.TrimSpace(text))
+	}
+	var report struct{ Now *control.Now }
+	if json.Unmarshal(text, &report) != nil || report.Now == nil {
+		return errNoReport
+	}
+	now := report.Now
+	if now.State != control.Ended && time.Since(now.Time) > staleAfter {
+		return errStale
+	}
+	t.State, t.Position, t.Reason, t.cards = now.State, now.Position, now.Reason, now.Cards
+	t.Share, t.Used, t.Busy = now.Share, now.Used, now.Busy
+	return nil
+}
+
+func (s *survey) explainUnread(ctx context.Context, tasks []*found) {
+	namespaces := map[string]bool{}
+	for _, t := range tasks {
+		switch err := t.unread; {
+		case err == nil:
+		case denied(err):
+			namespaces[t.Namespace] = true
+		case timedOut(err) && ctx.Err() != nil:
+			// The view's own note says that time ran out.
+		case timedOut(err):
+			t.node.lacks(nodeIsSilent(s.callLimit))
+		case errors.Is(err, errStale):
+			t.node.lacks(reportsAreOld)
+		case noSuchFile(err) && time.Since(t.started) < firstReport:
+			t.State = starting
+		case errors.Is(err, errNoReport), noSuchFile(err):
+			t.node.lacks(reportIsMissing)
+		default:
+			t.node.lacks(nodeIsUnreachable(err))
+		}
+	}
+	if len(namespaces) > 0 {
+		s.lacks(noFileAccess(slices.Sorted(maps.Keys(namespaces))))
+	}
+}

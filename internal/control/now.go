@@ -1,0 +1,76 @@
+package control
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// State is what a task is doing.
+type State string
+
+// The states. A victim between two attempts is waiting.
+const (
+	Pulling  State = "pulling"
+	Waiting  State = "waiting"
+	Running  State = "running"
+	Yielding State = "yielding"
+	Asleep   State = "asleep"
+	Ended    State = "ended"
+)
+
+// Now is what is true of a task at one time, as its report has it. Its JSON
+// names are a promise. What does not apply, or is not known, is nil.
+type Now struct {
+	State    State   `json:"state"`
+	Position *int    `json:"queue_position"`
+	Reason   *string `json:"reason"`
+	// Share is for each card. Used and Busy are the highest on any.
+	Share *size.MiB `json:"share_mib"`
+	Used  *size.MiB `json:"used_mib"`
+	Busy  *int      `json:"busy_percent"`
+	// Cards are the UUIDs of those that it holds, or sleeps on.
+	Cards []string  `json:"cards"`
+	Time  time.Time `json:"time"`
+}
+
+// AttemptName tells attempts apart, as their numbers begin again at each of Nomad's restarts.
+func AttemptName(number, restart int) string {
+	if restart == 0 {
+		return fmt.Sprint("attempt ", number)
+	}
+	return fmt.Sprintf("restart %d, attempt %d", restart, number)
+}
+
+// AttemptLabel is AttemptName where there is little room: "1", or "r2.1".
+func AttemptLabel(number, restart int) string {
+	if restart == 0 {
+		return fmt.Sprint(number)
+	}
+	return fmt.Sprintf("r%d.%d", restart, number)
+}
+
+// ReportFolder is at the top of an allocation's folder.
+const ReportFolder = "gpu-reports"
+
+// ReportName is the name of a task's files in ReportFolder, without an extension.
+// An ordinary name stays as it is. Any other gets a hash, so that two tasks never share a file.
+func ReportName(task string) string {
+	const longest = 200 // leaves room for suffixes within a file name's 255 bytes
+	name := strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) || unicode.IsDigit(r) || r == '-' || r == '.' {
+			return r
+		}
+		return '_'
+	}, task)
+	name = strings.TrimLeft(strings.ToValidUTF8(name[:min(len(name), longest)], ""), ".-")
+	if name == task && name != "" {
+		return name
+	}
+	sum := sha256.Sum256([]byte(task))
+	return fmt.Sprintf("%s~%x", name, sum[:6])
+}

@@ -1,0 +1,76 @@
+#include "loop.h"
+
+#include <linux/futex.h>
+#include <stdbool.h>
+#include <sys/syscall.h>
+#include <sys/timerfd.h>
+#include <time.h>
+#include <unistd.h>
+
+#define LOAD(word) __atomic_load_n(&(word), __ATOMIC_SEQ_CST)
+#define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_SEQ_CST)
+
+enum { SECOND = 1000000000 };
+
+// These are nvmlMemory_t and nvmlMemory_v2_t.
+struct memory_v1 { unsigned long long total, free, used; };
+struct memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
+
+static int64_t now(void) {
+	struct timespec t;
+	clock_gettime(CLOCK_MONOTONIC, &t);
+	return (int64_t)t.tv_sec * SECOND + t.tv_nsec;
+}
+
+static struct timespec timespec_of(int64_t time) { return (struct timespec){time / SECOND, time % SECOND}; }
+
+// Ticks are whole periods of the clock, so one wake-up serves all cards, and a new loop keeps the last one's beat.
+static int64_t tick_after(int64_t time, int64_t every) { return (time / every + 1) * every; }
+
+static bool in_band(const struct gauge *g) {
+	struct memory_v1 v1 = {0};
+	struct memory_v2 v2 = {.version = sizeof v2 | 2 << 24};
+	int (*read)(void *, void *) = (int (*)(void *, void *))g->read;
+	if (read((void *)g->device, g->v2 ? (void *)&v2 : (void *)&v1) != 0) return false;
+	int64_t used = (g->v2 ? v2.used : v1.used) >> 20;
+	return used >= g->low && used <= g->high;
+}
+
+// Returns false if the loop is to stop.
+static bool sleep_until(struct control *control, int64_t time) {
+	struct itimerspec late = {.it_value = timespec_of(time + control->patience)};
+	timerfd_settime(control->alarm, TFD_TIMER_ABSTIME, &late, NULL);
+	struct timespec until = timespec_of(time);
+	while (!LOAD(control->stop) && now() < time)
+		syscall(SYS_futex, &control->stop, FUTEX_WAIT_BITSET_PRIVATE, 0, &until, NULL, FUTEX_BITSET_MATCH_ANY);
+	return !LOAD(control->stop);
+}
+
+void loop_run(struct control *control, struct gauge *gauges, int count) {
+	int64_t time = now();
+	for (int i = 0; i < count; i++) gauges[i].due = tick_after(time, gauges[i].every);
+	for (bool moved = false; !moved;) {
+		int64_t next = gauges[0].due;
+		for (int i = 1; i < count; i++)
+			if (gauges[i].due < next) next = gauges[i].due;
+		if (!sleep_until(control, next)) return;
+
+		time = now();
+		for (int i = 0; i < count; i++) {
+			struct gauge *g = &gauges[i];
+			if (g->due > time) continue;
+			g->due = tick_after(time, g->every);
+			// In this order, loop_stop either sees the call or prevents it.
+			STORE(control->reading, i);
+			if (!LOAD(control->stop) && !in_band(g)) g->moved = true;
+			STORE(control->reading, -1);
+			moved |= g->moved;
+		}
+	}
+}
+
+int loop_stop(struct control *control) {
+	STORE(control->stop, 1);
+	syscall(SYS_futex, &control->stop, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+	return LOAD(control->reading);
+}

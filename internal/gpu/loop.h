@@ -1,0 +1,25 @@
+// The loop that reads memory totals. loop.go is its only caller.
+#pragma once
+
+#include <stdint.h>
+
+// A gauge is one card's part of a loop. Sizes are in MiB and times in nanoseconds.
+struct gauge {
+	uintptr_t read, device; // NVML's function, and its handle of the card
+	int32_t v2;             // read is version 2 of the call
+	int32_t moved;          // set when a total is not from low to high, or cannot be read
+	int64_t low, high, every;
+	int64_t due;
+};
+
+struct control {
+	uint32_t stop;   // a futex
+	int32_t reading; // the gauge whose call is in flight, or -1
+	int32_t alarm;   // a timerfd, which fires if the loop is ever `patience` late
+	int64_t patience;
+};
+
+// loop_run returns when a gauge has moved, or after loop_stop.
+void loop_run(struct control *control, struct gauge *gauges, int count);
+// loop_stop returns the gauge whose call is in flight, or -1. The loop begins no other.
+int loop_stop(struct control *control);

@@ -1,0 +1,167 @@
+package ledger
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file orders the queue, and keeps the owners' accounts that the order goes by.
+
+// advance is charged at once for a booking, so that owners also take turns among starts in the same instant.
+const advance = time.Minute
+
+// Owner is whose use a task counts as. Each pool has accounts of its own.
+type Owner struct {
+	Pool      string `json:"pool"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
+
+// Use is an owner's recent use at one time, in MiB-seconds.
+type Use struct {
+	Owner
+	Amount float64   `json:"mib_seconds"`
+	At     time.Time `json:"at"`
+}
+
+type account struct {
+	Use
+	booked  size.MiB
+	entries int
+	// atLimit is the pass in which one of its waiters met max_per_owner. Its later ones stay behind that one.
+	atLimit int
+}
+
+func (l *Ledger) account(o Owner) *account {
+	if l.accounts[o] == nil {
+		l.accounts[o] = &account{Use: Use{Owner: o}}
+	}
+	return l.accounts[o]
+}
+
+// settle brings the account up to now. Use halves in each half-life, while bookings add to it.
+func (a *account) settle(now time.Time, halfLife time.Duration) {
+	if !a.At.IsZero() && now.After(a.At) {
+		left := math.Exp2(-float64(now.Sub(a.At)) / float64(halfLife))
+		a.Amount = a.Amount*left + float64(a.booked)*halfLife.Seconds()/math.Ln2*(1-left)
+	}
+	a.At = now
+}
+
+// Uses lists the accounts, for the next driver. It forgets those that have faded away.
+func (l *Ledger) Uses(now time.Time) (uses []Use) {
+	for owner, a := range l.accounts {
+		if a.settle(now, l.HalfLife); a.entries == 0 && a.Amount < float64(size.GiB) {
+			delete(l.accounts, owner)
+		} else {
+			uses = append(uses, a.Use)
+		}
+	}
+	return uses
+}
+
+// RestoreUses takes over an earlier driver's accounts. Restored bookings are charged from then on.
+func (l *Ledger) RestoreUses(uses []Use) {
+	for _, u := range uses {
+		l.account(u.Owner).Use = u
+	}
+}
+
+// Rule is what puts one waiter before another, in order of precedence.
+type Rule int
+
+// The rules.
+const (
+	// ByArrival is the last resort.
+	ByArrival Rule = iota
+	// ByClaim: a victim, then a task for which memory was freed or kept, then a service that wakes.
+	ByClaim
+	ByPriority
+	// ByLongWait: its owner has had no turn for a whole half-life.
+	ByLongWait
+	// ByDevice: Nomad has promised it the room.
+	ByDevice
+	ByUse
+)
+
+// place is a waiter's standing in one pass. Less goes first.
+type place struct {
+	claim, priority, notOverdue, notDevice int
+	use                                    float64
+}
+
+func (l *Ledger) placeOf(e *entry, now time.Time) place {
+	switch {
+	case e.victim:
+		return place{claim: -3}
+	case e.heir || e.promised:
+		return place{claim: -2}
+	case e.home.Cards != nil:
+		return place{claim: -1}
+	case now.Sub(e.Arrived) > l.HalfLife && now.Sub(e.ownersTurn) > l.HalfLife:
+		// Or a row of new owners, or of devices, could keep it waiting for ever.
+		return place{priority: -e.Priority}
+	}
+	a := e.account
+	if !a.At.Equal(now) {
+		a.settle(now, l.HalfLife)
+	}
+	return place{priority: -e.Priority, notOverdue: 1, notDevice: one(e.Request.Cards == nil), use: a.Amount + float64(a.booked)*advance.Seconds()}
+}
+
+// compare also says which rule decided.
+func compare(a, b *entry) (int, Rule) {
+	switch p, q := &a.place, &b.place; {
+	case p.claim != q.claim:
+		return p.claim - q.claim, ByClaim
+	case p.priority != q.priority:
+		return p.priority - q.priority, ByPriority
+	case p.notOverdue != q.notOverdue:
+		return p.notOverdue - q.notOverdue, ByLongWait
+	case p.notDevice != q.notDevice:
+		return p.notDevice - q.notDevice, ByDevice
+	case p.use != q.use:
+		return cmp.Compare(p.use, q.use), ByUse
+	}
+	return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID)), ByArrival
+}
+
+func (l *Ledger) order(waiters []*entry, now time.Time) {
+	for _, e := range waiters {
+		e.place = l.placeOf(e, now)
+	}
+	slices.SortFunc(waiters, func(a, b *entry) int { order, _ := compare(a, b); return order })
+}
+
+// noteTurn tells the waiters of e's owner and priority that one of them has started. One that it overtook has had no turn.
+func (l *Ledger) noteTurn(e *entry, now time.Time) {
+	for _, w := range l.queue {
+		if w.account == e.account && w.Priority == e.Priority && !w.Arrived.Before(e.Arrived) {
+			w.ownersTurn = now
+		}
+	}
+}
+
+// overLimit reports whether max_per_owner holds the waiter back.
+func (l *Ledger) overLimit(e *entry, d demand) bool {
+	limit := l.pools[e.Request.Pool].MaxPerOwner
+	// A service must always be able to wake.
+	if limit == 0 || e.Sleeps {
+		return false
+	}
+	var share size.MiB
+	for _, c := range l.cards {
+		if c.serves(&e.Request) {
+			share = max(share, c.share(d))
+		}
+	}
+	needs := share * size.MiB(e.Request.Count)
+	if needs <= limit && e.account.booked+needs > limit {
+		e.account.atLimit = l.pass
+	}
+	return needs > limit || e.account.atLimit == l.pass
+}

@@ -1,0 +1,85 @@
+// Package model holds the few values that all parts of a node speak of: cards, pools and tasks.
+package model
+
+import (
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// DefaultPool has every card that no other pool names.
+const DefaultPool = "default"
+
+// The units in which a pool offers its cards to the scheduler.
+const (
+	UnitGiB   = "gib"
+	UnitShare = "share"
+)
+
+// Pool is a set of cards with one way of sharing.
+type Pool struct {
+	Name string
+	// Cards are indexes or UUIDs.
+	Cards       []string
+	RunsPerCard int
+	Unit        string
+	// Placement is "spread", or "pack" to fill one card before the next.
+	Placement string
+
+	// Namespaces is nil where all may use the pool.
+	Namespaces  []string
+	DevicesOnly bool
+	// MaxPerOwner is 0 for no limit.
+	MaxPerOwner size.MiB
+	NoLending   bool
+}
+
+// Card is what NVML says of a card, and what the node has made of it. The
+// ledger, the attributes, the devices and the status all read this one type.
+type Card struct {
+	gpu.Card
+	Pool   Pool
+	Usable size.MiB
+	// Problem says why the card is unhealthy. Nothing starts on it then.
+	Problem string
+	// Drained cards take no new task, but a victim that has its booking may rerun.
+	Drained bool
+}
+
+// State is "healthy", "drained" or "unhealthy". A fault matters more than a drain.
+func (c Card) State() string {
+	switch {
+	case c.Problem != "":
+		return "unhealthy"
+	case c.Drained:
+		return "drained"
+	}
+	return "healthy"
+}
+
+// DeviceType is what follows "gpushare/" in a job. A named pool has its own, so no job strays into it.
+func (c Card) DeviceType() string {
+	if c.Pool.Name == DefaultPool {
+		return c.Pool.Unit
+	}
+	return c.Pool.Name + "-" + c.Pool.Unit
+}
+
+// Instances is how many devices the card offers.
+func (c Card) Instances() int {
+	switch {
+	case c.Pool.Unit == UnitGiB:
+		return max(1, int(c.Usable/size.GiB))
+	case c.Exclusive:
+		return 1
+	default:
+		return c.Pool.RunsPerCard
+	}
+}
+
+// Task names a Nomad task, and stays the same when Nomad restarts it. Every field but Alloc is text that a user chose.
+type Task struct {
+	Namespace string `json:"namespace"`
+	Job       string `json:"job"`
+	Name      string `json:"task"`
+	Alloc     string `json:"alloc_id"`
+}

@@ -1,0 +1,65 @@
+package node
+
+import (
+	"slices"
+
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// underPoolRules refuses a task that its pool does not allow, and otherwise returns the job as the pool runs it.
+func (c Config) underPoolRules(namespace string, j Job) (Job, error) {
+	r := &j.Request
+	i := slices.IndexFunc(c.Pools, func(p model.Pool) bool { return p.Name == r.Pool })
+	if i < 0 || r.Count == 0 {
+		return j, nil
+	}
+	pool := c.Pools[i]
+	if pool.MaxPerOwner > 0 {
+		r.Max = min(r.Max, pool.MaxPerOwner/size.MiB(r.Count))
+	}
+	switch {
+	case pool.Namespaces != nil && !slices.Contains(pool.Namespaces, namespace):
+		return j, errPoolRule(pool, "namespaces", errOtherNamespace(namespace))
+	case pool.DevicesOnly && (r.Cards == nil || r.Max > 0):
+		return j, errPoolRule(pool, "devices_only", errNeedsDevice(pool))
+	case pool.NoLending && r.Max > 0:
+		j.Auto, j.BooksMax = false, true
+	}
+	return j, nil
+}
+
+// checkOwnersLimit refuses a request that alone passes max_per_owner, even on its smallest card. A default share may yet shrink.
+func checkOwnersLimit(pool model.Pool, r ledger.Request, smallest size.MiB) error {
+	if needs := (r.Memory + size.MiB(r.Fraction*float64(smallest))) * size.MiB(r.Count); pool.MaxPerOwner > 0 && needs > pool.MaxPerOwner {
+		return errPoolRule(pool, "max_per_owner", errAboveOwnersLimit(needs, pool.MaxPerOwner))
+	}
+	return nil
+}
+
+// sparesFor lists the cards that can stand in where Nomad has put two `device` blocks on one: those
+// of the same pool that no constraint but one on the index or the UUID could tell from it. It needs n.mu.
+func (n *Node) sparesFor(j Job) (spares []string, err error) {
+	r := j.Request
+	var pool []model.Card
+	for _, c := range n.layout.Cards {
+		if c.Pool.Name == r.Pool {
+			pool = append(pool, c)
+		}
+	}
+	alike := func(c model.Card) bool {
+		return !c.Pool.DevicesOnly && !slices.ContainsFunc(pool, func(given model.Card) bool {
+			return slices.Contains(r.Cards, given.UUID) && (given.UUID == c.UUID || given.Model != c.Model || given.Total != c.Total)
+		})
+	}
+	for _, c := range pool {
+		if alike(c) {
+			spares = append(spares, c.UUID)
+		}
+	}
+	if len(r.Cards)+len(spares) < r.Count {
+		return nil, errDevicesOnOneCard(r.Count, pool)
+	}
+	return spares, nil
+}

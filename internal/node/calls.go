@@ -1,0 +1,120 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/sandbox"
+)
+
+// This file holds what Nomad can ask of a task, but for its start and its stop.
+
+// pastTimeout is ample for Nomad to notice that a check has timed out.
+const pastTimeout = 500 * time.Millisecond
+
+// Task finds a task by Nomad's id, or returns nil.
+func (n *Node) Task(id string) *Task {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.tasks[keyOf(id)]
+}
+
+// Claim notes that Nomad has the task on its disk.
+func (t *Task) Claim() { t.claim() }
+
+// Wait returns the exit. Nomad waits only for a task that it has written down.
+func (t *Task) Wait(ctx context.Context) (nomadplugin.Exit, error) {
+	t.claim()
+	t.sendHeldEvents()
+	err := t.awaitEnd(ctx)
+	return t.view.Load().Exit, err
+}
+
+// Inspect describes the task. Ended is zero until it has.
+func (t *Task) Inspect() nomadplugin.TaskStatus {
+	v := t.view.Load()
+	status := nomadplugin.TaskStatus{Name: v.Task.Name, Started: v.Started, Exit: v.Exit}
+	if v.Phase == ended {
+		status.Ended = v.Since
+	}
+	return status
+}
+
+// Usage is the running attempt's use of the host.
+func (t *Task) Usage() sandbox.Usage { return t.cgroup().Usage() }
+
+// Signal succeeds for a task that is not running yet: Nomad kills a task whose template's signal fails.
+func (t *Task) Signal(name string) error {
+	signal, err := parseSignal(name)
+	if err != nil {
+		return err
+	}
+	return t.supervisor.Signal(signal)
+}
+
+// Exec answers with a failed command rather than an error where it can, as script checks expect.
+func (t *Task) Exec(ctx context.Context, e nomadplugin.Exec) (nomadplugin.Exit, error) {
+	if len(e.Command) == 0 {
+		return nomadplugin.Exit{}, errors.New("there is no command to run")
+	}
+	exit, err := t.supervisor.Exec(ctx, sandbox.Exec{Command: e.Command, Stdin: e.Stdin, Stdout: e.Stdout, Stderr: e.Stderr, TTY: e.TTY, Resize: e.Resize})
+	if errors.Is(err, sandbox.ErrNotRunning) && e.Script && t.view.Load().Slept {
+		return nomadplugin.Exit{}, nil // as for sleep.ignore_paths
+	}
+	if deadline, timed := ctx.Deadline(); errors.Is(err, sandbox.ErrNotRunning) && e.Script && timed && t.view.Load().Phase != ended {
+		// A template's script must succeed, or Nomad kills a task that will read the new file anyway.
+		// A check must not, and looks the same. But Nomad gives up on a check at its timeout, and waits for a script.
+		time.Sleep(time.Until(deadline) + pastTimeout)
+		return nomadplugin.Exit{}, complain(e, t.whyNotRunning())
+	}
+	if errors.Is(err, sandbox.ErrNotRunning) {
+		return nomadplugin.Exit{Code: 1}, complain(e, t.whyNotRunning())
+	}
+	if exit.StartError != "" {
+		err = complain(e, couldNotStart(exit.StartError))
+	}
+	return nomadplugin.Exit{Code: exit.Code, Signal: exit.Signal}, err
+}
+
+func (t *Task) whyNotRunning() string {
+	w, _ := t.node.waitOf(t.key)
+	return notRunning(t.now(t.view.Load(), w))
+}
+
+// complain writes where the caller looks. A terminal, as in Nomad's UI, has only stdout.
+func complain(e nomadplugin.Exec, message string) (err error) {
+	if e.TTY {
+		_, err = fmt.Fprint(e.Stdout, message, "\r\n")
+	} else {
+		_, err = fmt.Fprintln(e.Stderr, message)
+	}
+	return err
+}
+
+// parseSignal reads "SIGHUP", "hup", "1" or "SIGRTMIN+3".
+func parseSignal(name string) (syscall.Signal, error) {
+	const firstRealTime, lastSignal = 34, 64 // as Docker and glibc count
+	if number, err := strconv.Atoi(name); err == nil && number > 0 && number <= lastSignal {
+		return syscall.Signal(number), nil
+	}
+	short := strings.TrimPrefix(strings.ToUpper(name), "SIG")
+	if signal := unix.SignalNum("SIG" + short); signal != 0 {
+		return signal, nil
+	}
+	for prefix, base := range map[string]int{"RTMIN": firstRealTime, "RTMAX": lastSignal} {
+		offset, found := strings.CutPrefix(short, prefix)
+		if n, err := strconv.Atoi(cmp.Or(offset, "0")); found && err == nil && base+n >= firstRealTime && base+n <= lastSignal {
+			return syscall.Signal(base + n), nil
+		}
+	}
+	return 0, errNoSuchSignal(name)
+}

@@ -1,0 +1,23 @@
+package node
+
+import (
+	"fmt"
+
+	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// guestExceeded stands alone in the allocation's files, as Nomad shows a guest's owner only an exit code.
+func guestExceeded(card model.Card, n enforcer.Notice, share size.MiB) string {
+	outcome := "gpushare killed it (exit code 137)."
+	if !n.Stopped {
+		outcome = "This node only reports, so the task runs on."
+	}
+	advice := "Use less, or raise the count in the `device` block."
+	if n.Used > card.Usable {
+		advice = fmt.Sprintf("The most this card can give is %s: use less, or a larger card.", card.Usable)
+	}
+	return fmt.Sprintf("GPU share exceeded: the task used %s of %s, and its share is %s, so it took memory that is booked for others. %s %s",
+		n.Used, cardName(card), share, outcome, advice)
+}

@@ -1,0 +1,478 @@
+package node
+
+// This file holds what a task's owner reads in Nomad. Each message starts with
+// fixed words that people search for, gives figures, and says what to do.
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// Refusals at the start.
+
+var (
+	errHostNetwork = errors.New(`this node keeps tasks off the host's network: set network = "none" in the task's config, ` +
+		`or give the group a network block with mode = "bridge"`)
+	errDeviceGone   = errors.New("the card that Nomad reserved for this task is no longer on the node: stop the allocation to have it placed again")
+	errStillLooking = errors.New("NVML has not finished starting: if this lasts, check nvidia-smi and the kernel log for a hung card")
+	errImageGone    = errors.New("its image has gone from the node's cache; restart the task to pull it again")
+)
+
+func errUnwritable(stateDir string, cause error) error {
+	return fmt.Errorf("state_dir %s cannot be written to (%w), so no new task can start; running tasks go on, and are watched. "+
+		"Free some space, or mount it writable", stateDir, cause)
+}
+
+func errCardGone(uuid string) error {
+	return fmt.Errorf("card %s is no longer on the node; restart the task", uuid)
+}
+
+func errNoCards(notes []string) error {
+	return fmt.Errorf("the task asks for a GPU, but this node has none that can be shared (%s). "+
+		"To keep the job off such nodes, add a constraint that ${attr.driver.gpushare.healthy_cards} > 0",
+		cmp.Or(strings.Join(notes, "; "), "no NVIDIA card was found"))
+}
+
+func errNoSuchPool(name string, pools []model.Pool) error {
+	return fmt.Errorf("this node has no pool %q; its pools are %s", name, PoolNames(pools))
+}
+
+func errEmptyPool(name string, pools []model.Pool) error {
+	return fmt.Errorf("pool %q has no cards on this node: set gpu.pool to one of %s", name, PoolNames(pools[1:]))
+}
+
+// shortfall says what was asked, and the most there is.
+func shortfall(asked, most ledger.Request) string {
+	var parts []string
+	if asked.Count > most.Count {
+		parts = append(parts, fmt.Sprintf("gpu.count = %d, but pool %q has %s on this node", asked.Count, asked.Pool, count(most.Count, "card")))
+	}
+	if asked.Memory > most.Memory {
+		parts = append(parts, fmt.Sprintf("gpu.memory is %s, but the most that pool %q can give on this node is %s", asked.Memory, asked.Pool, most.Memory))
+	}
+	return strings.Join(parts, ", and ")
+}
+
+func errTooMuch(asked, most ledger.Request) error {
+	return fmt.Errorf("%s: ask for less, or set gpu.clamp = true to take the most there is", shortfall(asked, most))
+}
+
+func clampedTo(asked, most ledger.Request) string { return "Clamped: " + shortfall(asked, most) + "." }
+
+func errUserNotAllowed(name string, allowed []string) error {
+	return fmt.Errorf("user = %q is not in this node's allowed_users %q: remove `user` from the task, or ask the operator to allow it", name, allowed)
+}
+
+func errNoSuchUser(name string, cause error) error {
+	return fmt.Errorf("user = %q has no account on this node (%w): create it, or remove `user` from the task", name, cause)
+}
+
+func errNotInImage(name string) error {
+	return fmt.Errorf("user = %q is not an account of the image, nor in this node's allowed_users: write one of the image's, or ids such as \"1000:1000\"", name)
+}
+
+func errNoUserNamespace(name string, cause error) error {
+	return fmt.Errorf("user = %q needs a user namespace, but %w: remove `user` from the task, or tell the node's operator", name, cause)
+}
+
+func errAboveNodeLimit(key string, asked any, limitKey string, limit any) error {
+	return fmt.Errorf("%s is %v, but this node's %s is %v: ask for less, or ask the operator to raise it", key, asked, limitKey, limit)
+}
+
+func errNoSuchSignal(name string) error {
+	return fmt.Errorf(`%q is not a signal: write a name such as "SIGTERM"`, name)
+}
+
+// Events.
+
+func pullingImage(ref string, done, total size.MiB) string {
+	if done == 0 {
+		return fmt.Sprintf("Pulling image %q (%s). No GPU share is booked until it is here.", ref, max(1, total))
+	}
+	return fmt.Sprintf("Pulling image %q: %s of %s.", ref, done, total)
+}
+
+func shareGranted(share size.MiB, cards []model.Card, waited time.Duration, remarks []string) string {
+	on, when := "on", "with no wait"
+	if len(cards) > 1 {
+		on = "on each of"
+	}
+	if waited >= quietWait {
+		when = "after waiting " + waited.Round(100*time.Millisecond).String()
+	}
+	granted := fmt.Sprintf("GPU share granted: %s %s %s, %s.", share, on, strings.Join(cardNames(cards), ", "), when)
+	return strings.Join(append([]string{granted}, remarks...), " ")
+}
+
+func noHardLimit(cause error) string {
+	return fmt.Sprintf("No hard limit: the NVIDIA driver did not set it (%v). Framework caps and the watchdog hold the task to its share instead.", cause)
+}
+
+func nearShare(used, share size.MiB) string {
+	return fmt.Sprintf("Near GPU share: using %s of %s. A task that outgrows its share is stopped; if this one needs more, raise the share in the job.", used, share)
+}
+
+func retrying(blame string, attempt, attempts int) string {
+	return fmt.Sprintf("Retrying after a neighbour's burst: %s, and this task ran out of GPU memory within its own share. "+
+		"Attempt %d of %d starts when the memory is free; nothing needs changing.", blame, attempt, attempts)
+}
+
+func retryingElsewhere(card model.Card, n enforcer.Notice, attempt, attempts int) string {
+	return fmt.Sprintf("Retrying after a card's trouble: the task was stopped on %s: %s. "+
+		"Attempt %d of %d starts when a healthy card has room; nothing needs changing.", cardName(card), n.Cause, attempt, attempts)
+}
+
+func gpuPeak(peak *size.MiB, share size.MiB) string {
+	if peak == nil {
+		return fmt.Sprintf("GPU peak: not measured, as no reading of the card gave a figure for this task. Its share was %s.", share)
+	}
+	return fmt.Sprintf("GPU peak: %s of a %s share (%d%%). For a chart, open gpu-reports in the allocation's Files tab (not the task's).", *peak, share, *peak*100/share)
+}
+
+func notImagesUser(name string, cause error) string {
+	return fmt.Sprintf("Not the image's user: running as %q needs a user namespace, but %v. The task has the job's own user, which may be unable to write where the image expects.", name, cause)
+}
+
+const noCardAsked = "No GPU asked for: runtime = \"nvidia\" gives no card by itself. Add a `gpu` block to the task's config."
+
+const noNameServer = "No name server: the node's are on its loopback, which the group's network cannot reach. To look up names, set `dns` in the group's `network` block."
+
+func refused(cause error) string { return "Refused: " + cause.Error() }
+
+func attemptStarts(attempt, restart int) string {
+	return fmt.Sprintf("Now starting %s; a line in the task's stderr marks the place.", control.AttemptName(attempt, restart))
+}
+
+func moreMemory(memory string) string {
+	return fmt.Sprintf("To give it more: in the gpu block, remove any fraction and set memory = %q", memory)
+}
+
+const askForWholeCard = "To give it more: in the gpu block, remove any memory and memory_max, and set fraction = 1"
+
+func orBorrow(most string) string {
+	return fmt.Sprintf(" and, as it may still have been growing, let it borrow with memory_max = %q", most)
+}
+
+func moreMemoryMax(most string) string {
+	return fmt.Sprintf("To give it more: in the gpu block, set memory_max = %q", most)
+}
+
+func moreDevices(devices int) string {
+	return fmt.Sprintf("To give it more: in the device block, set count = %d", devices)
+}
+
+func unknownKillSignal(cause error) string {
+	return fmt.Sprintf("Unknown kill_signal: %v. Stopping with the default signal.", cause)
+}
+
+// Exit messages.
+
+func shareExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job, allowance *size.MiB, canHaveMore bool) string {
+	message := fmt.Sprintf("GPU share exceeded: the task used %s of %s, and its share is %s.", n.Used, cardName(card), share)
+	switch {
+	case n.Used > card.Usable:
+		message += fmt.Sprintf(" The most this card can give is %s: use less, or a larger card.", card.Usable)
+	case !canHaveMore:
+		message += " Its cards and its pool's rules leave no share that large: use less."
+	case j.Request.Max > 0:
+		message += " That includes all that it may borrow: use less, or raise gpu.memory_max."
+	case len(j.Devices) > 0:
+		message += " Use less, or raise the count in the `device` block."
+	default:
+		message += " Use less, or ask for more."
+	}
+	return message + allowanceAdvice(allowance, n.Used, share) + onlyReported(n)
+}
+
+// allowanceAdvice is for a capped task. A framework grows to fill a larger share, so that alone may not help.
+func allowanceAdvice(allowance *size.MiB, used, share size.MiB) string {
+	if allowance == nil {
+		return ""
+	}
+	advice := fmt.Sprintf(" Its framework caps left %s for memory outside the framework's allocator; if it kept to its cap, ", *allowance)
+	const step = 256
+	if enough := (*allowance + used - share + step - 1) / step * step; enough < share {
+		return advice + fmt.Sprintf("set gpu.context_allowance to at least %dMiB instead.", enough)
+	}
+	return advice + "raise gpu.context_allowance too."
+}
+
+func onlyReported(n enforcer.Notice) string {
+	if n.Stopped {
+		return ""
+	}
+	return " This node only reports, so the task runs on."
+}
+
+func cardUnreadable(card model.Card, n enforcer.Notice) string {
+	return fmt.Sprintf("GPU unreadable: %s gave %s, so its shares cannot be enforced. The task is not to blame: run it again, and tell the node's operator.%s",
+		cardName(card), n.Cause, onlyReported(n))
+}
+
+func cardFault(card model.Card, n enforcer.Notice) string {
+	return fmt.Sprintf("GPU fault on %s: %s. The task is not to blame: run it again, and tell the node's operator.%s", cardName(card), n.Cause, onlyReported(n))
+}
+
+func shareTooSmall(g ledger.Grant, peak *size.MiB, j Job) string {
+	seen, mend := "", "raise gpu.memory or gpu.fraction"
+	if peak != nil {
+		seen = fmt.Sprintf(" (it had reached %s)", *peak)
+	}
+	if len(j.Devices) > 0 {
+		mend = "raise the count in the `device` block"
+	}
+	if j.Request.Max > 0 {
+		mend = "raise gpu.memory_max"
+	}
+	if g.Fraction == 1 {
+		mend = "use a larger card"
+	}
+	return fmt.Sprintf("GPU out of memory: the task needed more than its own share of %s%s. No neighbour was to blame, so it is not rerun. "+
+		"Use less, such as a smaller batch, or %s.", g.Share, seen, mend)
+}
+
+func outOfRetries(blame string, retries int) string {
+	return fmt.Sprintf("GPU out of memory through a neighbour's fault: %s, while this task was within its share. "+
+		"It has no reruns left (gpu.retries = %d): run it again, or raise gpu.retries.", blame, retries)
+}
+
+func outOfMemoryUnwatched(share size.MiB) string {
+	return fmt.Sprintf("GPU out of memory while the node's agent was down, so whose fault it was is unknown. "+
+		"Run it again; if it fails again, it needs more than its share of %s.", share)
+}
+
+func outOfMemoryUnread(share size.MiB) string {
+	return fmt.Sprintf("GPU out of memory while its card could not be read, so whose fault it was is unknown. "+
+		"Run it again; if it fails again, it needs more than its share of %s.", share)
+}
+
+func outOfRAM(limit size.MiB, hasMax bool) string {
+	cause, key := "the node ran out", "memory"
+	if hasMax && limit > 0 {
+		key = "memory_max"
+	}
+	if limit > 0 {
+		cause = "its limit is " + limit.String()
+	}
+	return fmt.Sprintf("Out of host RAM, not GPU memory: the kernel killed a process of the task; %s. Raise `%s` in the task's `resources` block.", cause, key)
+}
+
+// crashed also knows the codes with which a shell passes on its child's death.
+func crashed(code int) string {
+	signal := syscall.Signal(code - 128)
+	if !slices.Contains([]syscall.Signal{syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGILL, syscall.SIGFPE, syscall.SIGABRT}, signal) {
+		return ""
+	}
+	return fmt.Sprintf("Crashed: %s (%s, exit code %d). gpushare did not stop it, and it showed no GPU out-of-memory error: look in the task's stderr.",
+		signal, unix.SignalName(signal), code)
+}
+
+const mayNeedRoot = "May need root: the task was refused something, and it is not root as it would be under Docker. " +
+	"Add user = \"root\" to the task, which makes it root of its image only."
+
+func mayNeedVolume(uid int) string {
+	return fmt.Sprintf("May need access to a volume: the task was refused something, and on the node it is uid %d, whatever it is in its image. "+
+		"Have the operator run `chown -R %[1]d:%[1]d` on the volume's folder, or use a dynamic host volume.", uid)
+}
+
+func portIsForwarded(port sandbox.Forward) string {
+	return fmt.Sprintf("May be listening on the wrong port: %s is forwarded to %d, so the program must listen there. To listen on the allocated port itself, remove `to`.", port.From, port.To)
+}
+
+const mayNeedPID1 = "May need to be pid 1: the task's last output says so. Add init = false to its config."
+
+func diskLimit(use sandbox.DiskUse, limit size.MiB) string {
+	cause := fmt.Sprintf("wrote %s", size.FromBytes(uint64(max(0, use.Bytes))+1<<20-1))
+	switch {
+	case use.TooDeep:
+		cause = "nested its folders too deeply to be measured"
+	case use.Bytes <= limit.Bytes():
+		cause = fmt.Sprintf("made %d files and folders, of %d allowed", use.Files, sandbox.MaxFiles(limit))
+	case use.Deleted >= 1<<20:
+		cause += fmt.Sprintf(", of which %s was in deleted files that it held open", size.FromBytes(uint64(use.Deleted)))
+	}
+	message := fmt.Sprintf("Disk limit: the task %s, counting all that was added to /alloc, and its limit is %s. Write less, write to a volume, or raise `disk`.", cause, limit)
+	if use.Cut {
+		message += " The files that it was writing have been cut short."
+	}
+	return message
+}
+
+func pullTimedOut(ref string, limit time.Duration) string {
+	return fmt.Sprintf("Cannot use image %q: it was not here within %s. Raise image_pull_timeout, or remove it.", ref, limit)
+}
+
+func timeLimit(limit time.Duration) string {
+	return fmt.Sprintf("Time limit: the task was killed after running for %s. Make it faster, or raise time_limit.", limit)
+}
+
+func waitedTooLong(limit time.Duration, w wait, namespace string) string {
+	return fmt.Sprintf("Waited too long: no GPU share within %s, because %s. Ask for less, or raise gpu.max_wait.", limit, w.reason(namespace))
+}
+
+const gaveWay = "GPU deadlock: this task waited for memory that sidecars hold, and they end only after tasks that were waiting too. " +
+	"It was failed so that its allocation frees its sidecar's share. Run it again; to rule this out, " +
+	"run the sidecar's program inside this task on one share, or ask for both shares with `device` blocks."
+
+func noImageCache(cause error) string {
+	return fmt.Sprintf("Cannot use image: the node's image cache is out of order (%v). Tell the node's operator.", cause)
+}
+
+func stoppedUnstarted(attempts int) string {
+	if attempts > 0 {
+		return "Stopped before its rerun began."
+	}
+	return "Stopped before it began: the command never ran."
+}
+
+func couldNotStart(cause string) string { return "Could not start: " + printable(cause) }
+
+func supervisorDied(lastWords string) string {
+	return fmt.Sprintf("Supervisor died: the process that looks after this task on the node ended (%s), and the task with it, so there is no exit code. "+
+		"The task is not to blame: run it again.", cmp.Or(printable(lastWords), "it was killed"))
+}
+
+// Parts of messages.
+
+func seeMend(mend string, t model.Task) string {
+	if mend == "" {
+		return ""
+	}
+	return fmt.Sprintf(" The event 'To give it more' and %s have what to paste.", textReport(t))
+}
+
+func seePresentUse(t model.Task) string {
+	return fmt.Sprintf("For its use now, open %s in the allocation's Files tab.", textReport(t))
+}
+
+func textReport(t model.Task) string {
+	return control.ReportFolder + "/" + control.ReportName(t.Name) + ".txt"
+}
+
+// attemptNotice is the line between two attempts in stderr. Stdout may be data, so this says where to cut it too.
+func attemptNotice(attempt, restart int, at time.Time, before *sandbox.Exit) string {
+	// The last line before it may have no end, as a progress bar's.
+	notice := fmt.Sprintf("\ngpushare: %s starts at %s UTC", control.AttemptName(attempt, restart), at.UTC().Format(time.DateTime))
+	if before != nil && before.StdoutLines > 0 {
+		notice += fmt.Sprintf("; the one before wrote %s to stdout", count(before.StdoutLines, "line"))
+	}
+	return notice
+}
+
+func blame(c enforcer.Culprit, card model.Card, namespace string) string {
+	switch {
+	case c.Overbooked:
+		return fmt.Sprintf("%s, which Nomad placed under another driver when there was no room for it, used %s of %s", describeTask(c.Task, namespace), c.Used, cardName(card))
+	case c.Share > 0:
+		return fmt.Sprintf("%s used %s of %s on a share of %s", describeTask(c.Task, namespace), c.Used, cardName(card), c.Share)
+	case c.PID != 0:
+		return fmt.Sprintf("%s used %s of %s", processName(c.Name, c.PID), c.Used, cardName(card))
+	default:
+		return fmt.Sprintf("memory that no running process owns, such as CUDA managed memory, took %s of %s", c.Used, cardName(card))
+	}
+}
+
+// describeTask keeps other namespaces' names from a reader who may not be allowed to see them.
+func describeTask(t model.Task, readerNamespace string) string {
+	if t.Namespace != readerNamespace {
+		return "another task"
+	}
+	return fmt.Sprintf("task %s of job %s", quoted(t.Name), quoted(t.Job))
+}
+
+func processName(name string, pid int) string {
+	return fmt.Sprintf("program %s (pid %d, outside gpushare)", quoted(name), pid)
+}
+
+func cardName(c model.Card) string {
+	if c.Model == "" {
+		return "card " + c.UUID
+	}
+	return fmt.Sprintf("card %d (%s)", c.Index, c.Model)
+}
+
+func cardNames(cards []model.Card) []string {
+	names := make([]string, len(cards))
+	for i, c := range cards {
+		names[i] = cardName(c)
+	}
+	return names
+}
+
+func oldSandboxes(tasks int) string {
+	return fmt.Sprintf("The first release's sandbox still holds %s. It has no disk limit, an older system call filter, "+
+		"and no line in stderr between attempts. `nomad alloc restart` gives a task today's.", count(tasks, "task"))
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}
+
+// quoted spells out control characters. Nomad shows a double quote in an exit message with a backslash.
+func quoted(name string) string {
+	text := strconv.Quote(name)
+	return "'" + text[1:len(text)-1] + "'"
+}
+
+// printable keeps control characters in a job's text away from terminals.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if strconv.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, text)
+}
+
+func poolLacksCard(pool, typed string, cards []gpu.Card) string {
+	return fmt.Sprintf("pool %q names card %q, which this node does not have; its cards are %s", pool, typed, fingerprint.List(cards))
+}
+
+// describeNode is the driver's line on the node's page.
+func describeNode(cards []model.Card, faults map[string]gpu.Fault, notes []string) string {
+	parts := []string{"Sharing " + count(len(cards), "card")}
+	if len(cards) == 0 {
+		parts[0] = "No NVIDIA card to share, so only tasks that need none can run"
+	}
+	for _, c := range cards {
+		if c.Problem != "" {
+			parts = append(parts, fmt.Sprintf("%s is unhealthy: %s", cardName(c), c.Problem))
+		}
+		if c.Drained {
+			parts = append(parts, fmt.Sprintf("%s is drained, and takes no new task until `gpushare undrain %d`", cardName(c), c.Index))
+		}
+		if _, faulty := faults[c.UUID]; faulty {
+			parts = append(parts, fmt.Sprintf("to reset it without stopping Nomad, start with `gpushare release %d`", c.Index))
+		}
+	}
+	return strings.Join(append(parts, notes...), "; ")
+}
+
+// PoolNames lists the pools for a message.
+func PoolNames(pools []model.Pool) string {
+	names := make([]string, len(pools))
+	for i, p := range pools {
+		names[i] = `"` + p.Name + `"`
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,134 @@
+package node
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+)
+
+const (
+	// keptVerdicts is how many `gpushare status` can show.
+	keptVerdicts = 50
+	// eventLead is the head start that an event needs on its task's end, or Nomad may drop it.
+	eventLead = 200 * time.Millisecond
+)
+
+// news is one thing that happened to a task. Nomad's events, the log, the status,
+// the metrics and the report are all written from it, in tell.
+type news struct {
+	Time    time.Time `json:"time"`
+	Message string    `json:"message"`
+	// Mend is a further event, with lines to paste into the job.
+	Mend string `json:"mend,omitempty"`
+	// Verdict is empty for news that is no decision.
+	Verdict control.VerdictKind `json:"verdict"`
+	// Event is false for an exit message, which Nomad shows by itself.
+	Event bool `json:"event"`
+	// Took is the time from first seeing an excess to the order to stop.
+	Took time.Duration `json:"took_ns"`
+}
+
+// event may be called from any goroutine of a driver.
+func (t *Task) event(message string) { t.tell(news{Message: message, Event: true}) }
+
+// verdict is for a decision that ends the task. It returns the exit message.
+func (t *Task) verdict(kind control.VerdictKind, message string) string {
+	return t.endWith(news{Message: message, Verdict: kind})
+}
+
+func (t *Task) endWith(what news) string {
+	t.endedBy = what.Verdict
+	t.tell(what)
+	return what.Message
+}
+
+func (t *Task) tell(what news) {
+	what.Time = cmp.Or(what.Time, time.Now())
+	n := t.node
+	if n.isGuard {
+		t.Untold = append(t.Untold, what)
+		return
+	}
+	if what.Event {
+		t.sendEvent(what)
+	}
+	if what.Mend != "" {
+		t.sendEvent(news{Time: what.Time, Message: what.Mend})
+		t.mendedAt = time.Now()
+	}
+	if what.Verdict == "" {
+		return
+	}
+	t.log().Info("verdict", "kind", what.Verdict, "namespace", t.Task.Namespace, "attempt", t.Attempt,
+		"cards", t.Grant.Cards, "share_mib", int64(t.Grant.Share), "reason", what.Message)
+	if what.Verdict == control.ShareExceeded {
+		n.metrics.Stopped(what.Took)
+	}
+	if t.wantsCard() {
+		t.recorder().Verdict(what.Time, what.Verdict, what.Message, what.Mend)
+	}
+	n.noteVerdict(t.who(), what)
+}
+
+// noteVerdict adds one to the status and the metrics.
+func (n *Node) noteVerdict(who model.Task, what news) {
+	n.metrics.Verdict(what.Verdict)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.verdicts = append(n.verdicts, control.Verdict{Task: who, Time: what.Time, Kind: what.Verdict, Message: what.Message})
+	slices.SortStableFunc(n.verdicts, func(a, b control.Verdict) int { return a.Time.Compare(b.Time) })
+	n.verdicts = n.verdicts[max(0, len(n.verdicts)-keptVerdicts):]
+}
+
+// tellUntold passes on what the guard could tell nobody.
+func (t *Task) tellUntold() {
+	for _, what := range t.Untold {
+		t.tell(what)
+	}
+	t.Untold = nil
+}
+
+// holdEvents is for a recovered task. Nomad drops its events until it waits for it.
+func (t *Task) holdEvents() {
+	t.sending.Lock()
+	defer t.sending.Unlock()
+	t.holdingEvents = true
+}
+
+func (t *Task) sendHeldEvents() {
+	t.sending.Lock()
+	t.holdingEvents = false
+	t.sending.Unlock()
+	t.sendEvent()
+}
+
+func (t *Task) sendEvent(more ...news) {
+	t.sending.Lock()
+	defer t.sending.Unlock()
+	if t.unsent = append(t.unsent, more...); t.holdingEvents {
+		return
+	}
+	task := t.view.Load().Task
+	for _, what := range t.unsent {
+		send(t.node.events, task, what)
+	}
+	t.unsent = nil
+}
+
+// TellRefusal gives the reason why a task is not started. Call it before Nomad gets the error.
+func TellRefusal(events chan<- nomadplugin.Event, task nomadplugin.Task, cause error) {
+	send(events, task, news{Time: time.Now(), Message: refused(cause)})
+	time.Sleep(eventLead)
+}
+
+// send drops an event that finds the queue full, as Nomad may drop any.
+func send(events chan<- nomadplugin.Event, task nomadplugin.Task, what news) {
+	select {
+	case events <- nomadplugin.Event{TaskID: task.ID, AllocID: task.AllocID, TaskName: task.Name, Time: what.Time, Message: what.Message}:
+	default:
+	}
+}

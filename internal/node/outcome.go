@@ -1,0 +1,182 @@
+package node
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// conclude leaves the running phase as the policy says. problem is why there is no true exit, if there is none.
+func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Finding) {
+	t.Stopping = t.stopped.Err() != nil
+	ending := enforcer.Ending{
+		Stop: t.Order, Finding: finding, Succeeded: exit.Code == 0,
+		RetriesLeft: t.attempts() - t.Attempt, Cancelled: t.Stopping, Pinned: len(t.Job.Devices) > 0,
+		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.borrows() && t.failedOfGPUError(exit),
+	}
+	result := nomadplugin.Exit{Code: exit.Code, Signal: exit.Signal, OOMKilled: exit.OutOfRAM && exit.Code != 0}
+	switch ending.Outcome() {
+	case enforcer.Resumes:
+		if t.MadeWayFor.Alloc != "" {
+			t.Yields++
+		}
+		if t.borrows() && t.Peak != nil && *t.Peak > t.Grant.Share+t.node.config.Watchdog.Tolerance {
+			t.guaranteeMore(exit)
+		}
+		t.resume()
+		return
+	case enforcer.ResumesLarger:
+		what := news{Verdict: control.Rerun, Message: loanRefused(t.Grant.Share), Event: true}
+		if t.Order != nil {
+			t.Yields++
+			recalled := t.describe(*t.Order)
+			what.Verdict, what.Message = recalled.Verdict, recalled.Message
+		}
+		t.tell(what)
+		t.guaranteeMore(exit)
+		t.resume()
+		return
+	case enforcer.RerunAfterBurst:
+		if finding.Culprit.Borrowed {
+			t.Free++
+		}
+		t.exclude(finding.Offenders)
+		t.rerun(control.Rerun, retrying(t.blameOf(finding.Culprit), t.Attempt+1, t.attempts()))
+		return
+	case enforcer.RerunAfterCardTrouble:
+		t.rerun(t.describe(*t.Order).Verdict, retryingElsewhere(t.node.card(t.Order.Card), *t.Order, t.Attempt+1, t.attempts()))
+		return
+	case enforcer.EndsStopped:
+		result.Message = t.endWith(t.describe(*t.Order))
+	case enforcer.Ends:
+		if result.Message = cmp.Or(t.OldVerdict, problem); result.Message == "" && !t.Stopping {
+			result.Message = t.explain(exit, finding)
+		}
+	}
+	if t.wakeFailed() {
+		message := strings.TrimSpace(wakeFailed(exit.Code, result.Message))
+		t.event(message)
+		t.Free++
+		t.forgetAttempt()
+		t.fallAsleep(message)
+		return
+	}
+	if t.wantsCard() && problem == "" && exit.StartError == "" {
+		t.event(gpuPeak(t.Peak, t.Grant.Share))
+	}
+	t.end(result)
+}
+
+// attempts is how many the task may have in all, as far as is known by now.
+func (t *Task) attempts() int { return 1 + t.Job.Retries + t.Free }
+
+// rerun keeps the task's booking for now.
+func (t *Task) rerun(kind control.VerdictKind, message string) {
+	t.tell(news{Verdict: kind, Message: message, Event: true})
+	t.forgetAttempt()
+	t.enter(rerunning)
+	t.node.changeLedger(func(l *ledger.Ledger, now time.Time) {
+		t.dropYield()
+		l.Rerun(t.key, t.exclusions(), now)
+	})
+}
+
+// forgetAttempt clears what must not hold for the next one.
+func (t *Task) forgetAttempt() {
+	t.Order, t.Notes, t.HardLimit, t.Yield, t.endedBy = nil, nil, false, nil, ""
+}
+
+// exclude keeps these offenders off the task's card, beside those of its earlier attempts.
+func (t *Task) exclude(offenders []model.Task) {
+	now := time.Now()
+	t.Exclusions = slices.DeleteFunc(t.exclusions(), func(x ledger.Exclusion) bool { return !now.Before(x.Until) })
+	t.OldExclusion = ledger.Exclusion{}
+	for _, offender := range offenders {
+		t.Exclusions = append(t.Exclusions, ledger.Exclusion{Name: nameOf(offender), Until: now.Add(ledger.ExcludeFor)})
+	}
+}
+
+func (r *record) exclusions() []ledger.Exclusion {
+	return append(slices.Clone(r.Exclusions), r.OldExclusion)
+}
+
+// describe gives the verdict for one of the watchdog's orders.
+func (t *Task) describe(n enforcer.Notice) news {
+	card := t.node.card(n.Card)
+	switch n.Kind {
+	case enforcer.Unreadable:
+		return news{Verdict: control.Unreadable, Message: cardUnreadable(card, n)}
+	case enforcer.Faulty:
+		return news{Verdict: control.Fault, Message: cardFault(card, n)}
+	case enforcer.Recalled:
+		return news{Verdict: control.Yield, Message: loanRecalled(card, n.Used, t.Grant.Share) + onlyReported(n)}
+	}
+	var allowance *size.MiB
+	if t.Job.FrameworkCaps && !t.HardLimit {
+		allowance = new(t.allowance(t.node.cards(t.Grant.Cards)))
+	}
+	mend := t.mend(n.Used)
+	return news{Verdict: control.ShareExceeded, Message: shareExceeded(card, n, t.Grant.Limit, t.Job, allowance, mend != "") + seeMend(mend, t.who()), Mend: mend, Took: n.After}
+}
+
+func (t *Task) blameOf(c enforcer.Culprit) string {
+	return blame(c, t.node.card(c.Card), t.Task.Namespace)
+}
+
+// explain gives the exit message of an attempt that ended by itself.
+func (t *Task) explain(exit sandbox.Exit, f enforcer.Finding) string {
+	switch {
+	case exit.StartError != "":
+		return couldNotStart(exit.StartError) + t.advice(sandbox.ComplaintIn([]byte(exit.StartError)), ". ")
+	case exit.OverDisk != nil:
+		return diskLimit(*exit.OverDisk, t.Job.Disk)
+	case exit.TimedOut:
+		return t.verdict(control.TimeLimit, timeLimit(t.Job.TimeLimit))
+	case exit.Code == 0:
+		return ""
+	case f.Victim:
+		return t.verdict(control.OutOfMemory, outOfRetries(t.blameOf(f.Culprit), t.Job.Retries))
+	case f.Unwatched && exit.RecentGPUErrors()[0].At.Before(t.watchedFrom):
+		return t.verdict(control.OutOfMemory, outOfMemoryUnwatched(t.Grant.Share))
+	case f.Unwatched:
+		return t.verdict(control.OutOfMemory, outOfMemoryUnread(t.Grant.Share))
+	case t.failedOfGPUError(exit):
+		mend := t.mend(max(t.neededAt(exit), t.Grant.Limit))
+		return t.endWith(news{Verdict: control.OutOfMemory, Message: shareTooSmall(t.Grant, t.Peak, t.Job) + seeMend(mend, t.who()), Mend: mend})
+	case exit.OutOfRAM:
+		return outOfRAM(t.limits().Memory, t.Task.MemoryMax != 0)
+	default:
+		return cmp.Or(crashed(exit.Code), t.advice(exit.Complaint, ""))
+	}
+}
+
+// advice is for an image that seems to need what Docker gives by default. It comes after the separator, if there is any.
+func (t *Task) advice(complaint sandbox.Complaint, separator string) string {
+	switch {
+	case complaint == sandbox.NotPID1 && !t.Job.Options.NoInit:
+		return separator + mayNeedPID1
+	case complaint == sandbox.PortTaken && len(t.Job.Network.Forwards) > 0:
+		return separator + portIsForwarded(t.Job.Network.Forwards[0])
+	case complaint != sandbox.NotRoot || t.User.UID < sandbox.FirstJobID:
+	case t.Job.Image != "" && t.Task.User == "" && t.User.Inside == nil:
+		return separator + mayNeedRoot
+	case len(t.Task.Mounts) > 0:
+		return separator + mayNeedVolume(t.User.UID)
+	}
+	return ""
+}
+
+func (t *Task) failedOfGPUError(exit sandbox.Exit) bool {
+	killedOtherwise := exit.TimedOut || exit.OverDisk != nil || exit.OutOfRAM && exit.Code == 128+int(syscall.SIGKILL)
+	return t.wantsCard() && exit.Code != 0 && len(exit.RecentGPUErrors()) > 0 && !killedOtherwise
+}

@@ -1,0 +1,128 @@
+package node
+
+// This file holds the messages about turns, pools, loans and sleep. They follow the rules in messages.go.
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// Refusals at the start.
+
+func errPoolRule(pool model.Pool, rule string, cause error) error {
+	return fmt.Errorf("pool %q has the rule `%s`, and %w. The node's operator can change the rule in the agent's config", pool.Name, rule, cause)
+}
+
+func errOtherNamespace(namespace string) error {
+	return fmt.Errorf("it does not list the namespace %q: use another pool", namespace)
+}
+
+func errNeedsDevice(pool model.Pool) error {
+	return fmt.Errorf("so takes only what Nomad has counted: ask with device \"gpushare/%s\" in `resources`, and with no size or memory_max in the `gpu` block",
+		model.Card{Pool: pool}.DeviceType())
+}
+
+func errAboveOwnersLimit(needs, limit size.MiB) error {
+	return fmt.Errorf("the task alone needs %s of the %s that an owner may have: ask for less", needs, limit)
+}
+
+func errDevicesOnOneCard(blocks int, pool []model.Card) error {
+	const start = "Nomad put two of the task's `device` blocks on one card"
+	if len(pool) < blocks {
+		return fmt.Errorf("%s, as the pool has only %s on this node. Use one block with the sum of their counts, or add this to the job:\n%s",
+			start, count(len(pool), "card"), constraint("${attr.driver.gpushare.healthy_cards}", ">=", blocks))
+	}
+	var mends []string
+	for i, c := range pool[:blocks] {
+		mends = append(mends, fmt.Sprintf("# in block %d\n%s", i+1, constraint("${device.attr.index}", "=", c.Index)))
+	}
+	return fmt.Errorf("%s, and no other card can safely stand in. Add one of these to each block:\n%s", start, strings.Join(mends, "\n"))
+}
+
+func constraint(attribute, operator string, value int) string {
+	return fmt.Sprintf("constraint {\n  attribute = %q\n  operator  = %q\n  value     = \"%d\"\n}", attribute, operator, value)
+}
+
+// Events.
+
+func yieldingTo(y ledger.Yield, namespace string, order sandbox.Yield) string {
+	why := "has a higher priority"
+	if y.Cause == ledger.Loan {
+		why = "needs the memory that this task had borrowed"
+	}
+	return fmt.Sprintf("Yielding: %s %s. This task gets %s and %s to save its work, and runs again in this allocation when there is room.",
+		describeTask(y.For, namespace), why, signalName(order), order.Timeout)
+}
+
+func loanRecalled(card model.Card, used, share size.MiB) string {
+	return fmt.Sprintf("Yielding at once: the task had grown to %s of %s on a share of %s, into memory that is booked for others. "+
+		"It runs again in this allocation, with a larger share.", used, cardName(card), share)
+}
+
+func loanRefused(share size.MiB) string {
+	return fmt.Sprintf("Retrying with a larger share: the task ran out of GPU memory above its guaranteed %s. It runs again in this allocation; nothing needs changing.", share)
+}
+
+func fallingAsleep(after time.Duration) string {
+	return fmt.Sprintf("Asleep: no request for %s, so the service gives up its GPU share. The next request wakes it.", after)
+}
+
+func sleepingFor(y ledger.Yield, namespace string) string {
+	return fmt.Sprintf("Asleep: %s needs the memory, so the service gives up its GPU share once its requests have ended. The next request wakes it.", describeTask(y.For, namespace))
+}
+
+func startsAsleep(share size.MiB, cards []model.Card) string {
+	return fmt.Sprintf("Asleep from the start: there is no room for its %s on %s now. The first request wakes it.", share, strings.Join(cardNames(cards), ", "))
+}
+
+func wakeFailed(code int, message string) string {
+	return fmt.Sprintf("Wake failed: the service ended with exit code %d before it was ready. The next request tries again. %s", code, message)
+}
+
+// Parts of messages.
+
+const raisedShare = "It is larger than before, so that the task need not borrow again."
+
+func learnedFrom(runs int) string {
+	if runs == 0 {
+		return "Its size is the pool's default, as no earlier run is known."
+	}
+	return fmt.Sprintf("Its size is learned from %s.", count(runs, "earlier run"))
+}
+
+func mayBorrow(limit size.MiB) string { return fmt.Sprintf("It may borrow up to %s in all.", limit) }
+
+var rules = map[ledger.Rule]string{
+	ledger.ByArrival:  "that came earlier",
+	ledger.ByClaim:    "that are being rerun, restarted or woken",
+	ledger.ByPriority: "of a higher priority",
+	ledger.ByLongWait: "whose owners have had no turn for long",
+	ledger.ByDevice:   "for which Nomad has reserved a device",
+	ledger.ByUse:      "whose owners have used less lately",
+}
+
+// whyWaiting names the rule that holds a waiter.
+func whyWaiting(w ledger.Waiter) string {
+	switch {
+	case w.Obstacle == ledger.Behind:
+		return "the free memory is kept for tasks " + rules[w.Rule]
+	case w.Obstacle == ledger.Full && w.Place > 1 && w.Rule != ledger.ByArrival:
+		return "it comes after tasks " + rules[w.Rule] + ", and " + obstacles[w.Obstacle]
+	}
+	return obstacles[w.Obstacle]
+}
+
+func signalName(order sandbox.Yield) string {
+	if name := unix.SignalName(order.Signal); name != "" {
+		return name
+	}
+	return order.Signal.String()
+}

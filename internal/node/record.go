@@ -1,0 +1,128 @@
+package node
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"time"
+
+	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/usage"
+)
+
+// formatVersion is that of records and settings. Every later release must read
+// this one: add fields freely, and migrate for anything else.
+const formatVersion = 1
+
+const recordName = "task.json"
+
+// record is all that a new driver needs to carry on with a task. It is kept in
+// the task's folder and in its supervisor's memory. It holds secrets.
+type record struct {
+	Version int `json:"version"`
+	// Revision tells which copy is the later.
+	Revision int `json:"revision"`
+
+	Task    nomadplugin.Task `json:"task"`
+	Job     Job              `json:"job"`
+	User    sandbox.User     `json:"user"`
+	Cgroup  sandbox.Cgroup   `json:"cgroup"`
+	Started time.Time        `json:"started"`
+
+	Phase phase `json:"phase"`
+	// Since is when the phase began, and Arrived when the task first joined the queue.
+	Since   time.Time `json:"since"`
+	Arrived time.Time `json:"arrived"`
+	ImageID string    `json:"image_id"`
+	// Peers are the allocation's tasks that Nomad started before this one or with it.
+	Peers []string `json:"peers"`
+	// Unchecked is true while cards are missing that decide whether the node can meet the request.
+	Unchecked bool `json:"unchecked"`
+	// GaveWay is true if the task was failed to end a deadlock.
+	GaveWay bool `json:"gave_way"`
+	// Remarks are told along with the first grant.
+	Remarks []string `json:"remarks"`
+	// ToldWaiting and ToldNear keep those events to one each.
+	ToldWaiting bool `json:"told_waiting"`
+	ToldNear    bool `json:"told_near"`
+	// Reported does the same for the verdicts of `action = "report"`.
+	Reported []enforcer.NoticeKind `json:"reported"`
+	// Told is what the last event about its wait said.
+	Told toldWait `json:"told_wait,omitzero"`
+
+	Attempt int          `json:"attempt"`
+	Grant   ledger.Grant `json:"grant"`
+	// Restart counts Nomad's restarts of the task before this start.
+	Restart int `json:"restart,omitempty"`
+	// HardLimit is true if the NVIDIA driver holds this attempt to its share.
+	HardLimit bool `json:"hard_limit"`
+	// Exclusions are the offenders that must stay away. The first release wrote only one.
+	Exclusions   []ledger.Exclusion `json:"exclusions"`
+	OldExclusion ledger.Exclusion   `json:"bar"`
+	// Notes are the times when neighbours took the task's memory. Blame needs them if another process takes over.
+	Notes []enforcer.Note `json:"notes"`
+	// Peak is over all attempts, and nil when not measured.
+	Peak *size.MiB `json:"peak_mib"`
+	// Order is why the watchdog is killing this attempt. The first release wrote the exit message instead.
+	Order      *enforcer.Notice `json:"order"`
+	OldVerdict string           `json:"verdict"`
+	// Yield is why this attempt has been asked to make way.
+	Yield *ledger.Yield `json:"yield"`
+	// MadeWayFor is the waiter that the last attempt yielded to, until the next one starts.
+	MadeWayFor model.Task `json:"made_way_for,omitzero"`
+	// Free counts the attempts whose end cost none of gpu.retries.
+	Free int `json:"free"`
+	// Raised is true once a borrower's share has been made larger.
+	Raised bool `json:"raised"`
+	// Slept is true once a service has slept. Grant is then its home, and FailedAt is when a wake last failed.
+	Slept    bool      `json:"slept"`
+	FailedAt time.Time `json:"failed_at,omitzero"`
+	// Untold are the events and verdicts of the guard, which the next driver passes on.
+	Untold []news `json:"untold"`
+	// Stopping is true once Nomad has asked for the end, and KillAt is when its patience runs out.
+	Stopping bool      `json:"stopping"`
+	KillAt   time.Time `json:"kill_at"`
+
+	Exit nomadplugin.Exit `json:"exit"`
+
+	// These are for `gpushare usage`. Yields counts the times that the task made way for another.
+	Meter   usage.Meter   `json:"meter"`
+	Outcome usage.Outcome `json:"outcome"`
+	Yields  int           `json:"yields"`
+}
+
+// keyOf names a task's folder and cgroups. Nomad's ids hold text that users chose.
+func keyOf(id string) string {
+	sum := sha256.Sum256([]byte(id))
+	return hex.EncodeToString(sum[:10])
+}
+
+func (r *record) who() model.Task {
+	return model.Task{Namespace: r.Task.Namespace, Job: r.Task.Job, Name: r.Task.Name, Alloc: r.Task.AllocID}
+}
+
+// nameOf is what a task keeps when Nomad restarts it under a new id.
+func nameOf(t model.Task) string { return t.Alloc + "/" + t.Name }
+
+func (r *record) wantsCard() bool { return r.Job.Request.Count > 0 }
+
+// role is what a task keeps when Nomad replaces its allocation.
+func (r *record) role() string {
+	return fmt.Sprintf("%q", []string{r.Task.Namespace, cmp.Or(r.Task.JobID, r.Task.Job), r.Task.Group, r.Task.Name})
+}
+
+func (r *record) ticket() ledger.Ticket {
+	j := &r.Job
+	return ledger.Ticket{
+		ID: keyOf(r.Task.ID), Name: nameOf(r.who()), Alloc: r.Task.AllocID, Task: r.who(), Role: r.role(), Arrived: r.Arrived, Request: j.Request,
+		Owner:    ledger.Owner{Pool: j.Request.Pool, Namespace: r.Task.Namespace, Name: cmp.Or(j.Owner, r.Task.Namespace)},
+		Priority: cmp.Or(j.Priority, DefaultPriority), Preemptible: j.Preemptible, Sleeps: j.Sleep != nil,
+		Ends: j.Sleep == nil && (r.Task.ParentID != "" || j.TimeLimit > 0),
+	}
+}

@@ -1,0 +1,204 @@
+package node
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+const (
+	// answerWithin is how long a supervisor has to say what it knows.
+	answerWithin = 5 * time.Second
+	// confirmWithin is the shorter wait when the record on disk is usable. No card is watched meanwhile.
+	confirmWithin = 500 * time.Millisecond
+)
+
+// takeOver puts the tasks that another process looked after under watch, before
+// anything that could fail or hang. watched says whether they were until now.
+func (n *Node) takeOver(watched bool) error {
+	err := n.restoreTasks(watched)
+	if err != nil {
+		return err
+	}
+	n.restoreQueue()
+	n.settings, err = loadSettings(n.config)
+	n.note("earlier `gpushare set` and `drain` commands may be lost", err)
+	n.loadFaults()
+	n.rememberCards()
+	n.restoreGuests()
+	go n.keepGuests()
+	n.watchRestored()
+	go n.listenForFaults()
+	return nil
+}
+
+// restoreTasks puts the tasks of this boot back in the ledger.
+func (n *Node) restoreTasks(watched bool) error {
+	bootID, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return err
+	}
+	n.bootID = strings.TrimSpace(string(bootID))
+	n.tasksDir = filepath.Join(n.config.StateDir, "tasks", n.bootID)
+	folders, err := os.ReadDir(n.tasksDir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	// Together, so that frozen supervisors cost one wait in all.
+	var loading sync.WaitGroup
+	for _, folder := range folders {
+		t := n.newTask(folder.Name())
+		n.tasks[t.key] = t
+		loading.Go(t.load)
+	}
+	loading.Wait()
+	for key, t := range n.tasks {
+		if t.Version > formatVersion {
+			// It is left alone, and its memory counts as foreign. Any task that Nomad starts could be a second copy of it.
+			n.unfit = fmt.Errorf("a newer gpushare started tasks in %s: install it again, or drain the node with it before you downgrade", n.tasksDir)
+			delete(n.tasks, key)
+			continue
+		}
+		t.restore(watched)
+	}
+	return nil
+}
+
+// dropEarlierBoots makes Nomad's RecoverTask fail for them, so that it starts them afresh.
+func (n *Node) dropEarlierBoots() {
+	boots, _ := os.ReadDir(filepath.Dir(n.tasksDir)) // a new node has none
+	for _, boot := range boots {
+		dir := filepath.Join(filepath.Dir(n.tasksDir), boot.Name())
+		if dir == n.tasksDir {
+			continue
+		}
+		n.note("the tasks of an earlier boot were not removed", os.RemoveAll(dir))
+	}
+}
+
+// load takes the later of the record's copies. The file may be damaged or,
+// after a full disk, out of date; the supervisor may be dead or frozen.
+func (t *Task) load() {
+	var remembered record
+	written, err := statefile.Read[record](filepath.Join(t.dir, recordName))
+	// A later format need not decode, and is refused for its version.
+	onDisk := err == nil && written.Version > 0 || written.Version > formatVersion
+	patience := answerWithin
+	// Only a read-only disk keeps a copy that is out of date.
+	if onDisk && unix.Access(t.dir, unix.W_OK) == nil {
+		patience = confirmWithin
+	}
+	status, _ := t.supervisor.Status(patience)
+	inMemory := json.Unmarshal(status.Memo, &remembered) == nil
+	switch {
+	case inMemory && (!onDisk || remembered.Revision >= written.Revision):
+		t.record = remembered
+		if !onDisk || remembered.Revision > written.Revision {
+			t.write()
+		}
+	case onDisk:
+		t.record = written
+	default:
+		// All that can be saved is the exit code. Forgetting the task would have
+		// Nomad run it a second time.
+		t.node.log.Warn("a task's record and its supervisor are both lost", "task", t.key, "error", err)
+		last, _ := t.supervisor.LastStatus()
+		t.record = record{Version: formatVersion, Phase: running, Attempt: last.Attempt, Cgroup: sandbox.TaskCgroup(t.key, "")}
+	}
+}
+
+// restore runs before the task's goroutine, and before any card is sampled.
+func (t *Task) restore(watched bool) {
+	t.Grant.Limit = max(t.Grant.Limit, t.Grant.Share) // the first release wrote none
+	t.restoredAt = time.Now()
+	t.publish()
+	if t.Stopping {
+		t.stopBy(t.KillAt)
+	}
+	if t.Phase == running && (t.Order != nil || t.OldVerdict != "") {
+		// The last driver may have died between the order and the kill.
+		t.killProcesses()
+	}
+	if t.Phase == running {
+		// An earlier release left the socket in sight, and a restarted agent is about to make it anew.
+		if _, err := t.hideTaskAPI(); err != nil {
+			t.log().Error("could not hide /secrets/api.sock", "error", err)
+		}
+	}
+	if !t.wantsCard() {
+		return
+	}
+	switch l := t.node.ledger; t.Phase {
+	case asleep:
+		l.RestoreAsleep(t.ticket(), t.Grant)
+	case waiting:
+		if !t.Slept {
+			l.Requeue(t.ticket(), t.Grant.Share, time.Now())
+			return
+		}
+		l.RestoreAsleep(t.ticket(), t.Grant)
+		l.Wake(t.key, t.Arrived)
+	case rerunning:
+		// Its booking may have lapsed and gone to another; first place in the queue is as good.
+		l.EnqueueVictim(t.ticket(), t.Grant, t.exclusions())
+	case running:
+		l.Restore(t.ticket(), t.Grant, time.Now())
+		l.Protect(t.key, append(t.exclusions(), t.recentOffenders()...))
+		if t.Yield != nil {
+			l.SetYielding(t.key)
+		}
+		t.startWatch(watched)
+	}
+}
+
+// watchRestored samples the running tasks' cards, without waiting for NVML to
+// start. Until it has, they read as failing, and `unreadable_after` applies.
+func (n *Node) watchRestored() {
+	var uuids []string
+	for _, t := range n.allTasks() {
+		if t.watch != nil {
+			uuids = append(uuids, t.Grant.Cards...)
+		}
+	}
+	for _, g := range n.allGuests() {
+		if g.running() {
+			uuids = append(uuids, g.saved.Load().cards()...)
+		}
+	}
+	for _, c := range n.cards(uuids) {
+		n.watchdog.Add(c.UUID, c.Total-c.Reserve)
+	}
+}
+
+// resumeTasks starts the restored tasks' goroutines.
+func (n *Node) resumeTasks() {
+	tasks := n.allTasks()
+	// All images are held before any task can pull one, and so evict another.
+	for _, t := range tasks {
+		if t.ImageID != "" && t.Phase != ended && n.images != nil {
+			var err error
+			if t.image, err = n.images.Hold(t.key, t.ImageID); err != nil {
+				t.log().Warn("the task's image is gone from the cache", "error", err)
+			}
+		}
+	}
+	for _, t := range tasks {
+		if t.holdEvents(); len(t.Untold) > 0 {
+			t.tellUntold()
+			t.save()
+		}
+		go t.run()
+		go t.removeIfAbandoned()
+	}
+}

@@ -1,0 +1,149 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/sandbox"
+)
+
+// replaceWithin is how long a repeated start waits for the half-done one to go.
+const replaceWithin = 3 * time.Second
+
+// Start refuses what can be known to fail, and leaves all waiting to the task's goroutine.
+func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
+	t := n.newTask(keyOf(nomadTask.ID))
+	n.starting.Lock()
+	defer n.starting.Unlock()
+	var refusal error
+	t.record, refusal = n.newRecord(nomadTask, job)
+	if already, err := n.makeWayFor(t); already || err != nil {
+		return err
+	}
+	if refusal != nil {
+		return refusal
+	}
+	t.Arrived = n.placeInQueue(t)
+	if err := t.spawn(); err != nil {
+		n.checkStateDir()
+		return nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
+	}
+	t.publish()
+	n.mu.Lock()
+	n.tasks[t.key] = t
+	n.mu.Unlock()
+	if t.Phase == waiting {
+		// Here rather than in its goroutine, so that the queue has the order of the starts.
+		t.enqueue()
+	} else if t.wantsCard() {
+		n.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.Expect(t.ticket()) })
+	}
+	go t.run()
+	go t.removeIfAbandoned()
+	go n.adjustGuard()
+	return nil
+}
+
+// makeWayFor finds the task if this start is a repeat. It kills an earlier start
+// of the same task that Nomad has lost, which must not run beside this one.
+func (n *Node) makeWayFor(t *Task) (already bool, err error) {
+	if n.unfit != nil {
+		return false, nomadplugin.Recoverable(n.unfit)
+	}
+	for _, other := range n.allTasks() {
+		switch v := other.view.Load(); {
+		case other.key == t.key && (v.Attempt > 0 || other.claimed.Err() != nil):
+			return true, nil
+		case other.key == t.key:
+			// A start that Nomad never heard back from has run nothing, and may be half done.
+			ctx, cancel := context.WithTimeout(context.Background(), replaceWithin)
+			err := other.Destroy(ctx)
+			cancel()
+			if err != nil {
+				return false, nomadplugin.Recoverable(fmt.Errorf("removing an earlier start of this task: %w", err))
+			}
+			other.withdrawRun()
+		case nameOf(v.who()) == nameOf(t.who()) && v.GaveWay:
+			// A restart would wait beside the same sidecar. A refusal ends the allocation, and so the sidecar.
+			return false, errors.New(gaveWay)
+		case nameOf(v.who()) == nameOf(t.who()):
+			other.kill()
+		}
+	}
+	return false, nil
+}
+
+// removeEarlierStarts returns once those that makeWayFor killed are gone.
+func (t *Task) removeEarlierStarts() error {
+	for _, other := range t.node.allTasks() {
+		if v := other.view.Load(); nameOf(v.who()) == nameOf(t.who()) && v.Started.Before(t.Started) {
+			if err := other.Destroy(t.stopped); err != nil {
+				return fmt.Errorf("removing an earlier start of this task: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+func (n *Node) allTasks() []*Task {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Collect(maps.Values(n.tasks))
+}
+
+func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
+	now := time.Now()
+	r := record{
+		Version: formatVersion, Task: nomadTask, Job: job, Cgroup: sandbox.TaskCgroup(keyOf(nomadTask.ID), nomadTask.CgroupPath),
+		Phase: waiting, Started: now, Since: now, Peers: peersOf(nomadTask.AllocDir),
+	}
+	var err error
+	if !n.config.AllowHostNetwork && !r.Job.NoNetwork && nomadTask.Network.Namespace == "" {
+		return r, errHostNetwork
+	}
+	switch c := n.config; {
+	case c.MaxDisk > 0 && job.Disk > c.MaxDisk:
+		return r, errAboveNodeLimit("disk", job.Disk, "max_disk", c.MaxDisk)
+	case job.Processes > c.MaxProcesses:
+		return r, errAboveNodeLimit("pids_limit", job.Processes, "max_processes", c.MaxProcesses)
+	}
+	if _, err := parseSignal(cmp.Or(job.YieldSignal, "SIGTERM")); err != nil {
+		return r, fmt.Errorf("gpu.yield_signal = %w", err)
+	}
+	if r.Job, err = n.config.underPoolRules(nomadTask.Namespace, job); err != nil {
+		return r, err
+	}
+	r.Job.Disk = cmp.Or(job.Disk, n.config.DefaultDisk, n.config.MaxDisk)
+	if r.User, err = n.userOf(nomadTask, job); err != nil {
+		n.checkStateDir()
+		return r, err
+	}
+	var clamped string
+	if r.Job.Request, clamped, err = n.fit(r.Job); clamped != "" {
+		r.Remarks = append(r.Remarks, clamped)
+	}
+	if r.Unchecked = errors.Is(err, errCardsMissing); r.Unchecked {
+		err = nil
+	}
+	if r.Job.Image != "" {
+		r.Phase = pulling
+	}
+	return r, err
+}
+
+func (t *Task) spawn() error {
+	if err := os.Mkdir(t.dir, 0o700); err != nil {
+		return err
+	}
+	return t.supervisor.Start(sandbox.Task{
+		AllocDir: t.Task.AllocDir, Name: t.Task.Name, Stdout: t.Task.Stdout, Stderr: t.Task.Stderr, Memo: t.write(),
+	})
+}

@@ -1,0 +1,56 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// lockWait covers a driver that is still on its way out.
+const lockWait = 10 * time.Second
+
+// lockStateDir writes nothing to a state_dir that is in order, so it works on a full or read-only disk.
+func lockStateDir(dir string) (*os.File, error) {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, 0o700)); err != nil {
+		return nil, fmt.Errorf("making state_dir: %w", err)
+	}
+	lock, err := os.Open(dir)
+	if err != nil {
+		return nil, fmt.Errorf("opening state_dir: %w", err)
+	}
+	// Records hold secrets, and say what root will run.
+	if info, err := lock.Stat(); err != nil || info.Sys().(*syscall.Stat_t).Uid != uint32(os.Geteuid()) || info.Mode().Perm()&0o022 != 0 {
+		_ = lock.Close()
+		return nil, fmt.Errorf("state_dir %s must be a folder of its own that only root can write to", dir)
+	}
+	_ = lock.Chmod(0o700) // what is in it is closed to others too
+	for deadline := time.Now().Add(lockWait); syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB) != nil; time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			_ = lock.Close()
+			return nil, fmt.Errorf("another gpushare driver is using state_dir %s: stop it, or give each agent its own", dir)
+		}
+	}
+	return lock, nil
+}
+
+// checkStateDir finds out whether a new task could have its folder. If not, the
+// driver is unhealthy, so that Nomad sends none. Running tasks need no disk.
+func (n *Node) checkStateDir() {
+	probe := filepath.Join(n.config.StateDir, "probe")
+	// A task needs several files, and a full disk frees one now and then.
+	const several = "1/2/3/4/5/6/7/8"
+	err := errors.Join(os.MkdirAll(n.tasksDir, 0o700), os.MkdirAll(filepath.Join(probe, several), 0o700), os.RemoveAll(probe))
+	if errno, failed := errors.AsType[syscall.Errno](err); failed {
+		err = errUnwritable(n.config.StateDir, errno)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if fmt.Sprint(err) != fmt.Sprint(n.unwritable) {
+		n.log.Warn("state_dir changed", "writable", err == nil, "error", err)
+		n.unwritable = err
+		n.rearrange()
+	}
+}

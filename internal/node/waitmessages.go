@@ -1,0 +1,133 @@
+package node
+
+// This file holds the messages about a task that has no process now. They follow the rules in messages.go.
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// Events.
+
+func waitingFor(w wait, t model.Task) string {
+	text := "Waiting for GPU: " + w.describe(t)
+	// A driver is not told the job's type, but a task that is sure to end is no service.
+	if !w.Ends && !w.Sleeps {
+		text += " Nomad counts it as running, so if it is a service, a deployment takes it for healthy: give its `service` a `check`."
+	}
+	return text
+}
+
+func stillWaiting(w wait, t model.Task) string { return "Still waiting for GPU: " + w.describe(t) }
+
+// Parts of messages.
+
+var obstacles = map[ledger.Obstacle]string{
+	ledger.Closed:        "too few cards are healthy and undrained",
+	ledger.Foreign:       "programs outside Nomad leave too little memory",
+	ledger.Excluded:      "a task whose memory it took is being rerun first, or may need to be",
+	ledger.OwnerLimit:    "its owner has all that the pool's max_per_owner allows",
+	ledger.Yielders:      "other tasks are making way for it",
+	ledger.KeptShare:     "the memory is kept for a task's restart, as gpu.keep says",
+	ledger.Sleepers:      "the memory is kept so that sleeping services can wake",
+	ledger.Settling:      "memory that no share covers has yet to be freed",
+	ledger.BehindWaiters: "the memory is held by allocations that have tasks waiting too, which is a deadlock if the holders are sidecars",
+	ledger.Full:          "other tasks hold the memory",
+}
+
+func (w wait) describe(t model.Task) string {
+	needs := "a share"
+	if w.Needs > 0 {
+		needs = w.Needs.String()
+	}
+	if w.Request.Count > 1 {
+		needs += fmt.Sprintf(" on each of %d cards", w.Request.Count)
+	}
+	return fmt.Sprintf("needs %s and is number %d in the queue; it starts by itself when there is room. For now, %s. Its present place is in %s.",
+		needs, w.Place, w.reason(t.Namespace), textReport(t))
+}
+
+func (w wait) reason(namespace string) string {
+	if len(w.notes) > 0 {
+		return whyWaiting(w.Waiter) + " (" + strings.Join(w.notes, "; ") + ")"
+	}
+	return whyWaiting(w.Waiter) + occupants(w.cards, namespace)
+}
+
+// occupants names the few that matter most: closed cards, then the largest users.
+func occupants(cards []control.Card, namespace string) string {
+	type occupant struct {
+		text   string
+		weight size.MiB
+	}
+	var all []occupant
+	for _, c := range cards {
+		if c.Drained || !c.Healthy {
+			all = append(all, occupant{fmt.Sprintf("card %d is closed: %s", c.Index, cmp.Or(c.Problem, "drained")), c.Total})
+			continue
+		}
+		for _, h := range c.Holders {
+			o := occupant{fmt.Sprintf("%s has %s of card %d", describeTask(h.Task, namespace), h.Share, c.Index), h.Share}
+			if h.Used != nil && *h.Used > h.Share {
+				o = occupant{fmt.Sprintf("%s and uses %s", o.text, *h.Used), *h.Used}
+			}
+			all = append(all, o)
+		}
+		for _, f := range c.Foreign {
+			all = append(all, occupant{fmt.Sprintf("%s uses %s of card %d", processName(f.Name, f.PID), f.Used, c.Index), f.Used})
+		}
+	}
+	if len(all) == 0 {
+		return ""
+	}
+	slices.SortStableFunc(all, func(a, b occupant) int { return cmp.Compare(b.weight, a.weight) })
+	var texts []string
+	for _, o := range all[:min(3, len(all))] {
+		texts = append(texts, o.text)
+	}
+	if more := len(all) - len(texts); more > 0 {
+		texts = append(texts, fmt.Sprintf("and %d more", more))
+	}
+	return " (" + strings.Join(texts, "; ") + ")"
+}
+
+// The reasons in a task's report.
+const (
+	aboutToStart = "it is about to start"
+	awaitsRerun  = "it runs again as soon as its share is free"
+	whyAsleep    = "it has given up its share, and the next request wakes it"
+)
+
+func whyPulling(ref string, pulled *[2]size.MiB) string {
+	if pulled == nil {
+		return fmt.Sprintf("its image %q is not here yet", ref)
+	}
+	return fmt.Sprintf("%s of %s of its image %q are here", pulled[0], max(1, pulled[1]), ref)
+}
+
+func whyYielding(y ledger.Yield, namespace string) string {
+	if y.For.Alloc == "" {
+		return "it has had no request for long, and is going to sleep"
+	}
+	return "it is making way for " + describeTask(y.For, namespace)
+}
+
+// notRunning answers an exec.
+func notRunning(now control.Now) string {
+	switch {
+	case now.State == control.Ended:
+		return "The task is not running: it has ended."
+	case now.Position != nil:
+		return fmt.Sprintf("The task is not running: it is number %d in the queue for a GPU share. For now, %s.", *now.Position, *now.Reason)
+	case now.Reason != nil:
+		return fmt.Sprintf("The task is not running: %s.", *now.Reason)
+	}
+	return "The task is not running: it is just starting or ending. Try again."
+}

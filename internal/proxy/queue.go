@@ -1,0 +1,123 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// These reach clients, so they are sentences.
+var (
+	errCrowded = fmt.Errorf("The service is waking, and %d requests are waiting for it already.", MaxWaiting)
+	errUnready = errors.New("The service has not started yet.")
+	errEnded   = errors.New("The service has ended.")
+)
+
+// waiter is a request in the queue. Its server or its err is set before done closes.
+type waiter struct {
+	done   chan struct{}
+	server *server
+	err    error
+}
+
+// admit returns the server once it is open, and counts the request as in flight until leave.
+// A request that must wait first runs hold, which may take memory, since it then has one of the queue's places.
+func (p *Proxy) admit(ctx context.Context, hold func() error) (*server, error) {
+	s, w, err := p.enter()
+	if w == nil {
+		return s, err
+	}
+	timeout := time.NewTimer(p.WakeTimeout)
+	defer timeout.Stop()
+	gone := hold()
+	if gone == nil {
+		select {
+		case <-w.done:
+		case <-timeout.C:
+		case <-ctx.Done():
+			gone = ctx.Err()
+		}
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	_, unanswered := p.waiters[w]
+	if unanswered {
+		delete(p.waiters, w)
+		p.nudge()
+	}
+	switch {
+	case gone != nil:
+		if w.server != nil {
+			p.inFlight--
+		}
+		return nil, gone
+	case unanswered:
+		p.failure, p.failedAt = p.timedOut(), time.Now()
+		return nil, p.failure
+	}
+	return w.server, w.err
+}
+
+// enter returns one of an open server, a place in the queue and a refusal.
+func (p *Proxy) enter() (*server, *waiter, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.ended:
+		return nil, nil, errEnded
+	case p.open:
+		p.inFlight++
+		return p.server, nil, nil
+	case len(p.waiters) >= MaxWaiting:
+		return nil, nil, errCrowded
+	}
+	w := &waiter{done: make(chan struct{})}
+	p.waiters[w], p.state.Wanted = struct{}{}, time.Now()
+	p.nudge()
+	return nil, w, nil
+}
+
+// answerWaiters needs p.mu.
+func (p *Proxy) answerWaiters(s *server, err error) {
+	for w := range p.waiters {
+		w.server, w.err = s, err
+		close(w.done)
+	}
+	clear(p.waiters)
+	p.nudge()
+}
+
+// timedOut needs p.mu.
+func (p *Proxy) timedOut() error {
+	cause := "it has started, but is not ready"
+	if p.server == nil || p.server.draining {
+		cause = "it is still waiting for its GPU share"
+	}
+	return fmt.Errorf("The service did not wake within %s: %s. Try again, or raise sleep.wake_timeout.", p.WakeTimeout, cause)
+}
+
+func (p *Proxy) leave() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.inFlight--
+	p.state.LastUse = time.Now()
+}
+
+// peek is for a health check: it returns the server if that is open, and else whether all is well.
+func (p *Proxy) peek() (*server, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.ended:
+		return nil, errEnded
+	case p.open:
+		return p.server, nil
+	case p.failure != nil && time.Since(p.failedAt) < failureLasts:
+		return nil, p.failure
+	case !p.slept || p.unproven:
+		return nil, errUnready // so that a job that never gets ready fails its deployment
+	}
+	return nil, nil
+}

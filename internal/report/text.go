@@ -1,0 +1,76 @@
+package report
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/control"
+)
+
+func (h *history) show(now control.Now) {
+	if now.Time = now.Time.UTC(); now.Reason != nil {
+		now.Reason = new(clip(*now.Reason))
+	}
+	h.Now = &now
+}
+
+// summary is the .txt file: the present, in a few plain lines.
+func (h *history) summary() string {
+	now := h.Now
+	if now == nil {
+		return ""
+	}
+	var b strings.Builder
+	line := func(label, format string, args ...any) {
+		fmt.Fprintf(&b, "%-8s %s\n", label+":", spellOut(fmt.Sprintf(format, args...), func(rune) bool { return true }))
+	}
+	a := h.running()
+	if now.State != control.Running && now.State != control.Yielding {
+		a = nil
+	}
+
+	line("Task", "%s of job %s", h.Task, h.Job)
+	if a != nil {
+		line("State", "%s (%s, since %s UTC)", now.State, a.name(), a.Started.Format(time.DateTime))
+	} else {
+		line("State", "%s", now.State)
+	}
+	if now.Position != nil {
+		line("Queue", "number %d", *now.Position)
+	}
+	if now.Reason != nil {
+		line("Reason", "%s", *now.Reason)
+	}
+	switch {
+	case now.Share == nil:
+	case a == nil:
+		line("Needs", "%s", now.Share)
+	case a.Limit > 0:
+		line("Share", "%s on %s, and it may borrow up to %s in all", now.Share, strings.Join(a.Cards, " and on "), a.Limit)
+	default:
+		line("Share", "%s on %s", now.Share, strings.Join(a.Cards, " and on "))
+	}
+	if now.Used != nil {
+		line("Using", "%s", now.Used)
+	} else if a != nil {
+		line("Using", "no figure: it has no process on the card, or the card does not say")
+	}
+	if now.Busy != nil {
+		line("Busy", "%d%% of the last second", *now.Busy)
+	}
+	if h.Peak != nil {
+		line("Peak", "%s", h.Peak)
+	}
+	if n := len(h.Verdicts); n > 0 {
+		v := h.Verdicts[n-1]
+		if now.Reason == nil || *now.Reason != v.Message {
+			line("Earlier", "%s UTC. %s", v.Time.Format(time.DateTime), v.Message)
+		}
+		if v.Mend != "" {
+			line("Mend", "%s", v.Mend)
+		}
+	}
+	line("As of", "%s UTC", now.Time.Format(time.DateTime))
+	return b.String()
+}

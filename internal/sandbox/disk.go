@@ -1,0 +1,197 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// A quota would need a file system that the operator has set up, and a loop
+// device would hide /alloc from the group's other tasks. So the supervisor
+// measures the folders, whenever the disk has filled by as much as the task has left.
+
+const (
+	// baselineName is at the top of the task's folder, out of the task's reach.
+	baselineName = ".disk-baseline"
+	// bytesPerFile is ext4's default ratio, so that files run out no sooner than bytes do on the disk itself.
+	bytesPerFile, leastFiles = 16 << 10, 1024
+	slackBytes, slackFiles   = 256 << 10, 32
+	// fastestDisk, in bytes a second, decides how long it is safe not to look.
+	fastestDisk             = 4 << 30
+	soonestLook, latestLook = 5 * time.Millisecond, 100 * time.Millisecond
+	// measureEvery catches growth that another's deletions hide. It is stretched to keep that under 2% of a core.
+	measureEvery, measureRest = time.Second, 50
+)
+
+// DiskUse is what a task has on Nomad's disk.
+type DiskUse struct {
+	Bytes int64 `json:"bytes"`
+	Files int64 `json:"files"`
+	// Deleted is the part of Bytes in deleted files that it holds open.
+	Deleted int64 `json:"deleted"`
+	// TooDeep is true if its folders are nested too deeply to be measured.
+	TooDeep bool `json:"too_deep"`
+	// Cut is true if files were cut short to give the excess back.
+	Cut bool `json:"cut"`
+}
+
+// MaxFiles is how many files and folders a task with this limit may have.
+func MaxFiles(limit size.MiB) int64 { return max(leastFiles, limit.Bytes()/bytesPerFile) }
+
+// diskMeter holds one attempt to its limit. It is nil for a task that has none.
+type diskMeter struct {
+	*attempt
+	// baseline was there before the task first ran: artifacts, a sticky disk, other tasks' files.
+	baseline DiskUse
+	// most is the limit, or a little above what an earlier attempt left, so that this one can clean up.
+	most DiskUse
+	// withinAt is when the last measurement began that found it within the limit.
+	began, withinAt time.Time
+	over            *DiskUse
+}
+
+func (a *attempt) meterDisk() (*diskMeter, error) {
+	if a.Limits.Disk == 0 {
+		return nil, nil
+	}
+	m, path := &diskMeter{attempt: a, began: time.Now(), withinAt: time.Now()}, filepath.Join(a.task.AllocDir, a.inTask(baselineName))
+	// It lasts as long as the allocation, so that a restart brings no fresh allowance.
+	baseline, err := statefile.Read[DiskUse](path)
+	found := m.measure()
+	if errors.Is(err, fs.ErrNotExist) {
+		baseline, err = found, statefile.Write(path, found)
+	}
+	m.baseline, m.most = baseline, DiskUse{
+		Bytes: max(a.Limits.Disk.Bytes(), found.Bytes-baseline.Bytes+slackBytes), Files: max(MaxFiles(a.Limits.Disk), found.Files-baseline.Files+slackFiles),
+	}
+	return m, err
+}
+
+// left is what the task may still write. Either figure is negative past the limit.
+func (m *diskMeter) left(use DiskUse) (bytes, files int64) {
+	if use.TooDeep {
+		return 0, -1
+	}
+	return m.most.Bytes - use.Bytes, m.most.Files - use.Files
+}
+
+// check measures, and notes an excess.
+func (m *diskMeter) check() (bytesLeft, filesLeft int64) {
+	began, use := time.Now(), m.measure()
+	if bytesLeft, filesLeft = m.left(use); bytesLeft < 0 || filesLeft < 0 {
+		m.over = &use
+	} else {
+		m.withinAt = began
+	}
+	return bytesLeft, filesLeft
+}
+
+// watch kills the attempt once it is past its limit.
+func (m *diskMeter) watch(ctx context.Context, kill func()) {
+	for m != nil && ctx.Err() == nil {
+		before, began := m.free(), time.Now()
+		bytes, files := m.check()
+		if m.over != nil {
+			kill()
+			return
+		}
+		took := time.Since(began)
+		due := time.Now().Add(max(measureEvery, measureRest*took))
+		// On a busy disk, measuring takes at most half of the time.
+		for rest := took; bytes >= 0 && files >= 0 && time.Now().Before(due); rest = 0 {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(max(rest, soonestLook, min(latestLook, time.Duration(float64(bytes)/fastestDisk*float64(time.Second))))):
+			}
+			now := m.free()
+			bytes, files, before = bytes-max(0, before.Bytes-now.Bytes), files-max(0, before.Files-now.Files), now
+		}
+	}
+}
+
+// free is the whole disk's, which costs one system call.
+func (m *diskMeter) free() DiskUse {
+	var disk unix.Statfs_t
+	_ = unix.Statfs(m.task.AllocDir, &disk) // the measurements go on without it
+	return DiskUse{Bytes: int64(disk.Bfree) * disk.Bsize, Files: int64(disk.Ffree)}
+}
+
+// folders visits all that counts. Secrets are in RAM.
+func (m *diskMeter) folders(visit func(*entry) error) error {
+	return errors.Join(walk(m.task.AllocDir, "alloc", visit), walk(m.task.AllocDir, m.task.Name, func(e *entry) error {
+		if slices.Contains([]string{m.inTask("secrets"), m.inTask("private"), m.inTask(baselineName)}, e.path) {
+			return fs.SkipDir
+		}
+		return visit(e)
+	}))
+}
+
+// measure counts what has come since the baseline.
+func (m *diskMeter) measure() DiskUse {
+	use, linked := DiskUse{Bytes: -m.baseline.Bytes, Files: -m.baseline.Files}, map[uint64]bool{}
+	err := m.folders(func(e *entry) error {
+		if use.Files++; !linked[e.Ino] {
+			use.Bytes += e.Blocks * 512
+		}
+		if e.Nlink > 1 && !e.is(unix.S_IFDIR) {
+			linked[e.Ino] = true
+		}
+		return nil
+	})
+	deleted := m.deletedFiles()
+	use.Bytes, use.Files, use.Deleted, use.TooDeep = use.Bytes+deleted.Bytes, use.Files+deleted.Files, deleted.Bytes, errors.Is(err, errTooDeep)
+	return use
+}
+
+// settle is for an attempt whose processes are gone. It returns its use if that passed the limit.
+// What its last writes to files of its own making took beyond the limit is given back, as a quota would have refused them.
+func (m *diskMeter) settle() *DiskUse {
+	if m == nil {
+		return nil
+	}
+	// The disk stamps files by a clock that can be a tick behind.
+	const clockTick = 20 * time.Millisecond
+	seen, since := m.over, m.withinAt.Add(-clockTick)
+	left, _ := m.check()
+	if seen != nil {
+		m.over = seen
+	}
+	const worthCutting = 1 << 20
+	_ = m.folders(func(e *entry) error { // too deep a tree is cut as far as it was seen
+		held := e.Blocks * 512
+		if left > -worthCutting || !e.is(unix.S_IFREG) || held < worthCutting || !m.User.owns(int(e.Uid)) || e.Ctim.Nano() < since.UnixNano() {
+			return nil
+		}
+		// A smaller file in /alloc may well be another task's.
+		if strings.HasPrefix(e.path, "alloc/") && held <= m.most.Bytes {
+			return nil
+		}
+		if f, err := e.open(); err == nil {
+			defer closeAll(f)
+			// Space that is reserved past the file's end goes too.
+			if keep := max(0, min(e.Size, held+left)); bornAfter(f, m.began.Add(-clockTick)) && os.Truncate(pinned(f), keep) == nil {
+				left, m.over.Cut = left+held-keep, true
+			}
+		}
+		return nil
+	})
+	return m.over
+}
+
+// bornAfter is false on a file system that does not record when a file was made.
+func bornAfter(f *os.File, at time.Time) bool {
+	var file unix.Statx_t
+	err := unix.Statx(int(f.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_BTIME, &file)
+	return err == nil && file.Mask&unix.STATX_BTIME != 0 && time.Unix(file.Btime.Sec, int64(file.Btime.Nsec)).After(at)
+}

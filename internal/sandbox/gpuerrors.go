@@ -1,0 +1,37 @@
+package sandbox
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/oomtext"
+)
+
+// withSighting adds a text seen now. It keeps at most two a second, the first
+// and the last, so a task that prints them without end costs a bounded list.
+func withSighting(seen []oomtext.Sighting, now time.Time) []oomtext.Sighting {
+	if n := len(seen); n >= 2 && now.Sub(seen[n-2].At) < time.Second {
+		seen = seen[:n-1]
+	}
+	for len(seen) > 0 && now.Sub(seen[0].At) >= oomtext.CountsFor {
+		seen = seen[1:]
+	}
+	return append(seen, oomtext.Sighting{At: now})
+}
+
+func (e *Exit) noteGPUErrors(seen []oomtext.Sighting) {
+	if len(seen) > 0 {
+		slices.SortFunc(seen, func(a, b oomtext.Sighting) int { return a.At.Compare(b.At) })
+		e.GPUErrors, e.GPUErrorAt = seen, seen[len(seen)-1].At
+	}
+}
+
+// RecentGPUErrors lists the out-of-memory texts that the attempt may have failed of, oldest first.
+func (e Exit) RecentGPUErrors() []oomtext.Sighting {
+	seen := slices.Clone(e.GPUErrors)
+	if seen == nil {
+		// A supervisor of an earlier release knows only the time of the last one.
+		seen = []oomtext.Sighting{{At: e.GPUErrorAt}}
+	}
+	return slices.DeleteFunc(seen, func(s oomtext.Sighting) bool { return e.At.Sub(s.At) >= oomtext.CountsFor })
+}

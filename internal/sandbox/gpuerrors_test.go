@@ -1,0 +1,31 @@
+package sandbox
+
+import (
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/oomtext"
+)
+
+func TestEndlessErrorsLeaveABoundedListWithNoGap(t *testing.T) {
+	var seen []oomtext.Sighting
+	now := time.Unix(1e9, 0)
+	for range 100000 {
+		now = now.Add(10 * time.Millisecond)
+		seen = withSighting(seen, now)
+	}
+	must.Between(t, 299, len(seen), 600)
+	must.Eq(t, now, seen[len(seen)-1].At)
+	for i := range len(seen) - 1 {
+		must.LessEq(t, time.Second, seen[i+1].At.Sub(seen[i].At))
+	}
+}
+
+func TestAnEarlierSupervisorsOneErrorCountsForFiveMinutes(t *testing.T) {
+	end := time.Unix(1e9, 0)
+	must.Len(t, 1, Exit{At: end, GPUErrorAt: end.Add(-299 * time.Second)}.RecentGPUErrors())
+	must.Len(t, 0, Exit{At: end, GPUErrorAt: end.Add(-300 * time.Second)}.RecentGPUErrors())
+	must.Len(t, 0, Exit{At: end}.RecentGPUErrors())
+}

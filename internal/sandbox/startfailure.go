@@ -1,0 +1,148 @@
+package sandbox
+
+import (
+	"bytes"
+	"debug/elf"
+	"fmt"
+	"os"
+	"path"
+	"regexp"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A shell's exit codes for a command that cannot be run, and for one that is missing.
+const cannotRun, notFound = 126, 127
+
+// startFailure is the exit of a command that libcontainer would not try to run.
+func startFailure(err error) *Exit {
+	// The cause comes as text from another process, behind libcontainer's preamble.
+	_, cause, aboutCommand := strings.Cut(err.Error(), "exec: ")
+	switch {
+	case !aboutCommand:
+		return &Exit{At: time.Now(), Code: cannotRun, StartError: strings.TrimPrefix(err.Error(), "unable to start container process: error during container init: ")}
+	case strings.Contains(cause, "permission denied"), strings.Contains(cause, "is a directory"):
+		return &Exit{At: time.Now(), Code: cannotRun, StartError: cause}
+	default:
+		return &Exit{At: time.Now(), Code: notFound, StartError: cause}
+	}
+}
+
+// When the kernel refuses a program, libcontainer has no way left to return an
+// error. It prints one line to the task's stderr, and exits with 255.
+const refusedCode = 255
+
+var refusedLine = regexp.MustCompile(`^exec (.+): ([a-z/ -]+)\n$`)
+
+// explainFailure turns the exit of a program that never ran into a start failure.
+func (a *attempt) explainFailure(exit *Exit, stderr []byte) {
+	start := func(program string) []byte {
+		if !path.IsAbs(program) {
+			program = path.Join(a.WorkDir, program)
+		}
+		return programStart(a.root, program)
+	}
+	if line := refusedLine.FindSubmatch(stderr); exit.Code == refusedCode && line != nil {
+		program, errno := string(line[1]), string(line[2])
+		missing := errno == syscall.ENOENT.Error()
+		if exit.Code = cannotRun; missing {
+			exit.Code = notFound
+		}
+		exit.StartError = strings.TrimSuffix(program+": "+errno+". "+whyRefused(start(program), missing), ". ")
+		return
+	}
+	// The kernel accepts these scripts. What their first line runs then complains of the rest of that line, and exits.
+	if exit.Code == 0 || !ownError.Match(stderr) {
+		return
+	}
+	script := start(a.Args[0])
+	firstLine, _, _ := strings.Cut(string(script), "\n")
+	words := strings.Fields(strings.TrimPrefix(firstLine, "#!"))
+	if !strings.HasPrefix(firstLine, "#!") || len(words) < 2 || !bytes.HasPrefix(stderr, []byte(words[0]+": ")) {
+		return
+	}
+	if path.Base(words[0]) == "env" && exit.Code == notFound {
+		exit.StartError = a.Args[0] + ". " + whyRefused(script, true)
+	} else if strings.HasSuffix(firstLine, "\r") {
+		exit.Code, exit.StartError = cannotRun, a.Args[0]+". "+whyRefused(script, false)
+	}
+}
+
+// ownError starts as a program's own error does, with its path.
+var ownError = regexp.MustCompile(`^/\S+: `)
+
+// programStart reads enough of a program for its headers. A task can print the
+// line itself, so this reads no file that is closed to other users.
+func programStart(root *os.File, program string) []byte {
+	fd, err := unix.Openat2(int(root.Fd()), program, &unix.OpenHow{
+		Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS,
+	})
+	if err != nil {
+		return nil
+	}
+	f := os.NewFile(uintptr(fd), program)
+	defer closeAll(f)
+	if info, err := f.Stat(); err != nil || info.Mode().Perm()&0o004 == 0 {
+		return nil
+	}
+	return startOf(f, 64<<10)
+}
+
+// loaderName finds a program's dynamic loader, such as /lib/ld-musl-x86_64.so.1, which is named near its start.
+var loaderName = regexp.MustCompile(`/[[:graph:]]{0,200}/ld[[:graph:]]{0,50}\.so[.0-9]*`)
+
+func whyRefused(start []byte, missing bool) string {
+	// The kernel reads no more of a script than this.
+	firstLine, _, _ := strings.Cut(string(start[:min(len(start), 256)]), "\n")
+	interpreter, isScript := strings.CutPrefix(firstLine, "#!")
+	isELF := bytes.HasPrefix(start, []byte(elf.ELFMAG))
+	switch {
+	case start == nil:
+		return ""
+	case isScript && strings.HasSuffix(interpreter, "\r"):
+		return "The script has Windows line ends (CRLF): save it with LF, or run it through dos2unix."
+	case isScript && missing:
+		return fmt.Sprintf("Its first line names the interpreter %s, which the task does not have: correct the line, or use an image that has it.", strings.TrimSpace(interpreter))
+	case isScript:
+		return fmt.Sprintf("Its first line (%s) names no interpreter that can be run: correct the line.", firstLine)
+	case strings.HasPrefix(firstLine, "\ufeff#!"):
+		return "The script starts with a byte order mark: save it as UTF-8 without one."
+	case isELF && missing:
+		return fmt.Sprintf("It needs the loader %s, which the task does not have: run it in the image that it was built for, or link it statically.", loaderName.Find(start))
+	case isELF:
+		return "The program is damaged, or is built for another kind of processor."
+	default:
+		return "It is neither a Linux program nor a script: start a script with a line such as #!/bin/sh."
+	}
+}
+
+// A Complaint is a kind of last words that the job's config can mend.
+type Complaint string
+
+// The complaints.
+const (
+	NotRoot   Complaint = "not root"
+	NotPID1   Complaint = "not pid 1"
+	PortTaken Complaint = "port taken"
+)
+
+var (
+	notPID1 = regexp.MustCompile(`(?i)\b(as|be) (pid|process) ?1\b`)
+	notRoot = regexp.MustCompile(`(?i)permission denied|operation not permitted|\b(be|as|need|needs|requires|not) (run as )?root\b|superuser`)
+)
+
+// ComplaintIn looks for one in the ends of a program's streams.
+func ComplaintIn(ends ...[]byte) Complaint {
+	switch text := bytes.Join(ends, []byte("\n")); {
+	case notPID1.Match(text):
+		return NotPID1
+	case bytes.Contains(bytes.ToLower(text), []byte("address already in use")):
+		return PortTaken
+	case notRoot.Match(text):
+		return NotRoot
+	}
+	return ""
+}

@@ -1,0 +1,40 @@
+package usage
+
+import (
+	"encoding/hex"
+	"os"
+	"path/filepath"
+
+	"github.com/gpushare/gpushare/internal/statefile"
+)
+
+// folder is the store's part of state_dir.
+type folder string
+
+func folderIn(stateDir string) folder { return folder(filepath.Join(stateDir, "usage")) }
+
+func (f folder) file() file      { return file(filepath.Join(string(f), "runs.db")) }
+func (f folder) damaged() string { return string(f.file()) + ".damaged" }
+
+func (f folder) slip(k Key) string { return filepath.Join(string(f), hex.EncodeToString(k[:])+".json") }
+
+// SlipPath is where to leave a run that has ended, as JSON. The slip stays until the
+// run is in the store, which covers a driver that dies first, and the guard, which has no store.
+func SlipPath(stateDir string, k Key) string { return folderIn(stateDir).slip(k) }
+
+// eachSlip passes over any that a power cut left unreadable.
+func (f folder) eachSlip(visit func(Record)) (unreadable []string) {
+	entries, _ := os.ReadDir(string(f)) // a new node has none
+	for _, entry := range entries {
+		path := filepath.Join(string(f), entry.Name())
+		if filepath.Ext(path) != ".json" {
+			continue
+		}
+		if r, err := statefile.Read[Record](path); err == nil && f.slip(r.Key) == path {
+			visit(r)
+		} else {
+			unreadable = append(unreadable, path)
+		}
+	}
+	return unreadable
+}
