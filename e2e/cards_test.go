@@ -29,6 +29,7 @@ func (n node) awaitAttribute(key, want string) *api.Node {
 }
 
 func TestUnreadableCardStopsOnlyTasksThatShareIt(t *testing.T) {
+	t.Parallel()
 	for name, fault := range map[string]simcard.Fault{"errors": simcard.Errors, "hang": simcard.Hang} {
 		t.Run(name, func(t *testing.T) {
 			n := startNode(t, rig.NodeConfig{Cards: slices.Repeat(oneCard, 3), Plugin: quickToDistrust + "\nplacement = \"pack\""})

@@ -79,6 +79,7 @@ func (n node) dynamicVolume(name, parameters string) string {
 }
 
 func TestJobsFromExecKeepTheirDataAndReadTheirFiles(t *testing.T) {
+	t.Parallel()
 	for _, driver := range []string{"exec", "gpushare"} {
 		t.Run(driver, func(t *testing.T) {
 			n := startNode(t, rig.NodeConfig{Drivers: []string{"exec"}, Prepare: func(n *rig.Node, config *rig.NodeConfig) error {

@@ -14,6 +14,7 @@ import (
 const borrowing = "memory = \"4GiB\"\nmemory_max = \"20GiB\"\nretries = 0"
 
 func TestABorrowerHasWhatIsFreeUntilATaskNeedsIt(t *testing.T) {
+	t.Parallel()
 	limited := simcard.RTX4090
 	limited.HardLimits = true
 	for name, card := range map[string]simcard.Spec{"under caps": simcard.RTX4090, "under the hard limit": limited} {

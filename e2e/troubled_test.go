@@ -44,6 +44,7 @@ func (n node) restart(meanwhile func()) {
 }
 
 func TestTasksAreRecoveredAndWatchedWhenStateDirCannotBeWritten(t *testing.T) {
+	t.Parallel()
 	for cause, spoil := range map[string]func(dir string) error{
 		"read-only file system": func(dir string) error {
 			// The mount below has files open for writing.

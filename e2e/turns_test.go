@@ -36,6 +36,7 @@ func (r run) hasNotStarted() {
 }
 
 func TestAServiceKeepsItsShareThroughARestartAndAnUpdate(t *testing.T) {
+	t.Parallel()
 	for name, j := range map[string]rig.Job{
 		"gpu block": {Config: gpuBlock("fraction = 0.75")},
 		"device":    {Resources: deviceBlock("gib", 18)},

@@ -15,6 +15,7 @@ import (
 const ownFault = "GPU out of memory: the task needed more than its own share"
 
 func TestATextStopsNoNeighbourWithinItsTolerance(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct{ neighbours, over int }{{3, 150}, {7, 200}} {
 		t.Run(fmt.Sprint(c.neighbours), func(t *testing.T) {
 			n := startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: fmt.Sprintf("runs_per_card = %d\nwatchdog { grace = \"0s\" }", c.neighbours+1)})
