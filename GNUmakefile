@@ -97,7 +97,9 @@ test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests
 test-programs: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
 
-test-all: test test-programs test-upgrade test-older test-cgroup2 test-dist ## Run `test` and all the other suites
+# The last suites mostly wait, so they run side by side.
+test-all: test test-programs test-cgroup2 ## Run `test` and all the other suites
+	$(MAKE) --jobs 3 --output-sync test-dist test-upgrade test-older
 
 test-upgrade: $(RELEASED) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commit (options: ARGS=-v)
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_RELEASED="$(CURDIR)/$(RELEASED)" $(GO_TEST) -parallel 4 -run '^TestUpgradeFromRelease' ./e2e $(ARGS)
