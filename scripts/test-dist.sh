@@ -15,5 +15,5 @@ dpkg-deb --extract "$checkout"/dist/gpushare_*_"$(go env GOARCH)".deb "$work/deb
 GPUSHARE_PLUGIN_DIR=$work/deb/opt/nomad/data/plugins "$checkout/scripts/as-root.sh" "$@"
 
 git clone --quiet "file://$checkout" "$work/clone"
-make -C "$work/clone" build
+MAKEFLAGS="" make -C "$work/clone" build
 GPUSHARE_PLUGIN_DIR=$work/clone/build "$checkout/scripts/as-root.sh" "$@"
