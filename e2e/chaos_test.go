@@ -163,6 +163,22 @@ func (c *chaos) awaitService() {
 	probe := c.submit(rig.Job{Name: "probe", Shell: "true"})
 	c.forget(probe, probe.succeeds())
 	c.service.awaitHealthy().answers("/", http.StatusOK, c.service.ID)
+	for _, task := range c.inFlight {
+		eventually(c.t, func() error { return c.recovered(task) })
+	}
+}
+
+// recovered goes by the task's stats, which Nomad collects only once it has finished taking the task back.
+func (c *chaos) recovered(task *chaosTask) error {
+	allocs, err := task.Allocs(patient(c.t))
+	if err != nil || len(allocs) == 0 || rig.Ended(allocs[0]) {
+		return err
+	}
+	stats, err := c.Cluster.API.Allocations().Stats(&api.Allocation{ID: allocs[0].ID}, nil)
+	if err != nil {
+		return err
+	}
+	return expect(len(stats.Tasks) > 0, "Nomad has no stats of %s", allocs[0])
 }
 
 func (c *chaos) orphanOne() {
