@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -137,12 +138,7 @@ func (s *sampler) watchTotal(band gpu.Band) <-chan struct{} {
 }
 
 // nudge ends a pause, after a change to anything that it goes by.
-func (s *sampler) nudge() {
-	select {
-	case s.nudged <- struct{}{}:
-	default:
-	}
-}
+func (s *sampler) nudge() { nudge.Send(s.nudged) }
 
 // listAt is when the lists are next read, if the total stays as it is. The caller holds s.mu.
 func (s *sampler) listAt() time.Time {

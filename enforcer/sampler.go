@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -159,10 +160,7 @@ func (s *sampler) record(on *tenancy, t breakdown) {
 	before := on.history.last()
 	on.history = on.history.with(t.periodOf(on, s.capacity, s.config.Tolerance))
 	if after := on.history.last(); before.over != after.over && after.shortage != nil || !before.shortage.sameParties(after.shortage) {
-		select {
-		case on.noted <- struct{}{}:
-		default:
-		}
+		nudge.Send(on.noted)
 	}
 }
 

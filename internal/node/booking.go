@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -33,7 +34,7 @@ func (n *Node) changeLedger(change func(l *ledger.Ledger, now time.Time)) {
 func (n *Node) admit() {
 	for _, a := range n.ledger.Admit(time.Now()) {
 		n.tasks[a.ID].granted <- a
-		nudge(n.queueChanged)
+		nudge.Send(n.queueChanged)
 	}
 	for _, y := range n.ledger.TakeYields() {
 		n.tasks[y.ID].yields <- y
@@ -64,7 +65,7 @@ func (n *Node) release(t *Task) {
 			l.Remove(t.key, now)
 		}
 		n.relearn(&t.record)
-		nudge(n.queueChanged)
+		nudge.Send(n.queueChanged)
 	})
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/guest"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
@@ -164,16 +165,8 @@ func (g *Guest) onNotice(n enforcer.Notice) {
 
 // onOrder is the watchdog's way to stop the guest, and does not block.
 func (g *Guest) onOrder() {
-	nudge(g.ordered)
+	nudge.Send(g.ordered)
 	go g.kill()
-}
-
-// nudge wakes the reader of a channel with room for one.
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 // kill may be called from any goroutine. It cannot reach a later start of the task.
@@ -212,7 +205,7 @@ func (g *Guest) end() {
 	})
 	close(g.done)
 	// Its next start may be running already, and could not be booked until now.
-	nudge(g.node.lookout.soon)
+	nudge.Send(g.node.lookout.soon)
 	g.node.adjustGuard()
 }
 

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/guest"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
@@ -117,7 +118,7 @@ func (n *Node) keepGuests() {
 // meetStranger gives a new process on a card the chance to be a guest's from its first sample.
 func (n *Node) meetStranger() {
 	if n.lookout.overdue() {
-		nudge(n.lookout.soon)
+		nudge.Send(n.lookout.soon)
 		return
 	}
 	late, cancel := context.WithTimeout(n.ctx, lookWithin)
@@ -126,7 +127,7 @@ func (n *Node) meetStranger() {
 	select {
 	case n.lookout.now <- looked:
 	case <-late.Done():
-		nudge(n.lookout.soon)
+		nudge.Send(n.lookout.soon)
 	}
 	select {
 	case <-looked:

@@ -164,10 +164,3 @@ func (p *Proxy) Close() {
 	p.ended = true
 	p.answerWaiters(nil, errEnded)
 }
-
-func (p *Proxy) nudge() {
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-}

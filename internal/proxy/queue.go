@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 // These reach clients, so they are sentences.
@@ -45,7 +47,7 @@ func (p *Proxy) admit(ctx context.Context, hold func() error) (*server, error) {
 	_, unanswered := p.waiters[w]
 	if unanswered {
 		delete(p.waiters, w)
-		p.nudge()
+		nudge.Send(p.wake)
 	}
 	switch {
 	case gone != nil:
@@ -75,7 +77,7 @@ func (p *Proxy) enter() (*server, *waiter, error) {
 	}
 	w := &waiter{done: make(chan struct{})}
 	p.waiters[w], p.state.Wanted = struct{}{}, time.Now()
-	p.nudge()
+	nudge.Send(p.wake)
 	return nil, w, nil
 }
 
@@ -86,7 +88,7 @@ func (p *Proxy) answerWaiters(s *server, err error) {
 		close(w.done)
 	}
 	clear(p.waiters)
-	p.nudge()
+	nudge.Send(p.wake)
 }
 
 // timedOut needs p.mu.

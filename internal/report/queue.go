@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 // niceness stops short of 19: the garbage collector's pauses wait for every
@@ -54,10 +56,7 @@ func (q *queue) add(f files, urgent bool) {
 	case !slices.Contains(q.routine, f):
 		q.routine = append(q.routine, f)
 	}
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
+	nudge.Send(q.wake)
 }
 
 func (q *queue) whenIdle() <-chan struct{} {

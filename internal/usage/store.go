@@ -11,6 +11,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 const (
@@ -93,14 +95,7 @@ func (s *Store) Add(r Record) {
 // Hurry has the runs written soon. It is for one whose slip could not be, and does nothing on a nil Store.
 func (s *Store) Hurry() {
 	if s != nil {
-		nudge(s.hurry)
-	}
-}
-
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+		nudge.Send(s.hurry)
 	}
 }
 
@@ -217,7 +212,7 @@ func (s *Store) Report(q Query) (Report, error) {
 	}
 	report, err := summarize(q, s.folder.file(), s.inMemory, Lost)
 	if errors.Is(err, errDamaged) {
-		nudge(s.suspect)
+		nudge.Send(s.suspect)
 		err = fmt.Errorf("%w. The driver now sets it aside: run this again for the runs from here on", err)
 	}
 	report.Notes = append(report.Notes, notes...)
