@@ -29,10 +29,8 @@ func learnedShare(peaks []size.MiB) size.MiB {
 		return 0
 	}
 	usual := slices.Sorted(slices.Values(peaks))[int(math.Ceil(usualPart*float64(len(peaks))))-1]
-	return roundUp(usual + max(usual/10, leastMargin))
+	return (usual + max(usual/10, leastMargin)).RoundUp(shareStep)
 }
-
-func roundUp(amount size.MiB) size.MiB { return (amount + shareStep - 1) / shareStep * shareStep }
 
 // withShare asks for this much, or for the most that the task can have. A whole card also makes way for a desktop.
 func withShare(r ledger.Request, share, card size.MiB) ledger.Request {
@@ -104,7 +102,7 @@ func (t *Task) guaranteeMore(exit sandbox.Exit) {
 	t.node.mu.Lock()
 	most := t.node.ledger.MostBesideSleepers(t.key)
 	t.node.mu.Unlock()
-	share := roundUp(max(needed+needed/4, doubled))
+	share := max(needed+needed/4, doubled).RoundUp(shareStep)
 	if most >= needed && most > t.Grant.Share {
 		share = min(share, most)
 	}

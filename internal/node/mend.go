@@ -76,7 +76,7 @@ func (c ceiling) mendForDevices(devices int, share, needed size.MiB) string {
 
 // upTo rounds up to whole GiB, as far as there is room.
 func (c ceiling) upTo(wanted size.MiB) size.MiB {
-	return min(c.most, (wanted+size.GiB-1)/size.GiB*size.GiB)
+	return min(c.most, wanted.RoundUp(size.GiB))
 }
 
 // typed is a size as a job has it.

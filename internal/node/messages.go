@@ -208,7 +208,7 @@ func allowanceAdvice(allowance *size.MiB, used, share size.MiB) string {
 	}
 	advice := fmt.Sprintf(" Its framework caps left %s for memory outside the framework's allocator; if it kept to its cap, ", *allowance)
 	const step = 256
-	if enough := (*allowance + used - share + step - 1) / step * step; enough < share {
+	if enough := (*allowance + used - share).RoundUp(step); enough < share {
 		return advice + fmt.Sprintf("set gpu.context_allowance to at least %dMiB instead.", enough)
 	}
 	return advice + "raise gpu.context_allowance too."

@@ -24,6 +24,9 @@ func FromBytes(n uint64) MiB { return MiB(n >> 20) }
 // Bytes returns m in bytes.
 func (m MiB) Bytes() int64 { return int64(m) << 20 }
 
+// RoundUp gives the least multiple of step that is at least m, which must not be negative.
+func (m MiB) RoundUp(step MiB) MiB { return (m + step - 1) / step * step }
+
 // String gives the figure in full, such as "24,564 MiB". Parse reads it back.
 func (m MiB) String() string {
 	digits := strconv.FormatInt(int64(m), 10)

@@ -67,7 +67,7 @@ func advise(tasks map[taskName]*habit) []Advice {
 		a.Block, a.Write = "gpu", fmt.Sprintf(`memory = "%gGiB"`, float64(a.Enough)/float64(size.GiB))
 		if h.devices > 0 {
 			each := max(1, h.share/size.MiB(h.devices))
-			a.Enough = roundUp(a.Enough, each)
+			a.Enough = a.Enough.RoundUp(each)
 			a.Block, a.Write = "device", fmt.Sprintf("count = %d", a.Enough/each)
 		}
 		// Less than a third of the share, or than 1 GiB, is not worth an edit.

@@ -181,7 +181,7 @@ func (n *need) add(r *Record) {
 	if r.Outcome == ShareExceeded || r.Outcome == OutOfMemory {
 		n.tooLittle = max(n.tooLittle, peak, r.Share)
 	} else if r.Peak != nil {
-		enough := roundUp(peak+peak/10+headroom, shareStep)
+		enough := (peak + peak/10 + headroom).RoundUp(shareStep)
 		if peak <= r.Share {
 			enough = min(enough, r.Share) // it did do
 		}
@@ -190,5 +190,3 @@ func (n *need) add(r *Record) {
 }
 
 func (n *need) known() bool { return n.enough > n.tooLittle }
-
-func roundUp(m, step size.MiB) size.MiB { return (m + step - 1) / step * step }
