@@ -4,13 +4,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 const (
-	// longestLinger is how long memory that nobody was seen to leave may still
-	// be a dead process's. Cards have been measured at 0.5 to 1.5 s.
-	longestLinger = 2 * time.Second
 	// forgetLingerAfter is how long memory is put on the ended process that was seen to leave it.
 	forgetLingerAfter = 30 * time.Second
 	// leastLingering is the least that counts as left by an ended process. Less is likely the
@@ -171,12 +169,12 @@ func (b *attribution) presume(t *breakdown, nobodys size.MiB) size.MiB {
 
 func (b *attribution) noteUnowned(now level) {
 	b.unowned = append(b.unowned, now)
-	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= longestLinger {
+	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= gpu.LongestLinger {
 		b.unowned = b.unowned[1:]
 	}
 }
 
-// settledUnowned is the unowned memory that has been there for longestLinger.
+// settledUnowned is the unowned memory that has been there for gpu.LongestLinger.
 func (b *attribution) settledUnowned() (least size.MiB) {
 	for i, l := range b.unowned {
 		if i == 0 || l.amount < least {

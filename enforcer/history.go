@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/oomtext"
@@ -96,9 +97,8 @@ type history []period
 func (h history) with(p period) history {
 	if len(h) > 0 {
 		last := &h[len(h)-1]
-		near := func(a, b size.MiB) bool { return max(a-b, b-a) < jitter }
 		if p.from.Sub(last.until) < unreadGap && p.alive == last.alive && p.over == last.over &&
-			near(p.own, last.own) && near(p.unowned, last.unowned) && p.shortage.equal(last.shortage) {
+			gpu.Near(p.own, last.own) && gpu.Near(p.unowned, last.unowned) && p.shortage.equal(last.shortage) {
 			last.until, last.own, last.left = p.until, min(last.own, p.own), min(last.left, p.left)
 			return h
 		}

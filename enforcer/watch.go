@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/oomtext"
@@ -201,7 +202,7 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 		for _, on := range w.cards {
 			on.sampler.refresh()
 			on.sampler.mu.Lock()
-			here, tooEarly := on.history.judge(w.Grant.Share, errors, time.Since(endedAt) >= longestLinger)
+			here, tooEarly := on.history.judge(w.Grant.Share, errors, time.Since(endedAt) >= gpu.LongestLinger)
 			on.sampler.mu.Unlock()
 			if here.Victim && !f.Victim {
 				f.Victim, f.Culprit = true, here.Culprit

@@ -6,6 +6,7 @@ package gpu
 
 import (
 	"errors"
+	"time"
 
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -25,6 +26,10 @@ var (
 	// errUnfit marks a card that is skipped for what it is, and not for failing to answer.
 	errUnfit = errors.New("the card cannot be shared")
 )
+
+// LongestLinger is how long memory that nobody was seen to leave may still
+// be a dead process's. Cards have been measured at 0.5 to 1.5 s.
+const LongestLinger = 2 * time.Second
 
 // marked is an error that also is its mark, without the mark's words.
 type marked struct {

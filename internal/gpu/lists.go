@@ -15,6 +15,9 @@ import (
 // Jitter is how far a desktop moves a card's total without anything happening.
 const Jitter size.MiB = 32
 
+// Near reports whether two readings differ by less than Jitter.
+func Near(a, b size.MiB) bool { return max(a-b, b-a) < Jitter }
+
 // Listing is a card's processes, with its total before and after they were read.
 type Listing struct {
 	Before, After size.MiB
@@ -79,7 +82,7 @@ func (l *lister) list(card listSource, capacity size.MiB, quick bool) (found Lis
 		return found, err
 	}
 	if last.empty != 0 {
-		if rest, known := found.unlisted(); known && near(rest, last.unlisted) {
+		if rest, known := found.unlisted(); known && Near(rest, last.unlisted) {
 			return found, nil
 		}
 		if err := read(last.empty); err != nil {
@@ -88,14 +91,12 @@ func (l *lister) list(card listSource, capacity size.MiB, quick bool) (found Lis
 	}
 	rest, known := found.unlisted()
 	// What came during the reading may belong to a list that had been read already.
-	if !known || !near(found.Before, found.After) {
+	if !known || !Near(found.Before, found.After) {
 		empty = 0
 	}
 	l.last.Store(&fullListing{empty &^ computeList, rest})
 	return found, nil
 }
-
-func near(a, b size.MiB) bool { return max(a-b, b-a) < Jitter }
 
 // unlisted is the memory that none of the processes has. It is not known if any figure is in doubt.
 func (l Listing) unlisted() (rest size.MiB, known bool) {

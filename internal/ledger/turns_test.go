@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/gpu"
 )
 
 // join enqueues a ticket whose owner and role are the letters of its id.
@@ -164,7 +166,7 @@ func TestNobodyYieldsForMemoryThatANewDriverFindsLingering(t *testing.T) {
 	n.see("A", Pressure{Steady: 9000})
 	n.join("waiter", fixed(8000))
 	must.SliceEmpty(t, n.TakeYields())
-	n.pass(longestLinger)
+	n.pass(gpu.LongestLinger)
 	must.Len(t, 1, n.TakeYields())
 	must.Eq(t, Yielders, n.obstacle("waiter"))
 }

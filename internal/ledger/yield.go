@@ -5,14 +5,12 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 // The ledger works out what a waiter lacks, and keeps what is freed for it. The policy says who yields.
-
-// longestLinger is how long a new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
-const longestLinger = 2 * time.Second
 
 // Lack is what must leave a card for a waiter to start. Each part may be 0 or less.
 type Lack struct {
@@ -150,9 +148,11 @@ func (l *Ledger) makeWay(e *entry, d demand, now time.Time) bool {
 		if c.taken() {
 			lack.Booked = max(lack.Booked, o.booked)
 		}
+		// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
+		settled := c.spill(c.Steady) == 0 || now.Sub(c.watchedSince) >= gpu.LongestLinger
 		if lack.Met() {
 			plans = append(plans, plan{card: c})
-		} else if len(o.holders) > 0 && c.fitsWhenEmpty(d) && (c.spill(c.Steady) == 0 || now.Sub(c.watchedSince) >= longestLinger) {
+		} else if len(o.holders) > 0 && c.fitsWhenEmpty(d) && settled {
 			if yields := l.WhoYields(&e.Ticket, lack, o.holders, now); yields != nil {
 				plans = append(plans, plan{c, yields})
 			}
