@@ -8,14 +8,20 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
+func poolNamed(pools []model.Pool, name string) (_ model.Pool, found bool) {
+	if i := slices.IndexFunc(pools, func(p model.Pool) bool { return p.Name == name }); i >= 0 {
+		return pools[i], true
+	}
+	return model.Pool{}, false
+}
+
 // underPoolRules refuses a task that its pool does not allow, and otherwise returns the job as the pool runs it.
 func (c Config) underPoolRules(namespace string, j Job) (Job, error) {
 	r := &j.Request
-	i := slices.IndexFunc(c.Pools, func(p model.Pool) bool { return p.Name == r.Pool })
-	if i < 0 || r.Count == 0 {
+	pool, found := poolNamed(c.Pools, r.Pool)
+	if !found || r.Count == 0 {
 		return j, nil
 	}
-	pool := c.Pools[i]
 	if pool.MaxPerOwner > 0 {
 		r.Max = min(r.Max, pool.MaxPerOwner/size.MiB(r.Count))
 	}

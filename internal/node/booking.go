@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
-	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -106,7 +105,7 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	r := j.Request
-	if r.Count > 0 && r.Cards == nil && !slices.ContainsFunc(n.layout.Pools, func(p model.Pool) bool { return p.Name == r.Pool }) {
+	if _, found := poolNamed(n.layout.Pools, r.Pool); !found && r.Count > 0 && r.Cards == nil {
 		return r, "", errNoSuchPool(r.Pool, n.layout.Pools)
 	}
 	fitted, clamped, err := n.fitKnownCards(j)

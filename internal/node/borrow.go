@@ -72,8 +72,8 @@ func (n *Node) relearn(ended *record) {
 
 // poolOf needs n.mu.
 func (n *Node) poolOf(r ledger.Request) model.Pool {
-	if i := slices.IndexFunc(n.layout.Pools, func(p model.Pool) bool { return p.Name == r.Pool }); i >= 0 {
-		return n.layout.Pools[i]
+	if pool, found := poolNamed(n.layout.Pools, r.Pool); found {
+		return pool
 	}
 	return model.Pool{RunsPerCard: 1}
 }

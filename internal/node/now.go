@@ -38,7 +38,7 @@ func (n *Node) keepShowing() {
 		}
 		for _, g := range n.allGuests() {
 			if g.running() {
-				g.report.Show(n.using(control.Running, g.watches...))
+				g.report.Show(n.using(g.watches...))
 			}
 		}
 	}
@@ -61,7 +61,7 @@ func (t *Task) now(v *view, w wait) control.Now {
 		now.State, now.Cards, reason = control.Asleep, v.Grant.Cards, whyAsleep
 	case running:
 		if v.watch != nil {
-			now = t.node.using(control.Running, v.watch)
+			now = t.node.using(v.watch)
 		}
 		if now.State, now.Cards = control.Running, v.Grant.Cards; v.Yield != nil {
 			now.State, reason = control.Yielding, whyYielding(*v.Yield, v.Task.Namespace)
@@ -79,8 +79,8 @@ func (t *Task) now(v *view, w wait) control.Now {
 }
 
 // using gives the highest figures of these watches.
-func (n *Node) using(state control.State, watches ...*enforcer.Watch) control.Now {
-	now := control.Now{State: state, Time: time.Now(), Share: new(size.MiB(0))}
+func (n *Node) using(watches ...*enforcer.Watch) control.Now {
+	now := control.Now{State: control.Running, Time: time.Now(), Share: new(size.MiB(0))}
 	for _, w := range watches {
 		now.Cards, *now.Share = append(now.Cards, w.Grant.Cards...), max(*now.Share, w.Grant.Share)
 		u := w.Usage("")

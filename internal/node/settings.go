@@ -72,15 +72,15 @@ func (s settings) applyTo(pools []model.Pool) []model.Pool {
 
 // SetRunsPerCard is `gpushare set` and, with 0, `gpushare unset`.
 func (n *Node) SetRunsPerCard(pool string, runs int) error {
-	i := slices.IndexFunc(n.config.Pools, func(p model.Pool) bool { return p.Name == pool })
-	if i < 0 {
+	configured, found := poolNamed(n.config.Pools, pool)
+	if !found {
 		return errNoSuchPool(pool, n.config.Pools)
 	}
 	if runs < 0 || runs > MaxRunsPerCard {
 		return fmt.Errorf("runs-per-card must be from 1 to %d, not %d", MaxRunsPerCard, runs)
 	}
 	return n.change(func(s *settings) {
-		s.Runs[pool] = override{Value: runs, Replaces: n.config.Pools[i].RunsPerCard}
+		s.Runs[pool] = override{Value: runs, Replaces: configured.RunsPerCard}
 		if runs == 0 {
 			delete(s.Runs, pool)
 		}
