@@ -25,7 +25,7 @@ const probeDeadline = time.Minute
 // checkCUDA starts CUDA as a task would: in a sandbox, without privileges, and
 // with only the libraries and device nodes that a task gets.
 func (e *exam) checkCUDA(cards []gpu.Card, driverVersion string) {
-	const topic, nobody = "CUDA", 65534
+	const topic = "CUDA"
 	if self, err := os.Stat("/proc/self/exe"); err == nil && self.Mode()&0o001 == 0 {
 		e.warn(topic, "it was not tried, as a sandbox's user may not run this program", "give this program mode 755")
 		return
@@ -37,7 +37,7 @@ func (e *exam) checkCUDA(cards []gpu.Card, driverVersion string) {
 	}
 	l := sandbox.Launch{
 		Attempt: 1, Args: []string{probePath}, WorkDir: "/", Network: sandbox.Network{None: true},
-		User:   sandbox.User{Name: "nobody", UID: nobody, GID: nobody, Home: sandbox.Home},
+		User:   sandbox.Nobody,
 		Limits: sandbox.Limits{Shm: 1, Processes: 256},
 	}
 	for _, name := range deviceNodes(cards) {

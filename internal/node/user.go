@@ -15,12 +15,9 @@ import (
 
 const (
 	madeUpPrefix = "nomad-"
-	nobodyID     = 65534
 	// firstFreeID is where ids that are not the system's begin.
 	firstFreeID = 1000
 )
-
-var nobody = sandbox.User{Name: "nobody", UID: nobodyID, GID: nobodyID, Home: sandbox.Home}
 
 // unclaimed reports whether an id is nobody's on this host, as a user or as a group.
 func unclaimed(id int) bool {
@@ -45,7 +42,7 @@ func madeUpUser(id int) sandbox.User {
 
 // namesHostUser is false where the job's `user` is one of the image's.
 func (c Config) namesHostUser(name string) bool {
-	return name == nobody.Name || slices.Contains(c.AllowedUsers, name)
+	return name == sandbox.Nobody.Name || slices.Contains(c.AllowedUsers, name)
 }
 
 // userOf picks the task's user on the host. Nomad itself would let a job name root.
@@ -55,8 +52,8 @@ func (n *Node) userOf(t nomadplugin.Task, job Job) (sandbox.User, error) {
 	id, madeUp := madeUpID(t.User)
 	switch earlier, ran := sandbox.HomeOwner(t.Dir()); {
 	case err != nil:
-	case t.User == nobody.Name:
-		u = nobody
+	case t.User == sandbox.Nobody.Name:
+		u = sandbox.Nobody
 	case n.config.namesHostUser(t.User):
 		u, err = hostUser(t.User)
 	case madeUp:

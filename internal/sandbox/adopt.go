@@ -17,7 +17,6 @@ import (
 // capability to overlook a file's owner. Ours have none, so the files become theirs.
 
 const (
-	nobodyID = 65534
 	// adoptEvery is how long a template that Nomad renders anew, with no signal, can stay closed to the task.
 	adoptEvery = 250 * time.Millisecond
 	// maxAdopted bounds the work of that. Templates are few, but an artifact can have any number of files.
@@ -32,7 +31,7 @@ func (a *attempt) adoptFiles() error {
 	}
 	var closed []*entry
 	for _, top := range entries {
-		if isReserved(top.Name()) {
+		if slices.Contains(reserved, top.Name()) {
 			continue
 		}
 		err := walk(a.task.AllocDir, a.inTask(top.Name()), func(e *entry) error {

@@ -32,10 +32,11 @@ const (
 	homeFolder  = "home"
 )
 
+// reserved are the names at the top of the task's folder that are Nomad's or the sandbox's own.
+var reserved = []string{"private", layerFolder, workFolder, hiddenMark, baselineName}
+
 // keptOut are names at the top of the task's folder that are not shown at the top of its filesystem.
-var keptOut = slices.Concat(systemFolders, []string{
-	layerFolder, workFolder, homeFolder, hiddenMark, baselineName, "private", "alloc", "local", "secrets", "tmp", "proc", "sys", "dev",
-})
+var keptOut = slices.Concat(systemFolders, reserved, []string{homeFolder, "alloc", "local", "secrets", "tmp", "proc", "sys", "dev"})
 
 func (a *attempt) rootfs() string { return filepath.Join(a.dir, "rootfs") }
 
@@ -289,11 +290,6 @@ func (a *attempt) binds() ([]Mount, error) {
 	}, a.Options.Binds)
 }
 
-// isReserved reports whether this name at the top of the task's folder is Nomad's or the sandbox's own.
-func isReserved(name string) bool {
-	return slices.Contains([]string{"private", layerFolder, workFolder, hiddenMark, baselineName}, name)
-}
-
 // InAllocation turns a path into the source of a bind, or into nothing if a task may not have it.
 // The path is relative to the task's folder, or is as the task sees it, such as /local/data.
 func InAllocation(typed string) string {
@@ -305,7 +301,7 @@ func InAllocation(typed string) string {
 	switch top, _, _ := strings.Cut(source, "/"); {
 	case top == "alloc":
 		return "../" + source
-	case top == "." || top == ".." || isReserved(top), absolute && top != "local" && top != "secrets":
+	case top == "." || top == ".." || slices.Contains(reserved, top), absolute && top != "local" && top != "secrets":
 		return ""
 	}
 	return source

@@ -73,6 +73,11 @@ type Ulimit struct {
 	Hard     uint64 `json:"hard"`
 }
 
+const nobodyID = 65534
+
+// Nobody is the account that any job may name.
+var Nobody = User{Name: "nobody", UID: nobodyID, GID: nobodyID, Home: Home}
+
 // User is who the task runs as, in the host's eyes.
 type User struct {
 	Name   string `json:"name"`
