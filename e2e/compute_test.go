@@ -38,11 +38,9 @@ func TestComputeIsShownForEachTask(t *testing.T) {
 	guest := n.submit(rig.Job{Driver: "raw_exec", Resources: deviceBlock("gib", 2), Steps: "-card 0 busy 25 await " + end})
 	n.awaitBusy(map[string]*int{worker.ID: new(60), idler.ID: new(0), guest.ID: new(25)})
 
-	table, err := n.gpushare("status")
-	must.NoError(t, err)
+	table := n.gpushareSays("status")
 	must.RegexMatch(t, regexp.MustCompile(worker.ID+`/work .* 60% `), table)
-	text, err := n.gpushare("status", "-json")
-	must.NoError(t, err)
+	text := n.gpushareSays("status", "-json")
 	must.StrContains(t, text, `"busy_percent": 25`)
 	must.RegexMatch(t, regexp.MustCompile(`gpushare_task_busy_ratio\{alloc_id="`+worker.alloc().ID+`".*\} 0.6\n`), scrape(t, address))
 	for _, r := range []run{worker, guest} {

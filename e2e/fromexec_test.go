@@ -51,7 +51,7 @@ func (n node) again(r run, j rig.Job) string {
 	n.t.Helper()
 	j.Name, j.Exact, j.Task = r.ID, true, j.Task+"\nmeta {\nversion = 2\n}"
 	n.submit(j)
-	a := r.await(func(a rig.Alloc) bool { return a.JobVersion == 1 && len(a.Messages("Task started")) > 0 })
+	a := r.await(func(a rig.Alloc) bool { return a.JobVersion == 1 && rig.Started(a) })
 	var logs string
 	eventually(n.t, func() (err error) {
 		logs, err = a.Logs(patient(n.t), "stdout")
@@ -73,8 +73,7 @@ func (n node) dynamicVolume(name, parameters string) string {
 		parameters {
 			%s
 		}`, name, n.awaitNode(func(*api.Node) bool { return true }).ID, parameters), 0o644))
-	out, err := n.nomad("volume", "create", spec).CombinedOutput()
-	must.NoError(n.t, err, must.Sprint(string(out)))
+	n.nomadSays("volume", "create", spec)
 	return strings.Replace(groupVolume(name), "\n}", "\naccess_mode = \"single-node-multi-writer\"\nattachment_mode = \"file-system\"\n}", 1)
 }
 

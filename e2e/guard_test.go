@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/prometheus/procfs"
@@ -43,7 +42,7 @@ func (n fragileNode) startBurstPair() burstPair {
 	n.awaitSignal("ready")
 	p.hog.whenRunning()
 	for _, r := range []run{p.hog, p.victim} {
-		r.await(func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+		r.await(rig.Started)
 	}
 	return p
 }
@@ -140,12 +139,8 @@ func TestGuardIsFoundUnderAnotherNameOfStateDir(t *testing.T) {
 	n := startGuardedNode(t)
 	_, hog := n.pair()
 	before := n.awaitProcesses(sandbox.GuardName, 1)[0]
-	n.stopAgent(func() {
-		config, err := os.ReadFile(n.ConfigPath())
-		must.NoError(t, err)
-		must.NoError(t, os.Symlink(n.StateDir, n.StateDir+"-link"))
-		must.NoError(t, os.WriteFile(n.ConfigPath(), []byte(strings.ReplaceAll(string(config), n.StateDir, n.StateDir+"-link")), 0o644))
-	})
+	must.NoError(t, os.Symlink(n.StateDir, n.StateDir+"-link"))
+	n.restartEdited(n.StateDir, n.StateDir+"-link")
 	must.NotEq(t, before.PID, n.awaitProcesses(sandbox.GuardName, 1)[0].PID)
 	n.raise("gorge")
 	hog.fails("GPU share exceeded")
@@ -156,10 +151,9 @@ func TestGuardThatCannotLoadNVMLIsNamedInTheStatus(t *testing.T) {
 	n.awaitStatus(func(s control.Status) bool { return len(s.Cards) == 1 && s.Cards[0].Healthy })
 	must.NoError(t, os.Rename(n.Sim.Library(), n.Sim.Library()+".away"))
 	n.pair()
-	warned := func(s control.Status) bool { return strings.Contains(fmt.Sprint(s.Notes), "no guard would watch") }
-	n.awaitStatus(warned)
+	n.awaitNote("no guard would watch", true)
 	must.NoError(t, os.Rename(n.Sim.Library()+".away", n.Sim.Library()))
-	n.awaitStatus(func(s control.Status) bool { return !warned(s) })
+	n.awaitNote("no guard would watch", false)
 }
 
 func TestGuardAndDriverReportAnExcessOnce(t *testing.T) {

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
@@ -79,8 +78,7 @@ func TestThePresent(t *testing.T) {
 		r.reports(control.Running, "restart 1, attempt 1")
 		r.prints("stderr", "half\ngpushare: restart 1, attempt 1 starts at ")
 		r.await(func(a rig.Alloc) bool { return strings.Contains(a.String(), "Now starting restart 1, attempt 1") })
-		status, err := n.gpushare("status")
-		must.NoError(t, err)
+		status := n.gpushareSays("status")
 		must.StrContains(t, status, " r1.1 ")
 		r.stop()
 	})
@@ -93,7 +91,7 @@ func TestThePresent(t *testing.T) {
 func TestAWaitingServiceIsHealthyUnlessItHasTheCheckThatItsEventAsksFor(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	n.gpushareSays("drain", "0")
-	view := n.awaitNode(func(view *api.Node) bool { return view.Attributes["driver.gpushare.card.0.state"] == "drained" })
+	view := n.awaitAttribute("card.0.state", "drained")
 	must.StrContains(t, view.Drivers["gpushare"].HealthDescription, "card 0 (NVIDIA GeForce RTX 4090) is drained")
 
 	const update = httpPort + "update {\nmin_healthy_time = \"1s\"\n}\n"

@@ -116,8 +116,7 @@ func TestOtherDriversAreHeldToTheirShares(t *testing.T) {
 			must.Eq(t, driver, holder.Driver)
 			must.Eq(t, 4096, holder.Share)
 			must.Eq(t, 4, n.awaitLoad(1, 0).Cards[0].DevicesInUse)
-			table, err := n.gpushare("status")
-			must.NoError(t, err)
+			table := n.gpushareSays("status")
 			containsAll(t, table, "("+driver+") "+hog.ID, holder.Alloc[:8])
 			must.RegexMatch(t, regexp.MustCompile(`gpushare_task_share_bytes\{alloc_id="`+holder.Alloc+`".*task="work".*\} 4.294967296e\+09`), scrape(t, guestMetrics))
 

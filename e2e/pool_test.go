@@ -39,11 +39,11 @@ func (n node) gpushareRefuses(args []string, parts ...string) {
 // restartEdited restarts the agent, with these pairs of texts replaced in its config.
 func (n node) restartEdited(oldAndNew ...string) control.Status {
 	n.t.Helper()
-	must.NoError(n.t, n.Stop(syscall.SIGTERM))
-	config, err := os.ReadFile(n.ConfigPath())
-	must.NoError(n.t, err)
-	must.NoError(n.t, os.WriteFile(n.ConfigPath(), []byte(strings.NewReplacer(oldAndNew...).Replace(string(config))), 0o644))
-	must.NoError(n.t, n.Start(patient(n.t)))
+	n.restart(func() {
+		config, err := os.ReadFile(n.ConfigPath())
+		must.NoError(n.t, err)
+		must.NoError(n.t, os.WriteFile(n.ConfigPath(), []byte(strings.NewReplacer(oldAndNew...).Replace(string(config))), 0o644))
+	})
 	return n.awaitStatus(func(control.Status) bool { return true })
 }
 

@@ -33,9 +33,7 @@ func TestCardIsResetWithoutStoppingNomadOrOtherCardsTasks(t *testing.T) {
 	honest, hog := n.pair()
 	n.raiseXID(0, 119)
 	must.True(t, n.outlast().Cards[0].Healthy, must.Sprint("the NVIDIA driver asks for no action"))
-	out, err := n.gpushare("release", "0")
-	must.Error(t, err)
-	must.StrContains(t, out, "still has 2 tasks")
+	n.gpushareRefuses([]string{"release", "0"}, "still has 2 tasks")
 	n.gpushareSays("undrain", "0")
 
 	card.SetRecoveryAction(needsReset)

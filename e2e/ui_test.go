@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/chromedp/chromedp"
-	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
@@ -149,7 +148,7 @@ func (b browser) checkThePresent(n node) {
 	b.shows("Refused: gpu.memory")
 
 	n.gpushareSays("drain", "0")
-	view := n.awaitNode(func(view *api.Node) bool { return view.Attributes["driver.gpushare.card.0.state"] == "drained" })
+	view := n.awaitAttribute("card.0.state", "drained")
 	b.do(chromedp.Navigate(ui + "clients/" + view.ID))
 	b.do(chromedp.Click(`//div[contains(@class, "accordion-head")][contains(., "gpushare")]//button`))
 	b.shows("card 0 (NVIDIA GeForce RTX 4090) is drained")

@@ -46,8 +46,7 @@ func (n fragileNode) upgradeFromRelease(meanwhile func(), old ...run) {
 		return exec.Command("cmp", "--silent", fmt.Sprintf("/proc/%d/exe", pid), program).Run() == nil
 	}
 	for _, r := range old {
-		// Until the server has heard of the start, the agent may not have stored the task's handle.
-		r.await(func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+		r.await(rig.Started)
 	}
 	n.upgrade(meanwhile)
 	eventually(n.t, func() error {

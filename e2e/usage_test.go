@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/control"
@@ -22,8 +21,7 @@ import (
 
 func (n node) usage(args ...string) (report usage.Report) {
 	n.t.Helper()
-	out, err := n.gpushare(append([]string{"usage", "-json"}, args...)...)
-	must.NoError(n.t, err, must.Sprint(out))
+	out := n.gpushareSays(append([]string{"usage", "-json"}, args...)...)
 	must.NoError(n.t, json.Unmarshal([]byte(out), &report))
 	return report
 }
@@ -75,9 +73,7 @@ func TestUsageOutlivesPurgesAndRestarts(t *testing.T) {
 	cardless.succeeds()
 	parent := n.submit(rig.Job{Job: "parameterized {}", Shell: "exit 3", Config: gpuBlock(""), Restart: "attempts = 1\ndelay = \"0s\"\nmode = \"fail\""})
 	for range 2 {
-		dispatch, _, err := n.Cluster.API.Jobs().Dispatch(parent.ID, nil, nil, "", nil)
-		must.NoError(t, err)
-		run{n.Cluster.Follow(&api.Job{ID: &dispatch.DispatchedJobID}), t}.fails()
+		n.dispatch(parent, nil).fails()
 	}
 	n.leavesNothing()
 
@@ -103,8 +99,7 @@ func TestUsageOutlivesPurgesAndRestarts(t *testing.T) {
 	n.stopAgent(unchanged)
 	unchanged()
 
-	table, err := n.gpushare("usage", "-by", "card", "-since", "1000d")
-	must.NoError(t, err)
+	table := n.gpushareSays("usage", "-by", "card", "-since", "1000d")
 	containsAll(t, table, "usage_retention", "  0  GPU-", "(no card)", roomy.ID+"/work books 20,480 MiB and peaked at 2,048 MiB", `memory = "2.75GiB"`)
 	// The advice holds when it is followed.
 	n.share(before.Advice[0].Write, "use 2GiB").succeeds()
@@ -166,8 +161,7 @@ func TestUsageCountsTasksOfOtherDrivers(t *testing.T) {
 	j := n.guestJob("raw_exec", 8, "use 2GiB await "+n.signal("end"))
 	j.Job = "parameterized {}"
 	parent := n.submit(j)
-	_, _, err := n.Cluster.API.Jobs().Dispatch(parent.ID, nil, nil, "", nil)
-	must.NoError(t, err)
+	n.dispatch(parent, nil)
 	must.Eq(t, outcomes{"running": 1}, n.awaitUsage(parent, hasUsed(2)).Outcomes)
 	fragileNode{node: n.node}.stopAgent(func() {
 		n.raise("end")

@@ -125,8 +125,7 @@ func (b *bench) watchedBurst(ctx context.Context, n *rig.Node, agentStopped bool
 		return 0, err
 	}
 	if agentStopped {
-		// Nomad must have stored the task's handle, which it has done once the server knows of the start.
-		_, err := job.Wait(ctx, func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+		_, err := job.Wait(ctx, rig.Started)
 		if err = errors.Join(err, n.Stop(unix.SIGTERM)); err != nil {
 			return 0, err
 		}

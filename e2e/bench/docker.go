@@ -90,7 +90,7 @@ func (b *bench) dockerBurst(ctx context.Context, n *rig.Node) (time.Duration, er
 }
 
 func containerPID(ctx context.Context, n *rig.Node, job lab.Job) (int, error) {
-	alloc, err := job.Wait(ctx, func(a rig.Alloc) bool { return len(a.Messages("Task started")) > 0 })
+	alloc, err := job.Wait(ctx, rig.Started)
 	if err != nil {
 		return 0, err
 	}

@@ -68,6 +68,9 @@ func (r *Run) Stop(ctx context.Context, purge bool) error {
 	return err
 }
 
+// Started is a condition for Wait. Until it holds, the agent may not have stored the task's handle.
+func Started(a Alloc) bool { return len(a.Messages("Task started")) > 0 }
+
 // Ended is a condition for Wait.
 func Ended(a Alloc) bool {
 	return slices.Contains([]string{api.AllocClientStatusComplete, api.AllocClientStatusFailed, api.AllocClientStatusLost}, a.ClientStatus)
