@@ -20,7 +20,7 @@ func (l *Ledger) Admit(now time.Time) []Admission {
 	l.pass++
 	l.handOver(now)
 	l.dropKeptForWakes(now)
-	admitted := l.resumeVictims(now)
+	admitted := l.admitSettled(now)
 	for _, c := range l.cards {
 		if c.earmarkedBy == nil {
 			c.stalledSince = now

@@ -81,11 +81,32 @@ func (l *Ledger) handOver(now time.Time) {
 		if i < 0 && !over {
 			continue
 		}
-		l.Remove(k.ID, now)
-		if i >= 0 {
-			l.queue[i].heir = l.queue[i].Sleeps || l.fitsOnPaper(l.queue[i])
+		cards := k.grant.Cards
+		if l.Remove(k.ID, now); i >= 0 {
+			l.inherit(l.queue[i], cards, now)
 		}
 	}
+}
+
+// inherit books the kept cards for the heir at once, or another task could take
+// them while the old one's memory lingers. If they do not suit, it only goes first.
+func (l *Ledger) inherit(e *entry, kept []string, now time.Time) {
+	d, cards := l.demand(e), []*card{}
+	for _, uuid := range kept {
+		c := l.card(uuid)
+		if c.open() && c.serves(&e.Request) && c.fitsBeside(d, c.booked) && c.wakeLack(e, d) == 0 && !l.excluded(c, e, now) {
+			cards = append(cards, c)
+		}
+	}
+	if len(cards) < e.Request.Count || l.overLimit(e, d) || now.Before(e.notBefore) {
+		e.heir = e.Sleeps || l.fitsOnPaper(e)
+		return
+	}
+	e.account.settle(now, l.HalfLife)
+	l.book(e, l.place(e, d, cards), now)
+	l.queue = without(l.queue, e)
+	l.settle(e, now)
+	l.noteTurn(e, now)
 }
 
 // dropKeptForWakes frees the kept shares whose tasks would have made way for a service that is waking.

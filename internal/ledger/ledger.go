@@ -86,7 +86,7 @@ type entry struct {
 	victim bool
 	// had is a victim's last share. Its rerun gets no less.
 	had size.MiB
-	// waitingSince is when a victim that still has its booking began to wait.
+	// waitingSince is when a task that has its booking began to wait for the memory.
 	waitingSince time.Time
 	exclusions   []Exclusion
 
@@ -115,6 +115,7 @@ type Ledger struct {
 	entries  map[string]*entry
 	queue    []*entry
 	victims  []*entry
+	settling []*entry
 	kept     []*entry
 	accounts map[Owner]*account
 	yields   []Yield
@@ -229,7 +230,7 @@ func (l *Ledger) Remove(id string, now time.Time) {
 	}
 	l.unbook(e, now)
 	l.moveHome(e, Grant{})
-	l.queue, l.victims, l.kept = without(l.queue, e), without(l.victims, e), without(l.kept, e)
+	l.queue, l.victims, l.settling, l.kept = without(l.queue, e), without(l.victims, e), without(l.settling, e), without(l.kept, e)
 	e.account.entries--
 	delete(l.entries, id)
 }

@@ -159,6 +159,46 @@ func TestAKeptShareGoesToItsHeirOrElseToTheQueue(t *testing.T) {
 	must.Eq(t, "A", n.on(urgent))
 }
 
+func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
+	// The heir has come, but the old task's memory lingers on A, so that B looks emptier.
+	handingOver := func() *node {
+		n := newNode("A", "B")
+		n.join("service1", fixed(18000))
+		n.join("beside", fixed(13000))
+		delete(n.running, "service1")
+		n.Keep("service1", n.now.Add(3*time.Second), n.now)
+		n.see("A", Pressure{Lingering: 14000})
+		n.join("service2", fixed(18000))
+		must.Eq(t, "", n.on("service2"))
+		return n
+	}
+
+	n := handingOver()
+	n.join("batch", fixed(8000))
+	n.see("A", Pressure{})
+	must.Eq(t, []string{"A", "B"}, []string{n.on("service2"), n.on("batch")})
+
+	// A victim is first in the queue, but the share is not the queue's to give.
+	n = handingOver()
+	n.list[1].Problem = "lost"
+	n.rerun("beside")
+	n.see("A", Pressure{})
+	must.Eq(t, []string{"A", ""}, []string{n.on("service2"), n.on("beside")})
+
+	// If the memory does not come, the heir is first for any card.
+	n = handingOver()
+	n.join("urgent", fixed(18000), func(t *Ticket) { t.Priority = 90 })
+	n.pass(patience)
+	n.exit("beside")
+	must.Eq(t, "B", n.on("service2"))
+
+	n = handingOver()
+	n.list[0].Drained = true
+	n.see("A", Pressure{})
+	n.exit("beside")
+	must.Eq(t, "B", n.on("service2"))
+}
+
 func TestNobodyYieldsForMemoryThatANewDriverFindsLingering(t *testing.T) {
 	n := newNode("A")
 	n.WhoYields = func(_ *Ticket, _ Lack, holders []Holder, _ time.Time) []Yield { return []Yield{{ID: holders[0].ID}} }
