@@ -10,6 +10,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
@@ -62,6 +63,22 @@ func TestThePresent(t *testing.T) {
 		second.stop()
 		service.stop()
 		urgent.succeeds()
+	})
+
+	t.Run("of a task for which the card stops giving a figure", func(t *testing.T) {
+		n := n.in(t)
+		task, card := n.share("", "use 1GiB forever"), n.Sim.Card(0)
+		task.reports(control.Running, "Using:   1,024 MiB")
+		card.Set(simcard.UnknownUsage)
+		defer card.Clear(simcard.UnknownUsage)
+		must.Nil(t, task.reports(control.Running, "Using:   no figure", "Peak:    1,024 MiB").Used)
+		holder := n.awaitLoad(1, 0).Cards[0].Holders[0]
+		must.Nil(t, holder.Used)
+		must.Eq(t, 1024, *holder.Peak)
+
+		card.Clear(simcard.UnknownUsage)
+		task.reports(control.Running, "Using:   1,024 MiB")
+		task.stop()
 	})
 
 	t.Run("of a service that sleeps", func(t *testing.T) {

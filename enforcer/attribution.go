@@ -24,6 +24,8 @@ type breakdown struct {
 	inUse, lingering map[*Tenant]size.MiB
 	foreign          []Foreign
 	unowned          size.MiB
+	// unknown are the tenants that have processes on the card, and a figure for none of them.
+	unknown map[*Tenant]bool
 	// presumed is the most that is taken to be a tenant's, where NVML gives no figure for it.
 	presumed map[*Tenant]size.MiB
 	// steady and fresh split foreign and unowned memory, as in ledger.Pressure.
@@ -76,6 +78,11 @@ func (b *attribution) attribute(snap snapshot) breakdown {
 			t.inUse[p.tenant] += p.Used
 		}
 		counted[p.PID], owned = p, owned+p.Used
+	}
+	t.unknown = map[*Tenant]bool{}
+	for tenant := range t.presumed {
+		_, known := t.inUse[tenant]
+		t.unknown[tenant] = !known
 	}
 	for pid, was := range b.counted {
 		if now, stays := counted[pid]; !stays || now.started != was.started {

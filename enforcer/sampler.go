@@ -109,6 +109,7 @@ func (s *sampler) sample() (confirm bool) {
 	s.health.err, s.last, s.total, s.due = nil, t, snap.used[1], t.at.Add(listEvery)
 	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
+		on.unknown = t.unknown[on.Tenant] || snap.unlisted[on.Tenant] != nil
 		s.measure(on, t)
 		if err := snap.unlisted[on.Tenant]; err != nil {
 			on.health.failed(t.at, err)
@@ -131,7 +132,11 @@ func (s *sampler) measure(on *tenancy, t breakdown) {
 		on.grewAt = t.at
 	}
 	on.used, on.peak, on.measured = used, max(on.peak, used), on.measured || listed
-	on.integrator.add(t.at, used)
+	if on.unknown {
+		on.integrator.add(t.at, on.integrator.sum.Used) // the last figure is the best guess
+	} else {
+		on.integrator.add(t.at, used)
+	}
 	switch limit := on.Grant.Limit; {
 	case used <= limit+s.config.Tolerance:
 		if on.overSince = (time.Time{}); used*10 >= limit*9 {
@@ -145,10 +150,13 @@ func (s *sampler) measure(on *tenancy, t breakdown) {
 	}
 	s.record(on, t)
 	card, others := slices.Index(on.cards, on), t.used-t.of(on.Tenant)
-	if on.measured && on.Chart != nil && card == 0 {
+	if !on.measured || on.unknown {
+		return
+	}
+	if on.Chart != nil && card == 0 {
 		on.Chart(t.at, used, others)
 	}
-	if on.measured && on.ChartEach != nil {
+	if on.ChartEach != nil {
 		on.ChartEach(card, t.at, used, others)
 	}
 }

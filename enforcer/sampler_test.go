@@ -3,6 +3,7 @@ package enforcer
 import (
 	"errors"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -83,4 +84,53 @@ func TestNoLoanIsRecalledForThatOfATaskThatEndsDuringTheSample(t *testing.T) {
 	ending = borrower(2)
 	w.sampler("A").refresh()
 	must.Eq(t, 0, len(staying.Notices))
+}
+
+// oneProcessCard has 1,000 MiB in use, and lists this for it.
+type oneProcessCard struct{ listed []gpu.Process }
+
+func (*oneProcessCard) Used(string) (size.MiB, error) { return 1000, nil }
+
+func (c *oneProcessCard) Processes(string) ([]gpu.Process, error) { return c.listed, nil }
+
+func TestAUseThatCannotBeToldIsNotZero(t *testing.T) {
+	honest := []gpu.Process{{PID: 1, Used: 1000, Known: true}}
+	for name, c := range map[string]struct {
+		listed []gpu.Process
+		cgroup error
+		known  bool
+	}{
+		"no figure":            {listed: []gpu.Process{{PID: 1}}},
+		"an impossible figure": {listed: []gpu.Process{{PID: 1, Used: 50000, Known: true}}},
+		"an unreadable cgroup": {listed: honest, cgroup: errors.New("boom")},
+		"no process":           {known: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var (
+				card    = &oneProcessCard{honest}
+				cgroup  error
+				charted []size.MiB
+			)
+			w := New(t.Context(), Config{Tolerance: 256}, card, func(Reading) ledger.Claims { return ledger.Claims{} })
+			w.Identify = func(int) Identity { return Identity{Started: "1"} }
+			watch := w.Watch(Tenant{
+				Grant: ledger.Grant{Cards: []string{"A"}, Share: share}, Kill: func() {},
+				Pids: func() ([]int, error) {
+					if cgroup != nil {
+						return nil, cgroup
+					}
+					return []int{1}, nil
+				},
+				Chart: func(_ time.Time, own, _ size.MiB) { charted = append(charted, own) },
+			})
+			w.sampler("A").refresh()
+			must.Eq(t, Usage{Used: 1000, Peak: 1000, Measured: true, Current: true}, watch.Usage(""))
+
+			card.listed, cgroup = c.listed, c.cgroup
+			w.sampler("A").refresh()
+			must.Eq(t, Usage{Peak: 1000, Measured: true, Current: c.known}, watch.Usage(""))
+			must.Eq(t, c.known, slices.Contains(charted, 0))
+			must.Eq(t, c.known, watch.Integral("A", time.Now()).Used == 0)
+		})
+	}
 }

@@ -93,7 +93,9 @@ type tenancy struct {
 	lingering  size.MiB
 	integrator integrator
 	// measured is true once a reading has given a figure for one of its processes.
-	measured  bool
+	measured bool
+	// unknown is true while its use cannot be told. used is then 0, so that it is stopped for nothing.
+	unknown   bool
 	overSince time.Time
 	grewAt    time.Time
 	confirmed bool
@@ -153,6 +155,8 @@ type Usage struct {
 	Used, Peak size.MiB
 	// Measured is false until the card has given a figure for one of its processes.
 	Measured bool
+	// Current is true if Used is a figure for now. The card can stop giving one, and Peak then still holds.
+	Current bool
 	// Busy is the percent of about the last second in which it was computing, and nil when not measured.
 	Busy *int
 	// BusyAt is the last reading at which any of its processes was busy, and zero if there was none.
@@ -166,6 +170,7 @@ func (w *Watch) Usage(uuid string) Usage {
 		if uuid == "" || uuid == on.sampler.uuid {
 			on.sampler.mu.Lock()
 			u.Used, u.Peak, u.Measured = max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured
+			u.Current = u.Current || on.measured && !on.unknown
 			on.sampler.mu.Unlock()
 		}
 	}

@@ -84,7 +84,7 @@ func (n *Node) using(watches ...*enforcer.Watch) control.Now {
 	for _, w := range watches {
 		now.Cards, *now.Share = append(now.Cards, w.Grant.Cards...), max(*now.Share, w.Grant.Share)
 		u := w.Usage("")
-		if u.Measured && (now.Used == nil || u.Used > *now.Used) {
+		if u.Current && (now.Used == nil || u.Used > *now.Used) {
 			now.Used = &u.Used
 		}
 		if u.Busy != nil && (now.Busy == nil || *u.Busy > *now.Busy) {

@@ -94,7 +94,10 @@ func (n *Node) cardStatus(c model.Card) control.Card {
 	for _, h := range n.ledger.Holders(c.UUID) {
 		holder, used, devices := n.holderOf(h.ID, c.UUID)
 		if holder.Share, holder.Busy = h.Share, used.Busy; used.Measured {
-			holder.Used, holder.Peak = &used.Used, &used.Peak
+			holder.Peak = &used.Peak
+		}
+		if used.Current {
+			holder.Used = &used.Used
 		}
 		if holder.Limit = max(holder.Limit, h.Share); holder.Limit > h.Share {
 			holder.Loan = max(0, used.Used-h.Share)
@@ -142,7 +145,7 @@ func (n *Node) deviceUsage() []nomadplugin.DeviceUsage {
 	for _, t := range n.allTasks() {
 		v := t.view.Load()
 		for _, d := range v.Job.Devices {
-			if u := v.usage(d.Card); u.Measured {
+			if u := v.usage(d.Card); u.Current {
 				all = append(all, nomadplugin.DeviceUsage{Type: d.Type, Name: d.Card, Instance: d.Instance, Used: u.Used, Peak: u.Peak, Share: v.Grant.Share})
 			}
 		}
@@ -153,7 +156,7 @@ func (n *Node) deviceUsage() []nomadplugin.DeviceUsage {
 		}
 		for _, e := range g.saved.Load().Reservations {
 			w := g.watchOn(e.Card)
-			if u := w.Usage(e.Card); u.Measured {
+			if u := w.Usage(e.Card); u.Current {
 				all = append(all, nomadplugin.DeviceUsage{Type: e.Type, Name: e.Card, Instance: slices.Min(e.Instances), Used: u.Used, Peak: u.Peak, Share: w.Grant.Share})
 			}
 		}
