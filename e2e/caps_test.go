@@ -22,13 +22,19 @@ def show(model, train, test, params, *rest):
 catboost.CatBoost._train = show
 catboost.CatBoostClassifier(task_type="GPU").fit([[0], [1]], [0, 1])`
 
-func TestHardLimitMakesBurstsImpossible(t *testing.T) {
-	limited := simcard.RTX4090
-	limited.HardLimits = true
+// hardLimitCard is one card whose driver can hold a task to its limit.
+func hardLimitCard(t *testing.T) []simcard.Spec {
+	t.Helper()
 	if !sandbox.HasCgroup2() {
 		testenv.Missing(t, "a cgroup v2 hierarchy, alone or beside v1")
 	}
-	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{limited}})
+	limited := simcard.RTX4090
+	limited.HardLimits = true
+	return []simcard.Spec{limited}
+}
+
+func TestHardLimitMakesBurstsImpossible(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: hardLimitCard(t)})
 	n.awaitAttribute("hard_limit", "true")
 	const steps = "total env GPUSHARE_FRAMEWORK_FRACTION env XLA_PYTHON_CLIENT_MEM_FRACTION use 10GiB forever"
 	held := n.share("", steps)

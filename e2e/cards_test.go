@@ -12,9 +12,7 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
-	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 const (
@@ -58,12 +56,7 @@ func TestUnreadableCardStopsOnlyTasksThatShareIt(t *testing.T) {
 }
 
 func TestHardLimitKeepsTasksRunningOnAnUnreadableCardAcrossARestart(t *testing.T) {
-	limited := simcard.RTX4090
-	limited.HardLimits = true
-	if !sandbox.HasCgroup2() {
-		testenv.Missing(t, "a cgroup v2 hierarchy, alone or beside v1")
-	}
-	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{limited}, Plugin: quickToDistrust})
+	n := startNode(t, rig.NodeConfig{Cards: hardLimitCard(t), Plugin: quickToDistrust})
 	held, other := n.pair()
 	n.Sim.Card(0).Set(simcard.LimitsFail)
 	unheld := n.share("retries = 0", "use 1GiB say ready forever")

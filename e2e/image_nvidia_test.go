@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
@@ -163,12 +162,7 @@ func TestImagesUseTheSpecAndHooksOfNVIDIAsToolkit(t *testing.T) {
 
 // With these variables NVIDIA's hook would replace the limit on cgroup v2, and fail the start on v1.
 func TestHardLimitIsNotReplacedThroughNVIDIAsHook(t *testing.T) {
-	if !sandbox.HasCgroup2() {
-		testenv.Missing(t, "a cgroup v2 hierarchy, alone or beside v1")
-	}
-	limited := simcard.RTX4090
-	limited.HardLimits = true
-	n, specs := cdiNode(t, []simcard.Spec{limited}, "")
+	n, specs := cdiNode(t, hardLimitCard(t), "")
 	containsAll(t, n.generateCDISpec(specs), "apply-cuda-memory-limits")
 	n.awaitAttribute("hard_limit", "true")
 	registry := imagetest.NewRegistry(t)

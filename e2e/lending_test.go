@@ -6,7 +6,6 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
@@ -15,12 +14,15 @@ const borrowing = "memory = \"4GiB\"\nmemory_max = \"20GiB\"\nretries = 0"
 
 func TestABorrowerHasWhatIsFreeUntilATaskNeedsIt(t *testing.T) {
 	t.Parallel()
-	limited := simcard.RTX4090
-	limited.HardLimits = true
-	for name, card := range map[string]simcard.Spec{"under caps": simcard.RTX4090, "under the hard limit": limited} {
+	for name, limited := range map[string]bool{"under caps": false, "under the hard limit": true} {
 		t.Run(name, func(t *testing.T) {
-			n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{card}, Plugin: `watchdog { grace = "0s" }`})
-			borrower := n.share(borrowing, "env GPUSHARE_MEMORY_MIB env GPUSHARE_MEMORY_MAX_MIB use 15000MiB say ready await "+n.signal("done"))
+			// Under the hard limit, CUDA gives the task's limit as the card's size.
+			cards, total := oneCard, "24192"
+			if limited {
+				cards, total = hardLimitCard(t), "20480"
+			}
+			n := startNode(t, rig.NodeConfig{Cards: cards, Plugin: `watchdog { grace = "0s" }`})
+			borrower := n.share(borrowing, "total env GPUSHARE_MEMORY_MIB env GPUSHARE_MEMORY_MAX_MIB use 15000MiB say ready await "+n.signal("done"))
 			borrower.event("GPU share granted", "4,096 MiB", "borrow up to 20,480 MiB")
 			borrower.whenRunning()
 			n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Holders[0].Loan == 15000-4096 })
@@ -35,7 +37,8 @@ func TestABorrowerHasWhatIsFreeUntilATaskNeedsIt(t *testing.T) {
 			must.Eq(t, "", newcomer.output("stderr"))
 			borrower.prints("stdout", "GPUSHARE_MEMORY_MIB=18752")
 			n.raise("done")
-			succeedsWith("GPUSHARE_MEMORY_MIB=4096", "GPUSHARE_MEMORY_MAX_MIB=20480", "ready", "GPUSHARE_MEMORY_MIB=18752", "GPUSHARE_MEMORY_MAX_MIB=20480", "ready")(t, borrower)
+			succeedsWith(total, "GPUSHARE_MEMORY_MIB=4096", "GPUSHARE_MEMORY_MAX_MIB=20480", "ready",
+				total, "GPUSHARE_MEMORY_MIB=18752", "GPUSHARE_MEMORY_MAX_MIB=20480", "ready")(t, borrower)
 		})
 	}
 }
