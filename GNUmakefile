@@ -90,7 +90,7 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck)?$$') $(ARGS)
 
 # These run large programs, and so take much of a small machine's time.
-PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|TheOllama|PreemptedTraining|UI)
+PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|TheOllama|PreemptedTraining|UI)
 test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's and the programs' (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 

@@ -29,16 +29,22 @@ type class struct {
 	python, folder, id string
 }
 
-func startClass(t *testing.T, cards []simcard.Spec) class {
+// jupyter gives the environment that has papermill and all that a kernel needs, and its Python.
+func jupyter(t *testing.T) (env, python string) {
 	t.Helper()
-	c := class{python: os.Getenv("GPUSHARE_TEST_PAPERMILL")}
-	if c.python == "" {
+	if python = os.Getenv("GPUSHARE_TEST_PAPERMILL"); python == "" {
 		testenv.Missing(t, "a conda environment with papermill, its Python named in GPUSHARE_TEST_PAPERMILL")
 	}
 	// The kernel's spec names the Python by its real path.
-	env, err := filepath.EvalSymlinks(filepath.Dir(filepath.Dir(c.python)))
+	env, err := filepath.EvalSymlinks(filepath.Dir(filepath.Dir(python)))
 	must.NoError(t, err)
-	c.python = filepath.Join(env, "bin/python")
+	return env, filepath.Join(env, "bin/python")
+}
+
+func startClass(t *testing.T, cards []simcard.Spec) class {
+	t.Helper()
+	env, python := jupyter(t)
+	c := class{python: python}
 	c.node = startNode(t, rig.NodeConfig{Cards: cards, HostPaths: []string{env}, Prepare: func(n *rig.Node, config *rig.NodeConfig) error {
 		c.id = "cup-" + filepath.Base(n.Dir)
 		c.folder = filepath.Join(n.Dir, c.id)
