@@ -18,9 +18,9 @@ type Admission struct {
 // decides who yields. Call it after any change, and now and then as time passes.
 func (l *Ledger) Admit(now time.Time) []Admission {
 	l.pass++
-	l.handOver(now)
+	admitted := l.handOver(now)
 	l.dropKeptForWakes(now)
-	admitted := l.admitSettled(now)
+	admitted = append(admitted, l.resumeVictims(now)...)
 	for _, c := range l.cards {
 		if c.earmarkedBy == nil {
 			c.stalledSince = now
@@ -50,6 +50,9 @@ func (l *Ledger) Admit(now time.Time) []Admission {
 
 // consider books a waiter's share, or else does what it can to get it one.
 func (l *Ledger) consider(e *entry, scratch []*card, now time.Time) (a Admission, admit bool) {
+	if e.awaitsKept == l.pass {
+		return a, false
+	}
 	d := l.demand(e)
 	if e.limited = l.overLimit(e, d); e.limited {
 		return a, false

@@ -128,6 +128,8 @@ func (l *Ledger) explain(e *entry, now time.Time) (w Waiter, before *entry) {
 		w.Obstacle = Closed
 	case whenEmpty < need:
 		w.Obstacle = Foreign
+	case e.awaitsKept == l.pass:
+		w.Obstacle = Settling
 	case e.limited:
 		w.Obstacle = OwnerLimit
 	case e.promised:

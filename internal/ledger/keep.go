@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 )
@@ -68,7 +69,7 @@ func (l *Ledger) Expect(t Ticket) {
 
 // handOver gives each kept share to its heir. A task that was waiting already
 // gets it only when its time is up, since a restart or a replacement may be on the way.
-func (l *Ledger) handOver(now time.Time) {
+func (l *Ledger) handOver(now time.Time) (admitted []Admission) {
 	for _, k := range slices.Clone(l.kept) {
 		over := k.expected == "" && !now.Before(k.keptUntil)
 		i := slices.IndexFunc(l.queue, func(e *entry) bool {
@@ -78,35 +79,55 @@ func (l *Ledger) handOver(now time.Time) {
 			hasItsOwn := slices.ContainsFunc(l.kept, func(other *entry) bool { return other.expected == e.ID })
 			return !e.heir && !hasItsOwn && (over || !e.Arrived.Before(k.Arrived))
 		})
-		if i < 0 && !over {
-			continue
-		}
-		cards := k.grant.Cards
-		if l.Remove(k.ID, now); i >= 0 {
-			l.inherit(l.queue[i], cards, now)
+		if i < 0 {
+			if k.waitingSince = (time.Time{}); over {
+				l.Remove(k.ID, now)
+			}
+		} else if e := l.queue[i]; l.inherit(e, k, now) {
+			admitted = append(admitted, Admission{ID: e.ID, Grant: e.grant})
 		}
 	}
+	return admitted
 }
 
-// inherit books the kept cards for the heir at once, or another task could take
-// them while the old one's memory lingers. If they do not suit, it only goes first.
-func (l *Ledger) inherit(e *entry, kept []string, now time.Time) {
-	d, cards := l.demand(e), []*card{}
-	for _, uuid := range kept {
-		c := l.card(uuid)
-		if c.open() && c.serves(&e.Request) && c.fitsBeside(d, c.booked) && c.wakeLack(e, d) == 0 && !l.excluded(c, e, now) {
-			cards = append(cards, c)
-		}
+// inherit reports whether it has booked the kept share for the heir. The share stays kept while the old
+// task's memory lingers, and then changes hands in one step, so that no other task can come between.
+func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
+	cards, had := l.keptCardsFor(e, k), k.grant.Share
+	unsettled := slices.ContainsFunc(cards, func(c *card) bool { return !c.working() || c.room()+c.drift() < 0 })
+	if k.waitingSince = cmp.Or(k.waitingSince, now); cards != nil && (unsettled || now.Before(e.notBefore)) && now.Sub(k.waitingSince) < patience {
+		k.expected, e.awaitsKept = e.ID, l.pass
+		return false
 	}
-	if len(cards) < e.Request.Count || l.overLimit(e, d) || now.Before(e.notBefore) {
+	l.Remove(k.ID, now)
+	d := l.demand(e)
+	cards = slices.DeleteFunc(cards, func(c *card) bool {
+		// What it asks for beyond the old task may be meant for a victim, or for a task that others yield to.
+		larger := c.share(d) > max(had, l.demand(k).of(c.Usable))
+		return larger || !c.open() || l.excluded(c, e, now) || !c.fits(d) || c.wakeLack(e, d) > 0
+	})
+	if len(cards) < e.Request.Count || l.overLimit(e, d) {
 		e.heir = e.Sleeps || l.fitsOnPaper(e)
-		return
+		return false
 	}
 	e.account.settle(now, l.HalfLife)
 	l.book(e, l.place(e, d, cards), now)
 	l.queue = without(l.queue, e)
-	l.settle(e, now)
 	l.noteTurn(e, now)
+	return true
+}
+
+// keptCardsFor gives none if the heir cannot do with them, or Nomad has chosen others for it.
+func (l *Ledger) keptCardsFor(e, k *entry) (cards []*card) {
+	for _, uuid := range k.grant.Cards {
+		if c := l.card(uuid); c.serves(&e.Request) {
+			cards = append(cards, c)
+		}
+	}
+	if len(cards) < e.Request.Count || slices.ContainsFunc(e.Request.Cards, func(uuid string) bool { return !slices.Contains(k.grant.Cards, uuid) }) {
+		return nil
+	}
+	return cards
 }
 
 // dropKeptForWakes frees the kept shares whose tasks would have made way for a service that is waking.

@@ -76,6 +76,8 @@ type entry struct {
 	// heir is true for a waiter for which a share was kept, and promised for one to which others yield.
 	heir, promised bool
 	yielding       bool
+	// awaitsKept is the last pass in which an heir waited for its kept share's memory.
+	awaitsKept int
 	// keptUntil is set if its task has ended. expected is the heir that is on its way.
 	keptUntil time.Time
 	expected  string
@@ -86,7 +88,7 @@ type entry struct {
 	victim bool
 	// had is a victim's last share. Its rerun gets no less.
 	had size.MiB
-	// waitingSince is when a task that has its booking began to wait for the memory.
+	// waitingSince is when a victim that still has its booking, or a kept share's heir, began to wait.
 	waitingSince time.Time
 	exclusions   []Exclusion
 
@@ -115,7 +117,6 @@ type Ledger struct {
 	entries  map[string]*entry
 	queue    []*entry
 	victims  []*entry
-	settling []*entry
 	kept     []*entry
 	accounts map[Owner]*account
 	yields   []Yield
@@ -230,7 +231,7 @@ func (l *Ledger) Remove(id string, now time.Time) {
 	}
 	l.unbook(e, now)
 	l.moveHome(e, Grant{})
-	l.queue, l.victims, l.settling, l.kept = without(l.queue, e), without(l.victims, e), without(l.settling, e), without(l.kept, e)
+	l.queue, l.victims, l.kept = without(l.queue, e), without(l.victims, e), without(l.kept, e)
 	e.account.entries--
 	delete(l.entries, id)
 }

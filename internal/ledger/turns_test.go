@@ -9,6 +9,8 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // join enqueues a ticket whose owner and role are the letters of its id.
@@ -169,7 +171,8 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 		n.Keep("service1", n.now.Add(3*time.Second), n.now)
 		n.see("A", Pressure{Lingering: 14000})
 		n.join("service2", fixed(18000))
-		must.Eq(t, "", n.on("service2"))
+		must.Eq(t, Settling, n.obstacle("service2"))
+		must.Len(t, 1, n.AllKept())
 		return n
 	}
 
@@ -185,6 +188,22 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	n.see("A", Pressure{})
 	must.Eq(t, []string{"A", ""}, []string{n.on("service2"), n.on("beside")})
 
+	// Neither a missed reading nor a desktop that grows a little costs the heir its card.
+	n = handingOver()
+	n.see("A", Pressure{Unreadable: true})
+	n.see("A", Pressure{Lingering: 14000})
+	n.join("batch", fixed(8000))
+	n.see("A", Pressure{Steady: 300})
+	must.Eq(t, []string{"A", "B"}, []string{n.on("service2"), n.on("batch")})
+
+	// Its own stop may be on the way.
+	n = handingOver()
+	n.Delay("service2", n.now, time.Second)
+	n.see("A", Pressure{})
+	must.Eq(t, "", n.on("service2"))
+	n.pass(time.Second)
+	must.Eq(t, "A", n.on("service2"))
+
 	// If the memory does not come, the heir is first for any card.
 	n = handingOver()
 	n.join("urgent", fixed(18000), func(t *Ticket) { t.Priority = 90 })
@@ -197,6 +216,44 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	n.see("A", Pressure{})
 	n.exit("beside")
 	must.Eq(t, "B", n.on("service2"))
+}
+
+func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
+	keep := func(n *node) {
+		delete(n.running, "service1")
+		n.Keep("service1", n.now.Add(time.Minute), n.now)
+	}
+
+	t.Run("a borrower is asked to yield", func(t *testing.T) {
+		n := newNode("A")
+		n.WhoYields = func(_ *Ticket, _ Lack, holders []Holder, _ time.Time) []Yield { return []Yield{{ID: holders[0].ID}} }
+		n.join("service1", fixed(4000))
+		n.join("borrower", Request{Count: 1, Memory: 4000, Max: 20000})
+		n.ObserveExcess("A", map[model.Task]size.MiB{{}: 12000})
+		n.see("A", Pressure{Excess: 12000})
+		keep(n)
+		n.join("service2", fixed(12000))
+		must.Len(t, 1, n.TakeYields())
+		must.Eq(t, 4000, n.Claims("A").Booked)
+	})
+
+	t.Run("a victim goes first", func(t *testing.T) {
+		n := newNode("A")
+		n.join("service1", fixed(4000))
+		keep(n)
+		n.EnqueueVictim(Ticket{ID: "victim", Role: "victim", Request: fixed(16000)}, Grant{Share: 16000}, nil)
+		n.join("service2", fixed(16000))
+		must.Eq(t, "victim", n.only())
+		must.MapLen(t, 1, n.running)
+	})
+
+	t.Run("the card that Nomad chose goes before spares", func(t *testing.T) {
+		n := newNode("A", "B", "C")
+		n.join("service1", Request{Count: 2, Memory: 4000, Cards: []string{"B", "C"}})
+		keep(n)
+		n.join("service2", Request{Count: 2, Memory: 4000, Cards: []string{"A"}, Spares: []string{"B", "C"}})
+		must.Eq(t, "AB", n.on("service2"))
+	})
 }
 
 func TestNobodyYieldsForMemoryThatANewDriverFindsLingering(t *testing.T) {

@@ -7,8 +7,14 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// ExcludeFor is the longest that an offender is kept off its victim's card.
-const ExcludeFor = 10 * time.Minute
+const (
+	// patience is how long a victim or an heir waits for its own cards before it takes
+	// any. It covers a stop and the 1.5 s that memory lingers, with time to spare.
+	patience = 5 * time.Second
+
+	// ExcludeFor is the longest that an offender is kept off its victim's card.
+	ExcludeFor = 10 * time.Minute
+)
 
 // Exclusion keeps an offender that Nomad restarts away from its victim's rerun.
 type Exclusion struct {
@@ -35,8 +41,7 @@ func (l *Ledger) ProtectAlso(id string, x Exclusion) {
 // booking, and Admit grants it again once the memory is really there.
 func (l *Ledger) Rerun(id string, exclusions []Exclusion, now time.Time) {
 	l.Protect(id, exclusions)
-	l.entries[id].victim = true
-	l.settle(l.entries[id], now)
+	l.entries[id].victim, l.entries[id].waitingSince = true, now
 }
 
 // EnqueueVictim puts a victim that was waiting before a restart at the head of the queue.
@@ -49,8 +54,31 @@ func (l *Ledger) EnqueueVictim(t Ticket, had Grant, exclusions []Exclusion) {
 
 // requeue asks for no less than the task had, even if the default share or the card has shrunk since.
 func (l *Ledger) requeue(e *entry, had Grant) {
-	e.Request.Fraction, e.had = had.Fraction, had.Share
+	e.waitingSince, e.Request.Fraction, e.had = time.Time{}, had.Fraction, had.Share
 	l.queue = append(l.queue, e)
+}
+
+func (l *Ledger) resumeVictims(now time.Time) []Admission {
+	var admitted []Admission
+	for _, e := range l.victims {
+		if e.waitingSince.IsZero() {
+			continue
+		}
+		var short, closed bool
+		for _, uuid := range e.grant.Cards {
+			c := l.card(uuid)
+			short, closed = short || !c.working() || c.room()+c.drift() < 0, closed || c.Problem != ""
+		}
+		switch had := e.grant; {
+		case !short && !e.yielding:
+			e.waitingSince = time.Time{}
+			admitted = append(admitted, Admission{ID: e.ID, Grant: had})
+		case closed || e.yielding || now.Sub(e.waitingSince) >= patience:
+			l.unbook(e, now)
+			l.requeue(e, had)
+		}
+	}
+	return admitted
 }
 
 func (l *Ledger) excluded(c *card, e *entry, now time.Time) bool {
