@@ -176,9 +176,9 @@ func printUsers(out *screen, c control.Card, now time.Time) {
 	}}
 	for _, h := range c.Holders {
 		var bar span
-		used := reading(nil)
+		used, loan := reading(nil), reading(nil)
 		if h.Used != nil && c.Readable {
-			used = reading(h.Used)
+			used, loan = reading(h.Used), reading(&h.Loan)
 			switch bar = out.bar(green, *h.Used, h.Share, 6); {
 			case h.Loan > 0:
 				bar.style = cyan
@@ -199,7 +199,7 @@ func printUsers(out *screen, c control.Card, now time.Time) {
 			plain("%s", control.AttemptLabel(h.Attempt, h.Restart)).toRight(), plain("%s", age(now, h.Since)).toRight(),
 		})
 		if h.Limit > h.Share {
-			rows = append(rows, row{dim.of("  of which borrowed, up to"), {}, {}, reading(&h.Loan), {}, reading(new(h.Limit - h.Share))})
+			rows = append(rows, row{dim.of("  of which borrowed, up to"), {}, {}, loan, {}, reading(new(h.Limit - h.Share))})
 		}
 	}
 	for i, absent := range [][]control.Absent{c.Kept, c.Asleep} {

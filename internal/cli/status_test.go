@@ -63,6 +63,14 @@ func TestPipedStatusIsTheManualsExample(t *testing.T) {
 	must.StrContains(t, string(manual), "\n"+body+"```")
 }
 
+func TestALoanHasNoFigureWhileTheUseIsUnknown(t *testing.T) {
+	s := busyNode()
+	s.Cards[0].Holders[2].Limit = 8000
+	serve(t, s)
+	_, stdout, _ := run("status")
+	must.StrContains(t, strings.Join(strings.Fields(stdout), " "), "borrowed, up to - 2,036")
+}
+
 const hostile = "a\x1b[2J\r\n\u009b\u202e\x7f\U000e0001z"
 
 func hostileNode() control.Status {

@@ -89,7 +89,7 @@ func collectHolder(out chan<- prometheus.Metric, card control.Card, holder contr
 	if holder.Busy != nil {
 		t.number("gpushare_task_busy_ratio", "Part of the time that the task was computing on the card.", float64(*holder.Busy)/100)
 	}
-	if holder.Limit > holder.Share && card.Readable {
+	if holder.Limit > holder.Share && holder.Used != nil && card.Readable {
 		t.bytes("gpushare_task_loan_bytes", "Memory that the task has borrowed beyond its share.", holder.Loan)
 	}
 	if holder.Peak != nil {

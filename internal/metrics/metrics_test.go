@@ -95,6 +95,14 @@ func TestWhatIsNotMeasuredIsAbsent(t *testing.T) {
 	}
 }
 
+func TestALoanIsAbsentWhileTheUseIsUnknown(t *testing.T) {
+	status := busyNode()
+	status.Cards[0].Holders[0].Used = nil
+	_, scrape := serve(t, status)
+	must.StrContains(t, scrape(), "gpushare_task_peak_bytes")
+	must.StrNotContains(t, scrape(), "gpushare_task_loan_bytes")
+}
+
 func TestOddAndRepeatedNamesDoNotBreakAScrape(t *testing.T) {
 	status := busyNode()
 	for _, job := range []string{"a\xff", "a\xfe", "quote\"\nline"} {
