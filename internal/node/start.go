@@ -64,13 +64,9 @@ func (n *Node) makeWayFor(t *Task) (already bool, err error) {
 			return true, nil
 		case other.key == t.key:
 			// A start that Nomad never heard back from has run nothing, and may be half done.
-			ctx, cancel := context.WithTimeout(context.Background(), replaceWithin)
-			err := other.Destroy(ctx)
-			cancel()
-			if err != nil {
+			if err := other.withdraw(); err != nil {
 				return false, nomadplugin.Recoverable(fmt.Errorf("removing an earlier start of this task: %w", err))
 			}
-			other.withdrawRun()
 		case nameOf(v.who()) == nameOf(t.who()) && v.GaveWay:
 			// A restart would wait beside the same sidecar. A refusal ends the allocation, and so the sidecar.
 			return false, errors.New(gaveWay)
@@ -79,6 +75,18 @@ func (n *Node) makeWayFor(t *Task) (already bool, err error) {
 		}
 	}
 	return false, nil
+}
+
+// withdraw removes the task last, so that a driver that dies meanwhile leaves the next one to do it all again.
+func (t *Task) withdraw() error {
+	ctx, cancel := context.WithTimeout(context.Background(), replaceWithin)
+	defer cancel()
+	t.kill()
+	if err := t.awaitEnd(ctx); err != nil {
+		return err
+	}
+	t.withdrawRun()
+	return t.Destroy(ctx)
 }
 
 // removeEarlierStarts returns once those that makeWayFor killed are gone.
