@@ -100,10 +100,13 @@ func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
 		return false
 	}
 	l.Remove(k.ID, now)
-	d := l.demand(e)
+	d, old := l.demand(e), l.demand(k)
+	if d.memory == 0 && d == old && slices.ContainsFunc(cards, func(c *card) bool { return !c.fits(d) }) {
+		d.memory = had // it may have shrunk for a desktop, whose room others have taken since
+	}
 	cards = slices.DeleteFunc(cards, func(c *card) bool {
 		// What it asks for beyond the old task may be meant for a victim, or for a task that others yield to.
-		larger := c.share(d) > max(had, l.demand(k).of(c.Usable))
+		larger := c.share(d) > max(had, old.of(c.Usable))
 		return larger || !c.open() || l.excluded(c, e, now) || !c.fits(d) || c.wakeLack(e, d) > 0
 	})
 	if len(cards) < e.Request.Count || l.overLimit(e, d) {

@@ -218,6 +218,19 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	must.Eq(t, "B", n.on("service2"))
 }
 
+func TestAnHeirTakesAShrunkShareIfOthersHaveWhatTheDesktopLeft(t *testing.T) {
+	n := newNode("A")
+	n.see("A", Pressure{Steady: 1900})
+	n.join("service1", quarter)
+	had := n.running["service1"].Share
+	n.see("A", Pressure{})
+	n.join("beside", fixed(usable-had))
+	n.join("batch", fixed(1000))
+	n.Keep("service1", n.now.Add(3*time.Second), n.now)
+	n.join("service2", quarter)
+	must.Eq(t, had, n.running["service2"].Share)
+}
+
 func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 	keep := func(n *node) {
 		delete(n.running, "service1")
