@@ -29,8 +29,13 @@ type audit struct {
 	m *machine
 	// booked are the tasks that the node has recorded as running.
 	booked map[*fakeTask]bool
+	// kept is by heir.
+	kept map[*fakeTask]*keptShare
+	// These show that the rules of the queue were put to the test.
+	inherited, nearLimit int
 	// burstSince is since when a task has had memory that is booked for another.
 	burstSince map[*fakeCard]time.Time
+	rerunAt    map[*fakeCard]time.Time
 	idleSince  time.Time
 	endings    map[string]int
 	failures   int
@@ -66,44 +71,59 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 	f.homed = f.homed || r.Phase == asleep
 	if r.Phase != running {
 		a.require(f.running() == nil, "a share was given up while its process lived")
+		if r.Phase == ended && a.booked[f] {
+			a.keep(f)
+		}
 		delete(a.booked, f)
 		return
 	}
 	a.booked[f], f.booking = true, r.Grant
 	if r.Attempt == f.granted {
+		f.had = r.Grant.Share // a grant that could not be saved is made anew by the next driver
 		return
 	}
 	a.require(r.Grant.Share >= f.had, "a rerun got %s, and had %s", r.Grant.Share, f.had)
 	for _, uuid := range r.Grant.Cards {
 		a.checkRoom(a.m.card(uuid), r.Attempt > 1)
 	}
+	a.checkOwnersLimit(f)
+	a.noteKeptShares(f)
 	f.granted, f.had = r.Attempt, r.Grant.Share
+}
+
+func (a *audit) bookedOn(uuid string) (shares size.MiB) {
+	for f := range a.booked {
+		if slices.Contains(f.booking.Cards, uuid) {
+			shares += f.booking.Share
+		}
+	}
+	return shares
 }
 
 // checkRoom requires that the shares on a card fit beside all that the node has had time to see.
 func (a *audit) checkRoom(c *fakeCard, rerun bool) {
-	var shares, outside size.MiB
-	for f := range a.booked {
-		if slices.Contains(f.booking.Cards, c.UUID) {
-			shares += f.booking.Share
-		}
-	}
+	shares, outside := a.bookedOn(c.UUID), size.MiB(0)
 	a.require(shares <= fakeTotal-fakeReserved, "%s is booked on %s", shares, c.UUID)
 	if time.Since(c.foreignAt) > noticeWithin {
 		outside += c.foreign
-	}
-	if rerun {
-		outside -= min(outside, ledger.Drift)
-	}
-	for _, running := range c.attempts {
-		if time.Since(running.usedAt) > noticeWithin {
-			outside += max(0, running.used-running.share)
-		}
 	}
 	c.used()
 	for _, l := range c.lingering {
 		if !a.stillBooked(l) {
 			outside += min(l.amount, l.share)
+		}
+	}
+	// A rerun overlooks a little of a desktop, and a new driver takes lingering memory for one.
+	if rerun {
+		a.rerunAt[c] = time.Now()
+	}
+	// The grants of one instant are recorded in any order, so a rerun's may really have come after this one.
+	if a.rerunAt[c].Equal(time.Now()) {
+		outside -= min(outside, ledger.Drift)
+	}
+	for _, running := range c.attempts {
+		if time.Since(running.usedAt) > noticeWithin {
+			outside += max(0, running.used-running.share)
 		}
 	}
 	// A card that has only just become unreadable is not known to be.
@@ -125,7 +145,7 @@ func (a *audit) killing(victim *fakeAttempt) {
 		a.yields["recalled"]++
 	}
 	a.require(victim.task.cancelled || victim.wentOver || victim.recalled || victim.onBrokenCard || victim.sharedBlindCard,
-		"a task was stopped at %s of a %s share", victim.used, victim.share)
+		"task %s was stopped at %s of a %s share", victim.task.id, victim.used, victim.share)
 }
 
 // yielding requires that the task has asked for it, and that no loop can come of it.
@@ -148,7 +168,8 @@ func (a *audit) yielding(yielder *fakeAttempt) {
 	a.yields[cause]++
 	loans := 0
 	for _, earlier := range f.attempts {
-		if earlier.borrowing() && (earlier.toldToYield || earlier.recalled) {
+		forItsCard := earlier.onBrokenCard || earlier.sharedBlindCard
+		if earlier.borrowing() && (earlier.toldToYield || earlier.recalled && !forItsCard) {
 			loans++
 		}
 	}
@@ -157,9 +178,15 @@ func (a *audit) yielding(yielder *fakeAttempt) {
 
 func (a *audit) noteTrouble() {
 	for _, c := range a.m.cards {
+		// A task is stopped for a card that broke under its booking, even if a dead driver put off its launch.
+		for f := range a.booked {
+			if (c.err == gpu.ErrLost || c.action != gpu.NoAction) && slices.Contains(f.booking.Cards, c.UUID) { //nolint:errorlint // the fake sets this very value
+				f.brokenIn = f.granted
+			}
+		}
 		for _, running := range c.attempts {
 			blind := c.err != nil && time.Since(c.errAt) >= simConfig.Watchdog.UnreadableAfter
-			running.onBrokenCard = running.onBrokenCard || c.err == gpu.ErrLost || c.action != gpu.NoAction //nolint:errorlint // the fake sets this very value
+			running.onBrokenCard = running.task.brokenIn == running.task.granted
 			running.sharedBlindCard = running.sharedBlindCard || blind && len(c.attempts) > 1 && running.limit == 0
 			running.sawUnreadable = running.sawUnreadable || c.err != nil
 		}
@@ -169,6 +196,7 @@ func (a *audit) noteTrouble() {
 // step checks what must hold at every moment, whether a driver or the guard is at work.
 func (a *audit) step(tasksLeft int) {
 	a.noteTrouble()
+	a.checkKeptShares()
 	watchdog := simConfig.Watchdog
 	for _, c := range a.m.cards {
 		// A new process starts each clock again.
@@ -178,7 +206,8 @@ func (a *audit) step(tasksLeft int) {
 			claimed += max(running.used, running.share)
 			over := running.used > running.most+watchdog.Tolerance && c.err == nil
 			offended = offended || over || running.borrowing() && c.err == nil
-			a.require(!over || min(since(running.usedAt), since(c.errAt)) < watchdog.Grace+noticeWithin, "an excess has outlasted the grace on %s", c.UUID)
+			a.require(!over || min(since(running.usedAt), since(c.errAt)) < watchdog.Grace+noticeWithin,
+				"task %s has had %s of %s for %s, past the grace", running.task.id, running.used, c.UUID, time.Since(running.usedAt))
 			unwatched := c.err != nil && len(c.attempts) > 1 && running.limit == 0
 			a.require(!unwatched || since(c.errAt) < watchdog.UnreadableAfter+noticeWithin, "a task that shares %s is left unwatched", c.UUID)
 		}

@@ -110,6 +110,11 @@ type fakeTask struct {
 	// asked counts the requests that wait for a service. askedAt is when the first of them came.
 	asked   int
 	askedAt time.Time
+	// brokenIn is the last attempt in which one of its cards broke.
+	brokenIn int
+	// heir replaces it, heirAfter its end.
+	heir      *fakeTask
+	heirAfter time.Duration
 	// homed is true once the node has let it sleep.
 	homed bool
 	// waitingSince is zero unless the node has recorded it as waiting.

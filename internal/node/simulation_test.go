@@ -38,12 +38,14 @@ const (
 	// simBacklog is how many tasks Nomad keeps on the node, which is about twice what fits.
 	simBacklog = 28
 	learnedJob = "learned"
+	// simOwnerLimit is just above the largest request, and holds back the owner of half the tasks.
+	simOwnerLimit = 2 * fakeTotal
 )
 
 var simConfig = Config{
 	NVMLLibrary: "/none/libnvidia-ml.so.1", DevRoot: "/none", Reserved: fakeReserved, AllowHostNetwork: true,
 	FairHalfLife: time.Minute, MaxYieldTimeout: time.Minute,
-	Pools:    []model.Pool{{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB}},
+	Pools:    []model.Pool{{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB, MaxPerOwner: simOwnerLimit}},
 	Watchdog: enforcer.Config{Tolerance: 256, Grace: 3 * time.Second, UnreadableAfter: 2 * time.Second},
 }
 
@@ -184,11 +186,23 @@ func (s *simulation) arrive(number int) {
 		f.behaviour, stopAfter = service, 20*time.Second+s.upTo(time.Minute)
 		f.job.Sleep = &proxy.Config{After: 5 * time.Second, WakeTimeout: time.Minute}
 		f.job.Request = ledger.Request{Pool: model.DefaultPool, Count: 1, Memory: oneOf[size.MiB](s, 4000, 8000, 16000)}
+	case kind < 30:
+		// A rolling update: Nomad stops it, and starts its replacement a moment later.
+		f.job.Keep, f.job.Preemptible = new(5*time.Second), false
+		f.heir = &fakeTask{id: id + "-heir", job: f.job, growAfter: f.growAfter, runFor: f.runFor}
+		if kind == 29 { // a new version that asks for another size
+			f.heir.job.Request = ledger.Request{Pool: model.DefaultPool, Count: 1, Fraction: 0.6}
+		}
+		f.runFor, f.heirAfter, stopAfter = time.Hour, s.upTo(4*time.Second), 5*time.Second+s.upTo(10*time.Second)
 	}
+	s.submit(f, jobID, stopAfter)
+}
 
-	s.tasks[keyOf(id)], s.live[id] = f, f
+// submit needs the machine's lock.
+func (s *simulation) submit(f *fakeTask, jobID string, stopAfter time.Duration) {
+	s.tasks[keyOf(f.id)], s.live[f.id] = f, f
 	s.left++
-	go s.follow(nomadplugin.Task{ID: id, AllocID: id, Job: jobID, Name: "work"}, f.job, f, stopAfter)
+	go s.follow(nomadplugin.Task{ID: f.id, AllocID: f.id, Job: jobID, Name: "work"}, f.job, f, stopAfter)
 }
 
 // follow is Nomad's side of one task.
@@ -216,9 +230,12 @@ func (s *simulation) follow(task nomadplugin.Task, job Job, f *fakeTask, stopAft
 		return err
 	})
 	onTask(func(ctx context.Context, t *Task) error { return t.Destroy(ctx) })
+	time.Sleep(f.heirAfter)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.live, f.id)
+	if delete(s.live, f.id); f.heir != nil {
+		s.submit(f.heir, task.Job, 0)
+	}
 	if s.left--; s.ctx.Err() == nil {
 		s.audit.ended(f, exit)
 	}
@@ -287,7 +304,10 @@ func TestSimulation(t *testing.T) {
 			machine: newMachine(simCards), ctx: ctx, random: rand.New(rand.NewPCG(*simSeed, 0)), config: config,
 			next: make(chan struct{}), faults: map[string]int{},
 		}
-		s.audit = &audit{t: t, m: s.machine, booked: map[*fakeTask]bool{}, burstSince: map[*fakeCard]time.Time{}, endings: map[string]int{}, yields: map[string]int{}}
+		s.audit = &audit{
+			t: t, m: s.machine, booked: map[*fakeTask]bool{}, kept: map[*fakeTask]*keptShare{},
+			burstSince: map[*fakeCard]time.Time{}, rerunAt: map[*fakeCard]time.Time{}, endings: map[string]int{}, yields: map[string]int{},
+		}
 		s.log = hclog.New(&hclog.LoggerOptions{Level: hclog.Error, Output: s})
 		if *simLog {
 			s.log.SetLevel(hclog.Info)
@@ -303,8 +323,8 @@ func TestSimulation(t *testing.T) {
 			synctest.Wait()
 			s.mu.Lock()
 			s.audit.step(s.left)
-			if arrived-s.left > ends {
-				ends, lastEnd = arrived-s.left, time.Now()
+			if len(s.tasks)-s.left > ends {
+				ends, lastEnd = len(s.tasks)-s.left, time.Now()
 			}
 			s.audit.require(time.Since(lastEnd) < 3*time.Minute, "%d tasks are stranded", s.left)
 			for ; arrived < *simTasks && s.left < simBacklog; arrived++ {
@@ -329,7 +349,7 @@ func TestSimulation(t *testing.T) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		t.Logf("%d tasks in %s\nfaults: %v\nendings: %v\nyields: %v\n%d requests answered, longest wait %s",
-			arrived, time.Since(began), s.faults, s.audit.endings, s.audit.yields, s.audit.answered, s.audit.longestWait)
+			len(s.tasks), time.Since(began), s.faults, s.audit.endings, s.audit.yields, s.audit.answered, s.audit.longestWait)
 		for _, cause := range []string{"asleep", "for a loan", "preempted", "recalled"} {
 			must.Positive(t, s.audit.yields[cause], must.Sprint("no task yielded ", cause))
 		}
@@ -337,6 +357,9 @@ func TestSimulation(t *testing.T) {
 			must.Positive(t, s.audit.endings[ending], must.Sprint("no task ", ending))
 		}
 		must.Positive(t, s.audit.stoppedUnwatched)
-		s.auditUsage(t, arrived)
+		t.Logf("%d shares were kept until their heirs had them, and an owner was near its limit at %d grants", s.audit.inherited, s.audit.nearLimit)
+		must.Positive(t, s.audit.inherited)
+		must.Positive(t, s.audit.nearLimit)
+		s.auditUsage(t, len(s.tasks))
 	})
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
-// auditUsage runs once every task has ended. Each has a job of its own, but for those of learnedJob.
+// auditUsage runs once every task has ended. Each has a job of its own, but for heirs and those of learnedJob.
 func (s *simulation) auditUsage(t *testing.T, tasks int) {
 	t.Helper()
 	if t.Failed() {
@@ -22,7 +22,7 @@ func (s *simulation) auditUsage(t *testing.T, tasks int) {
 	must.NoError(t, err)
 	t.Logf("usage: %d runs of %d, %v", report.Total.Runs, tasks, report.Total.Outcomes)
 	for _, row := range report.Rows {
-		must.True(t, row.Runs == 1 || row.Job == learnedJob, must.Sprint("task ", row.Job, ": ", row.Outcomes))
+		must.True(t, row.Job == learnedJob || row.Runs == 1 || row.Runs == 2 && s.tasks[keyOf(row.Job)].heir != nil, must.Sprint("task ", row.Job, ": ", row.Outcomes))
 	}
 	must.Zero(t, report.Total.Outcomes["running"])
 	// A run is missed only if it ends on a full disk, and the driver dies before the store is written.
