@@ -140,6 +140,15 @@ func (s *sampler) watchTotal(band gpu.Band) <-chan struct{} {
 // nudge ends a pause, after a change to anything that it goes by.
 func (s *sampler) nudge() { nudge.Send(s.nudged) }
 
+// listAgain brings the next list forward for a tenant that is over, so that one is read as its grace ends. The caller holds s.mu.
+func (s *sampler) listAgain(now, graceEnds time.Time) {
+	wait := min(s.due.Sub(now), listWhileOver)
+	if graceEnds.After(now) {
+		wait = min(wait, graceEnds.Sub(now))
+	}
+	s.due = now.Add(wait)
+}
+
 // listAt is when the lists are next read, if the total stays as it is. The caller holds s.mu.
 func (s *sampler) listAt() time.Time {
 	if len(s.last.lingering) > 0 {

@@ -140,6 +140,26 @@ func TestABurstIsStoppedAtTheNextTickByTwoQuickLists(t *testing.T) {
 	})
 }
 
+func TestAnExcessThatLeavesTheTotalStillIsStoppedAListAndAGraceLater(t *testing.T) {
+	for moveAfter := time.Duration(0); moveAfter < listWhileOver; moveAfter += 30 * time.Millisecond {
+		synctest.Test(t, func(t *testing.T) {
+			const outsider = 9
+			card := &pacedCard{listed: listedCard{outsider: 2 * share}}
+			hog := pace(t, testConfig, card, share, share)[0]
+			time.Sleep(listEvery + time.Millisecond)
+			began := time.Now()
+			card.use(1, 2*share)
+			card.use(outsider, 0)
+
+			// A move during the grace shifts the times of the lists.
+			time.Sleep(listEvery + moveAfter)
+			card.use(outsider, 100)
+			must.True(t, (<-hog.Notices).Stopped)
+			must.Eq(t, listEvery+testConfig.Grace-time.Millisecond, time.Since(began))
+		})
+	}
+}
+
 func TestARestlessCardHasItsListsRationedAndItsBurstStillSeen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		card := &pacedCard{listed: listedCard{}}

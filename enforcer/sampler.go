@@ -145,7 +145,7 @@ func (s *sampler) measure(on *tenancy, t breakdown) {
 	case !on.state().reported:
 		on.confirmed = !on.overSince.IsZero()
 		if on.overSince = cmp.Or(on.overSince, t.at); !on.Guest {
-			s.due = t.at.Add(listWhileOver)
+			s.listAgain(t.at, on.overSince.Add(s.config.Grace))
 		}
 	}
 	s.record(on, t)
