@@ -62,9 +62,27 @@ func (e *entry) kept() Kept {
 
 // Expect keeps a share past its time for an heir that is not ready to queue, until that is enqueued or removed.
 func (l *Ledger) Expect(t Ticket) {
-	if i := slices.IndexFunc(l.kept, func(k *entry) bool { return k.Role == t.Role && k.expected == "" }); i >= 0 {
-		l.kept[i].expected = t.ID
+	if k := l.keptFor(&t); k != nil {
+		k.expected = t.ID
 	}
+}
+
+// keptFor chooses among the shares of a job's replicas: the one that expects
+// the task, or else the oldest on the cards that Nomad chose for it, or else the oldest.
+func (l *Ledger) keptFor(t *Ticket) (best *entry) {
+	for _, k := range l.kept {
+		if k.expected == t.ID {
+			return k
+		}
+		if k.Role == t.Role && k.expected == "" && (best == nil || !best.isOn(t.Request.Cards) && k.isOn(t.Request.Cards)) {
+			best = k
+		}
+	}
+	return best
+}
+
+func (e *entry) isOn(cards []string) bool {
+	return !slices.ContainsFunc(cards, func(uuid string) bool { return !slices.Contains(e.kept().Grant.Cards, uuid) })
 }
 
 // handOver gives each kept share to its heir. A task that was waiting already
@@ -76,8 +94,8 @@ func (l *Ledger) handOver(now time.Time) (admitted []Admission) {
 			if k.expected != "" || e.Role != k.Role {
 				return e.ID == k.expected
 			}
-			hasItsOwn := slices.ContainsFunc(l.kept, func(other *entry) bool { return other.expected == e.ID })
-			return !e.heir && !hasItsOwn && (over || !e.Arrived.Before(k.Arrived))
+			// A replica that wakes has a home of its own.
+			return !e.heir && e.home.Cards == nil && (over || !e.Arrived.Before(k.Arrived)) && l.keptFor(&e.Ticket) == k
 		})
 		if i < 0 {
 			if k.waitingSince = (time.Time{}); over {
@@ -93,21 +111,19 @@ func (l *Ledger) handOver(now time.Time) (admitted []Admission) {
 // inherit reports whether it has booked the kept share for the heir. The share stays kept while the old
 // task's memory lingers, and then changes hands in one step, so that no other task can come between.
 func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
-	cards, had := l.keptCardsFor(e, k), k.grant.Share
+	cards, had, d := l.keptCardsFor(e, k, now), k.grant, l.demand(e)
 	unsettled := slices.ContainsFunc(cards, func(c *card) bool { return !c.working() || c.room()+c.drift() < 0 })
 	if k.waitingSince = cmp.Or(k.waitingSince, now); cards != nil && (unsettled || now.Before(e.notBefore)) && now.Sub(k.waitingSince) < patience {
 		k.expected, e.awaitsKept = e.ID, l.pass
 		return false
 	}
 	l.Remove(k.ID, now)
-	d, old := l.demand(e), l.demand(k)
-	if d.memory == 0 && d == old && slices.ContainsFunc(cards, func(c *card) bool { return !c.fits(d) }) {
-		d.memory = had // it may have shrunk for a desktop, whose room others have taken since
+	if d == (demand{fraction: had.Fraction}) && slices.ContainsFunc(cards, func(c *card) bool { return !c.fits(d) }) {
+		d.memory = had.Share // it may have shrunk for a desktop, whose room others have taken since
 	}
 	cards = slices.DeleteFunc(cards, func(c *card) bool {
 		// What it asks for beyond the old task may be meant for a victim, or for a task that others yield to.
-		larger := c.share(d) > max(had, old.of(c.Usable))
-		return larger || !c.open() || l.excluded(c, e, now) || !c.fits(d) || c.wakeLack(e, d) > 0
+		return c.exceeds(d, had) || !c.working() || !c.fits(d) || c.wakeLack(e, d) > 0
 	})
 	if len(cards) < e.Request.Count || l.overLimit(e, d) {
 		e.heir = e.Sleeps || l.fitsOnPaper(e)
@@ -120,17 +136,26 @@ func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
 	return true
 }
 
-// keptCardsFor gives none if the heir cannot do with them, or Nomad has chosen others for it.
-func (l *Ledger) keptCardsFor(e, k *entry) (cards []*card) {
+// keptCardsFor gives none if the heir could never start on them, since it might lose a free card
+// by waiting. Nor does it to a task that was waiting already, which must not pass a victim.
+func (l *Ledger) keptCardsFor(e, k *entry, now time.Time) (cards []*card) {
+	d := l.demand(e)
 	for _, uuid := range k.grant.Cards {
-		if c := l.card(uuid); c.serves(&e.Request) {
+		c := l.card(uuid)
+		roomy := !c.exceeds(d, k.grant) || c.fitsBeside(d, c.booked-k.grant.Share)
+		if roomy && c.serves(&e.Request) && c.Problem == "" && !c.Drained && !l.excluded(c, e, now) {
 			cards = append(cards, c)
 		}
 	}
-	if len(cards) < e.Request.Count || slices.ContainsFunc(e.Request.Cards, func(uuid string) bool { return !slices.Contains(k.grant.Cards, uuid) }) {
+	if len(cards) < e.Request.Count || !k.isOn(e.Request.Cards) || e.Arrived.Before(k.Arrived) {
 		return nil
 	}
 	return cards
+}
+
+// exceeds reports whether the demand is for more than an earlier grant, before that shrank for a desktop.
+func (c *card) exceeds(d demand, had Grant) bool {
+	return max(d.least, d.of(c.Usable)) > max(had.Share, demand{fraction: had.Fraction}.of(c.Usable))
 }
 
 // dropKeptForWakes frees the kept shares whose tasks would have made way for a service that is waking.
