@@ -99,7 +99,7 @@ func TestNamesInUsageStayText(t *testing.T) {
 func TestUsageNeedsNoDriver(t *testing.T) {
 	stateDir := t.TempDir()
 	r := usage.Record{Key: usage.KeyOf("a", time.Now()), Namespace: "lab", Owner: "otters", Until: time.Now(), Outcome: usage.Failed}
-	slip := usage.SlipPath(stateDir, r.Key)
+	slip := usage.SlipPath(stateDir, r)
 	must.NoError(t, os.Mkdir(filepath.Dir(slip), 0o700))
 	must.NoError(t, statefile.Write(slip, r))
 	code, stdout, stderr := run("usage", "-by", "owner", "-csv", "-state-dir", stateDir)

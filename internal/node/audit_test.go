@@ -218,7 +218,8 @@ func (a *audit) step(tasksLeft int) {
 	}
 	for _, f := range a.m.live {
 		a.require(f.asked == 0 || f.cancelled || time.Since(f.askedAt) < wakeWithin || !f.homed, "service %s has not woken", f.id)
-		a.require(f.waitingSince.IsZero() || f.job.Priority < DefaultPriority || time.Since(f.waitingSince) < startWithin, "task %s is starving", f.id)
+		a.require(f.waitingSince.IsZero() || f.job.Priority < DefaultPriority || time.Since(f.waitingSince) < startWithin,
+			"task %s of owner %s is starving for %+v", f.id, f.job.Owner, f.job.Request)
 	}
 	if tasksLeft > 0 {
 		a.idleSince = time.Now()

@@ -49,7 +49,7 @@ func (n *Node) liveRuns() (runs []usage.Record) {
 
 // recordRun may be repeated, by this process or the next.
 func (n *Node) recordRun(r usage.Record) {
-	err := n.host.WriteFile(usage.SlipPath(n.config.StateDir, r.Key), r)
+	err := n.host.WriteFile(usage.SlipPath(n.config.StateDir, r), r)
 	if n.usage.Add(r); err != nil {
 		n.usage.Hurry() // on a full disk, the store may still have room within its file
 	}

@@ -171,7 +171,7 @@ func (s *Store) write() error {
 	}
 	for _, r := range records {
 		if s.markWritten(r) {
-			_ = os.Remove(s.folder.slip(r.Key)) // one that stays is written again, to the same key
+			s.folder.removeSlips(r)
 		}
 	}
 	return nil

@@ -79,7 +79,7 @@ func TestARunIsCountedOnceWhereverTheDriverDies(t *testing.T) {
 		must.Eq(t, map[string]int{"running": 1}, n.outcomes())
 
 		run.Outcome = Succeeded
-		slip := SlipPath(n.stateDir, run.Key)
+		slip := SlipPath(n.stateDir, run)
 		for _, step := range []func(){
 			func() { must.NoError(t, statefile.Write(slip, run)); n.Add(run) },
 			func() { n.restart() },
@@ -101,7 +101,7 @@ func TestARunLostInARebootKeepsWhatWasWritten(t *testing.T) {
 	onNode(t, func(t *testing.T, n *fakeNode) {
 		n.restart(runOf("a", 0, 100, Running, "x"))
 		n.pass(time.Minute)
-		torn := SlipPath(n.stateDir, Key{1})
+		torn := SlipPath(n.stateDir, Record{Key: Key{1}})
 		must.NoError(t, os.WriteFile(torn, nil, 0o600))
 		n.restart()
 		report, err := n.Report(Query{day, "job"})
@@ -257,5 +257,24 @@ func TestTheFirstFormatIsReadWhole(t *testing.T) {
 		got, err := new(decoder).decode(want.Key[:], value)
 		must.NoError(t, err)
 		must.Eq(t, want, *got)
+	}
+}
+
+func TestAWithdrawalOutlivesTheWritingOfTheRunThatItCorrects(t *testing.T) {
+	for _, pause := range []time.Duration{0, writeEvery} {
+		onNode(t, func(t *testing.T, n *fakeNode) {
+			run := runOf("a", 0, 100, Failed, "x")
+			must.NoError(t, statefile.Write(SlipPath(n.stateDir, run), run))
+			n.Add(run)
+			// The driver dies before this one is in the store.
+			run.Outcome = Withdrawn
+			must.NoError(t, statefile.Write(SlipPath(n.stateDir, run), run))
+			n.pass(pause)
+			for range 2 {
+				n.restart()
+				must.MapEmpty(t, n.outcomes())
+				must.FileNotExists(t, SlipPath(n.stateDir, run))
+			}
+		})
 	}
 }
