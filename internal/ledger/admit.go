@@ -18,6 +18,9 @@ type Admission struct {
 // decides who yields. Call it after any change, and now and then as time passes.
 func (l *Ledger) Admit(now time.Time) []Admission {
 	l.pass++
+	for _, a := range l.accounts {
+		a.earmarked = 0
+	}
 	admitted := l.handOver(now)
 	l.dropKeptForWakes(now)
 	admitted = append(admitted, l.resumeVictims(now)...)
@@ -37,6 +40,9 @@ func (l *Ledger) Admit(now time.Time) []Admission {
 		e := l.queue[i]
 		a, admit := l.consider(e, scratch, now)
 		if !admit {
+			if len(e.earmarks) > 0 && e.earmarks[0].earmarkedBy == e {
+				e.account.earmarked += l.needsOfLimit(e, l.demand(e))
+			}
 			i++
 			continue
 		}

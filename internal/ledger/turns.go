@@ -34,6 +34,9 @@ type account struct {
 	entries int
 	// atLimit is the pass in which one of its waiters met max_per_owner. Its later ones stay behind that one.
 	atLimit int
+	// earmarked is what its waiters that have earmarked cards in this pass will book.
+	// Its later ones must leave them that much of the limit, or they could keep them over it for ever.
+	earmarked size.MiB
 }
 
 func (l *Ledger) account(o Owner) *account {
@@ -148,10 +151,21 @@ func (l *Ledger) noteTurn(e *entry, now time.Time) {
 
 // overLimit reports whether max_per_owner holds the waiter back.
 func (l *Ledger) overLimit(e *entry, d demand) bool {
-	limit := l.pools[e.Request.Pool].MaxPerOwner
-	// A service must always be able to wake.
-	if limit == 0 || e.Sleeps {
+	limit, needs := l.pools[e.Request.Pool].MaxPerOwner, l.needsOfLimit(e, d)
+	if needs == 0 {
 		return false
+	}
+	if needs <= limit && e.account.booked+e.account.earmarked+needs > limit {
+		e.account.atLimit = l.pass
+	}
+	return needs > limit || e.account.atLimit == l.pass
+}
+
+// needsOfLimit is how much of max_per_owner the waiter must find free.
+func (l *Ledger) needsOfLimit(e *entry, d demand) size.MiB {
+	// A service must always be able to wake.
+	if l.pools[e.Request.Pool].MaxPerOwner == 0 || e.Sleeps {
+		return 0
 	}
 	var share size.MiB
 	for _, c := range l.cards {
@@ -159,9 +173,5 @@ func (l *Ledger) overLimit(e *entry, d demand) bool {
 			share = max(share, c.share(d))
 		}
 	}
-	needs := share * size.MiB(e.Request.Count)
-	if needs <= limit && e.account.booked+needs > limit {
-		e.account.atLimit = l.pass
-	}
-	return needs > limit || e.account.atLimit == l.pass
+	return share * size.MiB(e.Request.Count)
 }

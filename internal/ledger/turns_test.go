@@ -9,6 +9,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // join enqueues a ticket whose owner and role are the letters of its id.
@@ -105,6 +106,31 @@ func TestAnOwnersLimitHoldsItsOwnTasksInOrderAndNobodyElses(t *testing.T) {
 	must.Eq(t, OwnerLimit, n.obstacle("a3"))
 	n.exit("a1")
 	must.MapContainsKeys(t, n.running, []string{"a2", "a3", "b1"})
+}
+
+func TestAnOwnersLaterTasksDoNotPushItsWaiterOverTheLimitAgainAndAgain(t *testing.T) {
+	n := newNode("A", "B")
+	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
+	n.join("b1", quarter)
+	n.join("c1", quarter)
+	n.join("a1", whole)
+	// It would fit on the card that a1 has not earmarked.
+	n.join("a2", quarter)
+	must.Eq(t, OwnerLimit, n.obstacle("a2"))
+	n.join("d1", quarter)
+	must.Eq(t, "B", n.on("d1"))
+	n.exit("b1")
+	must.Eq(t, "A", n.on("a1"))
+}
+
+func TestAWaiterThatServicesKeepOutDoesNotHoldItsOwnersTasksForEver(t *testing.T) {
+	n := newNode("A")
+	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
+	n.join("service", quarter)
+	n.join("a1", whole)
+	n.join("a2", quarter)
+	n.pass(earmarkPeriod)
+	must.Eq(t, "A", n.on("a2"))
 }
 
 func TestWholeCardWaiterStartsWhenTheHourLongTasksThatWereThereHaveEnded(t *testing.T) {

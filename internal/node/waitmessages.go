@@ -33,7 +33,7 @@ var obstacles = map[ledger.Obstacle]string{
 	ledger.Closed:        "too few cards are healthy and undrained",
 	ledger.Foreign:       "programs outside Nomad leave too little memory",
 	ledger.Excluded:      "a task whose memory it took is being rerun first, or may need to be",
-	ledger.OwnerLimit:    "its owner has all that the pool's max_per_owner allows",
+	ledger.OwnerLimit:    "its owner has, or already waits for, all that the pool's max_per_owner allows",
 	ledger.Yielders:      "other tasks are making way for it",
 	ledger.KeptShare:     "the memory is kept for a task's restart, as gpu.keep says",
 	ledger.Sleepers:      "the memory is kept so that sleeping services can wake",
