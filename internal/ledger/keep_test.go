@@ -117,7 +117,7 @@ func TestAnHeirTakesAShrunkShareIfOthersHaveWhatTheDesktopLeft(t *testing.T) {
 	n.see("A", Pressure{})
 	n.join("beside", fixed(usable-had))
 	n.join("batch", fixed(1000))
-	n.Keep("service1", n.now.Add(3*time.Second), n.now)
+	n.stop("service1")
 	n.join("service2", quarter)
 	must.Eq(t, had, n.running["service2"].Share)
 }
@@ -181,7 +181,7 @@ func TestEachHeirThatPullsGetsItsOwnKeptShare(t *testing.T) {
 		n.join(id, quarter)
 	}
 	for i, id := range []string{"service1", "service2"} {
-		n.Keep(id, n.now.Add(3*time.Second), n.now)
+		n.stop(id)
 		n.Expect(Ticket{ID: fmt.Sprint("service", i+3), Role: "service"})
 	}
 	n.exit("service3")

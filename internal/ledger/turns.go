@@ -151,10 +151,11 @@ func (l *Ledger) noteTurn(e *entry, now time.Time) {
 
 // overLimit reports whether max_per_owner holds the waiter back.
 func (l *Ledger) overLimit(e *entry, d demand) bool {
-	limit, needs := l.pools[e.Request.Pool].MaxPerOwner, l.needsOfLimit(e, d)
+	needs := l.needsOfLimit(e, d)
 	if needs == 0 {
 		return false
 	}
+	limit := l.pools[e.Request.Pool].MaxPerOwner
 	if needs <= limit && e.account.booked+e.account.earmarked+needs > limit {
 		e.account.atLimit = l.pass
 	}

@@ -28,7 +28,8 @@ func (f folder) slip(r Record) string {
 
 // removeSlips is for a run that is in the store. A slip that stays is written again, to the same key.
 func (f folder) removeSlips(r Record) {
-	if _ = os.Remove(f.slip(Record{Key: r.Key})); r.Outcome == Withdrawn {
+	_ = os.Remove(f.slip(Record{Key: r.Key}))
+	if r.Outcome == Withdrawn {
 		_ = os.Remove(f.slip(r))
 	}
 }
