@@ -137,12 +137,8 @@ func TestImagesAndKeysWorkAsUnderDocker(t *testing.T) {
 				j.Config += "\nnetwork_mode = \"host\"" // the test's engine has no bridge, and writes no such file without a network
 			}
 			cases = append(cases, jobCase{c.name + " under " + driver, j, func(t *testing.T, r run) {
-				var out, complaints string
-				a := r.await(func(a rig.Alloc) bool {
-					out, _ = a.Logs(patient(t), "stdout")
-					complaints, _ = a.Logs(patient(t), "stderr")
-					return strings.Contains(out, "ready") || rig.Ended(a)
-				})
+				out, a := r.awaitLogs("stdout", func(out string, a rig.Alloc) bool { return strings.Contains(out, "ready") || rig.Ended(a) }, "is not ready")
+				complaints, _ := a.Logs(patient(t), "stderr") // a task that never started has none
 				must.Eq(t, c.want+" ready", strings.Join(strings.Fields(out), " "), must.Sprint(a, complaints))
 			}})
 		}

@@ -3,6 +3,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -141,7 +142,7 @@ func pluginLog(n *rig.Node) string {
 	log, _ := os.ReadFile(n.LogPath())
 	var lines []string
 	for line := range strings.Lines(string(log)) {
-		if strings.Contains(line, "nomad-driver-gpushare:") || strings.Contains(line, "[ERROR]") {
+		if strings.Contains(line, "nomad-driver-gpushare:") || strings.Contains(line, "[ERROR]") || strings.Contains(line, "[WARN]") && strings.Contains(line, "logmon") {
 			lines = append(lines, line)
 		}
 	}
@@ -255,7 +256,7 @@ func gpuBlock(lines string) string { return "gpu {\n" + lines + "\n}\n" }
 func (r run) await(done func(rig.Alloc) bool) rig.Alloc {
 	r.t.Helper()
 	a, err := r.Wait(patient(r.t), done)
-	must.NoError(r.t, err)
+	must.NoError(r.t, err, must.Func(r.whereStuck))
 	return a
 }
 
@@ -291,16 +292,28 @@ func (r run) event(start string, parts ...string) string {
 }
 
 // prints waits until the stream has this text, and returns all of the stream.
-func (r run) prints(stream, text string) (logs string) {
+func (r run) prints(stream, text string) string {
 	r.t.Helper()
-	eventually(r.t, func() (err error) {
-		a := r.alloc()
-		if logs, err = a.Logs(patient(r.t), stream); err != nil {
-			return fmt.Errorf("%w; %s", err, a)
-		}
-		return expect(strings.Contains(logs, text), "%s lacks %q: %q; %s", stream, text, logs, a)
-	})
+	logs, _ := r.awaitLogs(stream, func(logs string, _ rig.Alloc) bool { return strings.Contains(logs, text) }, fmt.Sprintf("lacks %q", text))
 	return logs
+}
+
+// awaitLogs reads the stream until done is true. Otherwise says what is wrong until then.
+func (r run) awaitLogs(stream string, done func(logs string, a rig.Alloc) bool, otherwise string) (logs string, a rig.Alloc) {
+	r.t.Helper()
+	ctx := patient(r.t)
+	err := rig.Poll(ctx, func() (err error) {
+		a = r.alloc()
+		// A request that Nomad never answers must not use up the whole wait.
+		reading, cancel := context.WithTimeout(ctx, slowness*time.Minute)
+		defer cancel()
+		if logs, err = a.Logs(reading, stream); done(logs, a) {
+			return nil
+		}
+		return errors.Join(err, fmt.Errorf("%s %s: %q; %s", stream, otherwise, logs, a))
+	})
+	must.NoError(r.t, err, must.Func(r.whereStuck))
+	return logs, a
 }
 
 func (r run) stop() {

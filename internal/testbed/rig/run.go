@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -15,11 +16,12 @@ import (
 type Run struct {
 	ID, Namespace string
 	api           *api.Client
+	clusterDir    string
 }
 
 // Follow returns the Run of a job.
 func (c *Cluster) Follow(job *api.Job) *Run {
-	r := &Run{ID: *job.ID, api: c.API}
+	r := &Run{ID: *job.ID, api: c.API, clusterDir: c.Dir}
 	if job.Namespace != nil {
 		r.Namespace = *job.Namespace
 	}
@@ -112,6 +114,9 @@ func (a Alloc) Exit() (code int, message string) {
 func (a Alloc) String() string {
 	return fmt.Sprintf("allocation %.8s, %s:\n\t%s", a.ID, a.ClientStatus, strings.Join(a.Messages(""), "\n\t"))
 }
+
+// NodeDir is the Dir of the allocation's node.
+func (a Alloc) NodeDir() string { return filepath.Join(a.run.clusterDir, a.NodeName) }
 
 // Full is the allocation as most of Nomad's API wants it.
 func (a Alloc) Full(ctx context.Context) (*api.Allocation, error) {
