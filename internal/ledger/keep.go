@@ -67,8 +67,9 @@ func (l *Ledger) Expect(t Ticket) {
 	}
 }
 
-// keptFor chooses among the shares of a job's replicas: the one that expects
-// the task, or else the oldest on the cards that Nomad chose for it, or else the oldest.
+// keptFor chooses among the shares of a job's replicas: the one that expects the task, or
+// else the oldest on the cards that Nomad chose for it. Failing those it takes the oldest,
+// unless a replica still runs on those cards: the two may be swapping places.
 func (l *Ledger) keptFor(t *Ticket) (best *entry) {
 	for _, k := range l.kept {
 		if k.expected == t.ID {
@@ -78,7 +79,16 @@ func (l *Ledger) keptFor(t *Ticket) (best *entry) {
 			best = k
 		}
 	}
+	if best != nil && !best.isOn(t.Request.Cards) && l.hasReplicaOnCardsOf(t) {
+		return nil
+	}
 	return best
+}
+
+func (l *Ledger) hasReplicaOnCardsOf(t *Ticket) bool {
+	return slices.ContainsFunc(l.cards, func(c *card) bool {
+		return slices.Contains(t.Request.Cards, c.UUID) && slices.ContainsFunc(c.holders, func(h *entry) bool { return h.Role == t.Role })
+	})
 }
 
 func (e *entry) isOn(cards []string) bool {
@@ -125,7 +135,8 @@ func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
 		// What it asks for beyond the old task may be meant for a victim, or for a task that others yield to.
 		return c.exceeds(d, had) || !c.working() || !c.fits(d) || c.wakeLack(e, d) > 0
 	})
-	if len(cards) < e.Request.Count || l.overLimit(e, d) {
+	// A task that was waiting already must not pass a victim.
+	if len(cards) < e.Request.Count || e.Arrived.Before(k.Arrived) || l.overLimit(e, d) {
 		e.heir = e.Sleeps || l.fitsOnPaper(e)
 		return false
 	}
@@ -136,18 +147,17 @@ func (l *Ledger) inherit(e, k *entry, now time.Time) bool {
 	return true
 }
 
-// keptCardsFor gives none if the heir could never start on them, since it might lose a free card
-// by waiting. Nor does it to a task that was waiting already, which must not pass a victim.
+// keptCardsFor gives none if the heir could never start on them, since it might lose a free card by waiting.
 func (l *Ledger) keptCardsFor(e, k *entry, now time.Time) (cards []*card) {
 	d := l.demand(e)
 	for _, uuid := range k.grant.Cards {
 		c := l.card(uuid)
 		roomy := !c.exceeds(d, k.grant) || c.fitsBeside(d, c.booked-k.grant.Share)
-		if roomy && c.serves(&e.Request) && c.Problem == "" && !c.Drained && !l.excluded(c, e, now) {
+		if roomy && c.serves(&e.Request) && (c.Problem == "" || c.Unconfirmed) && !c.Drained && !l.excluded(c, e, now) {
 			cards = append(cards, c)
 		}
 	}
-	if len(cards) < e.Request.Count || !k.isOn(e.Request.Cards) || e.Arrived.Before(k.Arrived) {
+	if len(cards) < e.Request.Count || !k.isOn(e.Request.Cards) {
 		return nil
 	}
 	return cards

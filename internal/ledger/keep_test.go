@@ -254,3 +254,84 @@ func TestEachReplicaInheritsTheShareOnItsOwnDevice(t *testing.T) {
 		must.Eq(t, []string{"A", "B", ""}, []string{n.on("service3"), n.on("service4"), n.on("batch")})
 	}
 }
+
+func TestAShareStaysKeptWhileANewDriverWaitsForItsCards(t *testing.T) {
+	old := newNode("A", "B")
+	old.join("service1", fixed(18000))
+	old.join("beside", fixed(13000))
+	old.stop("service1")
+	old.see("A", Pressure{Lingering: 10000})
+	old.join("service2", fixed(18000))
+	old.join("batch", fixed(12000), func(t *Ticket) { t.Priority = 10 })
+
+	n := &node{Ledger: New(reserved), now: old.now, list: old.list, pools: old.pools, running: map[string]Grant{}}
+	n.Restore(old.entries["beside"].Ticket, old.running["beside"], n.now)
+	n.Enqueue(old.entries["service2"].Ticket)
+	n.Enqueue(old.entries["batch"].Ticket)
+	n.RestoreKept(old.AllKept()[0], n.now)
+	for i := range n.list {
+		n.list[i].Problem, n.list[i].Unconfirmed = "it has not answered yet", true
+	}
+	n.pass(100 * time.Millisecond)
+	for i := range n.list {
+		n.list[i].Problem, n.list[i].Unconfirmed = "", false
+	}
+	n.see("B", Pressure{})
+	n.see("A", Pressure{Fresh: 10000})
+	n.see("A", Pressure{})
+	must.Eq(t, []string{"A", ""}, []string{n.on("service2"), n.on("batch")})
+}
+
+func TestAShareStaysKeptForACanaryThatIsHeldBack(t *testing.T) {
+	n := newNode("A", "B", "C")
+	n.join("service1", fixed(18000))
+	n.join("long", fixed(13000), func(t *Ticket) { t.Ends = true })
+	n.join("service2", fixed(18000))
+	canaries := []string{"service3", "service4"}
+	for _, id := range canaries {
+		n.join(id, fixed(18000))
+	}
+	n.join("batch", fixed(18000), func(t *Ticket) { t.Priority = 10 })
+	stop := func(old string) {
+		for _, id := range canaries {
+			n.Delay(id, n.now, 2*time.Second)
+		}
+		n.stop(old)
+	}
+	stop("service2")
+	n.pass(2500 * time.Millisecond)
+	// This holds the canaries back past the end of the first share's 3 s.
+	stop("service1")
+	for range 100 {
+		n.pass(100 * time.Millisecond)
+	}
+	must.Eq(t, []bool{true, true, false}, []bool{n.Holds("service3"), n.Holds("service4"), n.Holds("batch")})
+}
+
+func TestAReplicaOnAnotherDeviceTakesOnlyAShareThatNoSiblingNeeds(t *testing.T) {
+	on := func(uuid string) Request { return Request{Count: 1, Memory: 18000, Cards: []string{uuid}} }
+
+	t.Run("two replicas swap devices", func(t *testing.T) {
+		n := newNode("A", "B")
+		n.join("service1", on("A"))
+		n.join("service2", on("B"))
+		n.join("batch", fixed(18000), func(t *Ticket) { t.Priority = 10 })
+		n.stop("service1")
+		n.join("service3", on("B"))
+		n.pass(time.Second)
+		n.stop("service2")
+		n.join("service4", on("A"))
+		n.pass(3 * time.Second)
+		must.Eq(t, []string{"B", "A", ""}, []string{n.on("service3"), n.on("service4"), n.on("batch")})
+	})
+
+	t.Run("a lone one moves, and its old share does not put it over its owner's limit", func(t *testing.T) {
+		n := newNode("A", "B")
+		n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
+		n.join("service1", on("A"))
+		n.stop("service1")
+		n.join("service2", on("B"))
+		must.Eq(t, "B", n.on("service2"))
+		must.SliceEmpty(t, n.AllKept())
+	})
+}

@@ -41,6 +41,8 @@ type Card struct {
 	Usable size.MiB
 	// Problem says why the card is unhealthy. Nothing starts on it then.
 	Problem string
+	// Unconfirmed is true of a card with no known fault that has not answered since NVML was last started.
+	Unconfirmed bool `json:"-"`
 	// Drained cards take no new task, but a victim that has its booking may rerun.
 	Drained bool
 }

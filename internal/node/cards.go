@@ -75,6 +75,7 @@ func (n *Node) rearrange() {
 	for i := range layout.Cards {
 		c := &layout.Cards[i]
 		c.Problem, c.Drained = n.problemOf(c.UUID), slices.Contains(n.settings.Drained, c.UUID)
+		c.Unconfirmed = n.unconfirmed[c.UUID] && n.faults[c.UUID].String() == ""
 	}
 	n.ledger.Configure(layout.Cards, layout.Pools)
 	n.layout = layout
