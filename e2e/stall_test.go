@@ -80,6 +80,19 @@ func TestDeadlockOfSidecarsIsBrokenAndLookalikesAreLeftAlone(t *testing.T) {
 	}
 }
 
+func TestDeadlockOfSidecarsThatFillTheirOwnersLimitIsBroken(t *testing.T) {
+	// Each allocation would fit on a card of its own.
+	n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: `max_per_owner = "24GiB"`})
+	first := n.submit(n.withSidecar("mains"))
+	n.awaitLoad(1, 0)
+	second := n.submit(n.withSidecar("mains"))
+	n.awaitLoad(2, 0)
+	n.raise("mains")
+	n.awaitLoad(2, 2)
+	second.fails("GPU deadlock")
+	first.succeeds()
+}
+
 func TestAllocationsInTheQueueAreServedInOnePiece(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	n.share("fraction = 1", "await "+n.signal("free"))

@@ -40,9 +40,7 @@ func (l *Ledger) Admit(now time.Time) []Admission {
 		e := l.queue[i]
 		a, admit := l.consider(e, scratch, now)
 		if !admit {
-			if len(e.earmarks) > 0 && e.earmarks[0].earmarkedBy == e {
-				e.account.earmarked += l.needsOfLimit(e, l.demand(e))
-			}
+			l.earmarkLimit(e)
 			i++
 			continue
 		}

@@ -46,7 +46,7 @@ func (l *Ledger) holdingWaiters() (waiters []*entry) {
 
 // keptOut returns those of the waiters that would fit, but for the sidecars of all their allocations.
 func (l *Ledger) keptOut(waiters []*entry, sidecar func(id string) bool) []*entry {
-	allocs, held := map[string]bool{}, map[*card]size.MiB{}
+	allocs, held, owned := map[string]bool{}, map[*card]size.MiB{}, map[*account]size.MiB{}
 	for _, e := range waiters {
 		allocs[e.Alloc] = true
 	}
@@ -54,20 +54,21 @@ func (l *Ledger) keptOut(waiters []*entry, sidecar func(id string) bool) []*entr
 		for _, h := range c.holders {
 			if allocs[h.Alloc] && sidecar(h.ID) {
 				held[c] += h.grant.Share
+				owned[h.account] += h.grant.Share
 			}
 		}
 	}
-	return slices.DeleteFunc(waiters, func(e *entry) bool { return l.fitsBeside(e, held) || !l.fitsBeside(e, nil) })
+	return slices.DeleteFunc(waiters, func(e *entry) bool { return l.fitsBeside(e, held, owned[e.account]) || !l.fitsBeside(e, nil, 0) })
 }
 
-// fitsBeside reports whether the waiter could start if only this much stayed booked.
-// It leaves foreign memory out, as that can go by itself.
-func (l *Ledger) fitsBeside(e *entry, held map[*card]size.MiB) bool {
+// fitsBeside reports whether the waiter could start if only this much stayed booked, on each
+// card and by its owner. It leaves foreign memory out, as that can go by itself.
+func (l *Ledger) fitsBeside(e *entry, held map[*card]size.MiB, owned size.MiB) bool {
 	d, cards := l.demand(e), 0
 	for _, c := range l.cards {
 		bare := *c
 		bare.Pressure = Pressure{}
 		cards += one(bare.open() && c.serves(&e.Request) && bare.fitsBeside(d, held[c]))
 	}
-	return cards >= e.Request.Count
+	return cards >= e.Request.Count && l.withinLimit(e, d, owned)
 }

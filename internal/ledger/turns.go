@@ -148,31 +148,3 @@ func (l *Ledger) noteTurn(e *entry, now time.Time) {
 		}
 	}
 }
-
-// overLimit reports whether max_per_owner holds the waiter back.
-func (l *Ledger) overLimit(e *entry, d demand) bool {
-	needs := l.needsOfLimit(e, d)
-	if needs == 0 {
-		return false
-	}
-	limit := l.pools[e.Request.Pool].MaxPerOwner
-	if needs <= limit && e.account.booked+e.account.earmarked+needs > limit {
-		e.account.atLimit = l.pass
-	}
-	return needs > limit || e.account.atLimit == l.pass
-}
-
-// needsOfLimit is how much of max_per_owner the waiter must find free.
-func (l *Ledger) needsOfLimit(e *entry, d demand) size.MiB {
-	// A service must always be able to wake.
-	if l.pools[e.Request.Pool].MaxPerOwner == 0 || e.Sleeps {
-		return 0
-	}
-	var share size.MiB
-	for _, c := range l.cards {
-		if c.serves(&e.Request) {
-			share = max(share, c.share(d))
-		}
-	}
-	return share * size.MiB(e.Request.Count)
-}

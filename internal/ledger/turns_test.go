@@ -9,7 +9,6 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/model"
 )
 
 // join enqueues a ticket whose owner and role are the letters of its id.
@@ -91,46 +90,6 @@ func TestARowOfNewOwnersOrOfDevicesStarvesNobody(t *testing.T) {
 		}
 		must.Greater(t, 59*time.Minute, n.now.Sub(began))
 	}
-}
-
-func TestAnOwnersLimitHoldsItsOwnTasksInOrderAndNobodyElses(t *testing.T) {
-	n := newNode("A")
-	pool := n.pools[""]
-	pool.MaxPerOwner = 10_000
-	n.pools[""] = pool
-	n.join("a1", fixed(6000))
-	n.join("a2", fixed(6000))
-	n.join("a3", fixed(1000))
-	n.join("b1", fixed(6000))
-	must.MapLen(t, 2, n.running)
-	must.Eq(t, OwnerLimit, n.obstacle("a3"))
-	n.exit("a1")
-	must.MapContainsKeys(t, n.running, []string{"a2", "a3", "b1"})
-}
-
-func TestAnOwnersLaterTasksDoNotPushItsWaiterOverTheLimitAgainAndAgain(t *testing.T) {
-	n := newNode("A", "B")
-	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
-	n.join("b1", quarter)
-	n.join("c1", quarter)
-	n.join("a1", whole)
-	// It would fit on the card that a1 has not earmarked.
-	n.join("a2", quarter)
-	must.Eq(t, OwnerLimit, n.obstacle("a2"))
-	n.join("d1", quarter)
-	must.Eq(t, "B", n.on("d1"))
-	n.exit("b1")
-	must.Eq(t, "A", n.on("a1"))
-}
-
-func TestAWaiterThatServicesKeepOutDoesNotHoldItsOwnersTasksForEver(t *testing.T) {
-	n := newNode("A")
-	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
-	n.join("service", quarter)
-	n.join("a1", whole)
-	n.join("a2", quarter)
-	n.pass(earmarkPeriod)
-	must.Eq(t, "A", n.on("a2"))
 }
 
 func TestWholeCardWaiterStartsWhenTheHourLongTasksThatWereThereHaveEnded(t *testing.T) {
