@@ -48,10 +48,19 @@ func phasesOf(alloc, nodeDir string) (lines []string) {
 
 // logFilesOf reads the disk, since Nomad's answer may be what is missing.
 func logFilesOf(alloc, nodeDir string) (lines []string) {
-	paths, _ := filepath.Glob(filepath.Join(nodeDir, "agent", "data", "alloc", alloc, "alloc", "logs", "*.[0-9]")) // the pattern is well formed
-	for _, path := range paths {
-		text, _ := os.ReadFile(path) // it may just have been rotated
-		lines = append(lines, fmt.Sprintf("%s ends %q", filepath.Base(path), text[max(0, len(text)-200):]))
+	dir := filepath.Join(nodeDir, "agent", "data", "alloc", alloc, "alloc", "logs")
+	files, _ := os.ReadDir(dir) // errors here mean that Nomad has just removed something
+	for _, file := range files {
+		path := filepath.Join(dir, file.Name())
+		if file.Type().IsRegular() {
+			text, _ := os.ReadFile(path)
+			lines = append(lines, fmt.Sprintf("%s ends %q", file.Name(), text[max(0, len(text)-200):]))
+		} else if fifo, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil {
+			// Output waits here if Nomad's collector has given up.
+			unread, _ := unix.IoctlGetInt(fifo, unix.TIOCINQ)
+			lines = append(lines, fmt.Sprintf("%s has %d bytes unread", file.Name(), unread))
+			_ = unix.Close(fifo)
+		}
 	}
 	return lines
 }
@@ -106,5 +115,5 @@ func TestAFailedWaitSaysWhereTheTaskIsStuck(t *testing.T) {
 		said = r.whereStuck()
 		return expect(strings.Contains(said, "[T:") && strings.Contains(said, `"sleep 1000": [S:`), "no frozen supervisor of a sleeping task %s", said)
 	})
-	containsAll(t, said, `task "work" running, attempt 1`, `work.stdout.0 ends "ready\n"`, "logmon", driverProgram)
+	containsAll(t, said, `task "work" running, attempt 1`, `work.stdout.0 ends "ready\n"`, ".work.stdout.fifo has 0 bytes unread", "logmon", driverProgram)
 }
