@@ -62,8 +62,9 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 	if t.watch != nil {
 		notices, noted = t.watch.Notices, t.watch.Noted
 	}
-	if t.status.Protocol == 0 {
-		// Only the supervisor knows whether the attempt has been launched.
+	// Only the supervisor knows whether an earlier driver launched the attempt.
+	// A new task goes straight to its launch, which gives up on one that never answers.
+	if t.status.Protocol == 0 && !t.restoredAt.IsZero() {
 		var alive bool
 		if t.status, alive = <-t.updates; !alive {
 			return t.lastExit()

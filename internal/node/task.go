@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"sync"
@@ -98,7 +99,10 @@ func (t *Task) save() {
 	t.Revision++
 	v := t.publish()
 	if memo := t.write(); memo != nil {
-		_ = t.supervisor.Remember(memo) // its death is seen through updates
+		// Its death is seen through updates.
+		if err := t.supervisor.Remember(memo); errors.Is(err, os.ErrDeadlineExceeded) {
+			t.log().Warn("the task's supervisor does not answer", "error", err)
+		}
 	}
 	t.saved.Store(v)
 }
