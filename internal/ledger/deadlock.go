@@ -37,12 +37,15 @@ func (l *Ledger) markBehindWaiters() {
 // holdingWaiters are the waiters whose allocations hold a share already.
 func (l *Ledger) holdingWaiters() (waiters []*entry) {
 	for _, e := range l.queue {
-		if e.Alloc != "" && l.holding[e.Alloc] > 0 {
+		if l.allocHolds(e) {
 			waiters = append(waiters, e)
 		}
 	}
 	return waiters
 }
+
+// allocHolds reports whether the waiter's allocation holds a share already.
+func (l *Ledger) allocHolds(e *entry) bool { return e.Alloc != "" && l.holding[e.Alloc] > 0 }
 
 // keptOut returns those of the waiters that would fit, but for the sidecars of all their allocations.
 func (l *Ledger) keptOut(waiters []*entry, sidecar func(id string) bool) []*entry {

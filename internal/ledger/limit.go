@@ -19,8 +19,8 @@ func (l *Ledger) overLimit(e *entry, d demand) bool {
 		e.account.atLimit = l.pass
 	}
 	// An allocation that holds a share waits for no turn: its owner's earlier waiters may be waiting for its sidecar.
-	if e.Alloc != "" && l.holding[e.Alloc] > 0 {
-		return !l.withinLimit(e, d, e.account.booked)
+	if l.allocHolds(e) {
+		return e.account.booked+needs > limit
 	}
 	return needs > limit || e.account.atLimit == l.pass
 }
