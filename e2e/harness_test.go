@@ -298,8 +298,8 @@ func (r run) prints(stream, text string) string {
 	return logs
 }
 
-// awaitLogs reads the stream until done is true. Otherwise says what is wrong until then.
-func (r run) awaitLogs(stream string, done func(logs string, a rig.Alloc) bool, otherwise string) (logs string, a rig.Alloc) {
+// awaitLogs reads the stream until done is true. The complaint is for the failure, if it never is.
+func (r run) awaitLogs(stream string, done func(logs string, a rig.Alloc) bool, complaint string) (logs string, a rig.Alloc) {
 	r.t.Helper()
 	ctx := patient(r.t)
 	err := rig.Poll(ctx, func() (err error) {
@@ -307,10 +307,13 @@ func (r run) awaitLogs(stream string, done func(logs string, a rig.Alloc) bool, 
 		// A request that Nomad never answers must not use up the whole wait.
 		reading, cancel := context.WithTimeout(ctx, slowness*time.Minute)
 		defer cancel()
-		if logs, err = a.Logs(reading, stream); done(logs, a) {
+		if logs, err = a.Logs(reading, stream); err != nil {
+			logs = "" // a part must not pass for the whole
+		}
+		if done(logs, a) {
 			return nil
 		}
-		return errors.Join(err, fmt.Errorf("%s %s: %q; %s", stream, otherwise, logs, a))
+		return errors.Join(err, fmt.Errorf("%s %s: %q; %s", stream, complaint, logs, a))
 	})
 	must.NoError(r.t, err, must.Func(r.whereStuck))
 	return logs, a
