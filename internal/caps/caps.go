@@ -18,6 +18,7 @@ import (
 type Share struct {
 	Size      size.MiB // on each card
 	CardTotal size.MiB // what CUDA reports without a hard limit; the largest, if the cards differ
+	CardFree  size.MiB // what is free as the task starts; the least over its cards, and 0 if unknown
 	Allowance size.MiB // set aside for the CUDA context, which frameworks do not count
 	Cards     []string // UUIDs; empty for a task with no card
 	Attempt   int      // from 1
@@ -27,6 +28,7 @@ type Share struct {
 	Resumed    bool     // an earlier attempt has yielded
 	Port       int      // where a service that sleeps must listen
 
+	Limiter       bool // CUDA reports Budget as the total, all of it free at first, with or without a hard limit
 	HardLimit     bool // the NVIDIA driver holds the task to Size, and CUDA reports that as the total
 	FrameworkCaps bool // the job's gpu.framework_caps
 }
@@ -57,13 +59,29 @@ func Apply(env map[string]string, args []string, s Share) (map[string]string, []
 	if s.Guaranteed > 0 && s.Guaranteed < s.Size {
 		growOnDemand(newEnv) // also under a hard limit, or they would borrow all that they may
 	}
-	// Under a hard limit the frameworks' own fractions are already parts of the
-	// share, and scaling them again would leave a quarter of a quarter.
 	if s.FrameworkCaps && len(s.Cards) > 0 && !s.HardLimit {
+		growOnDemand(newEnv)
+	}
+	if s.FrameworkCaps && s.seesWholeCard() {
 		capFrameworks(newEnv, s)
 		addHook(newEnv, s)
 	}
 	return newEnv, newArgs
+}
+
+// seesWholeCard is true where caps are needed. Under the limiter or a hard limit the frameworks'
+// own fractions are already parts of the share, and a cap would leave a quarter of a quarter.
+func (s Share) seesWholeCard() bool { return len(s.Cards) > 0 && !s.Limiter && !s.HardLimit }
+
+// Uncapped says what the caps do not hold, for the task's event. It is empty for a task that needs no caps.
+func (s Share) Uncapped() string {
+	switch {
+	case !s.seesWholeCard():
+		return ""
+	case !s.FrameworkCaps:
+		return "Its programs see the whole card and are not capped, since gpu.framework_caps is false."
+	}
+	return "Caps hold for each process, not for their sum, and only in known frameworks."
 }
 
 // Variables returns what needs no file in the task, for one whose environment is not known.
@@ -111,9 +129,9 @@ func (s Share) facts() map[string]string {
 // are far smaller than the allowance, so such a task may well fit.
 const leastBudget size.MiB = 128
 
-// budget is what a framework may allocate on each card. It is never 0, which
+// Budget is what a framework may allocate on each card. It is never 0, which
 // CuPy and TensorFlow read as "no limit".
-func (s Share) budget() size.MiB {
+func (s Share) Budget() size.MiB {
 	return max(s.Size-s.Allowance, min(s.Size/2, leastBudget), 1)
 }
 
@@ -123,12 +141,15 @@ func (s Share) fraction() float64 { return s.fractionOf(s.Size) }
 
 func (s Share) fractionOf(offer size.MiB) float64 {
 	total := s.CardTotal
-	if s.HardLimit {
+	switch {
+	case s.Limiter:
+		total = s.Budget()
+	case s.HardLimit:
 		total = s.Size
 	}
 	s.Size = offer
 	const million = 1_000_000
-	return float64(s.budget()*million/max(total, s.budget())) / million
+	return float64(s.Budget()*million/max(total, s.Budget())) / million
 }
 
 func formatFraction(f float64) string { return strconv.FormatFloat(f, 'f', -1, 64) }

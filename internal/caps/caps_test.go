@@ -68,6 +68,36 @@ func TestWithoutCapsOnlyTheFactsAreSetAndForgeriesAreOverwritten(t *testing.T) {
 	}
 }
 
+func TestUnderTheLimiterNoCapCountsTheShareTwice(t *testing.T) {
+	for name, tc := range map[string]struct {
+		change   func(*Share)
+		fraction string
+		grows    bool
+	}{
+		"a plain share":      {func(*Share) {}, "1", true},
+		"caps off":           {func(s *Share) { s.FrameworkCaps = false }, "1", false},
+		"a hard limit too":   {func(s *Share) { s.HardLimit = true }, "1", false},
+		"a borrower":         {func(s *Share) { s.FrameworkCaps, s.Guaranteed = false, 2048 }, "1", true},
+		"a smaller offer":    {func(s *Share) { s.Size, s.Offer = 8704, 2560 }, "0.25", true},
+		"an offer too large": {func(s *Share) { s.Offer = 8192 }, "1", true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			share := quarter()
+			share.Limiter = true
+			tc.change(&share)
+			env, _ := Apply(vars{"XLA_CLIENT_MEM_FRACTION": ".9", hookBudget: "1"}, nil, share)
+			must.Eq(t, tc.fraction, env["GPUSHARE_FRAMEWORK_FRACTION"])
+			must.Eq(t, ".9", env["XLA_CLIENT_MEM_FRACTION"])
+			must.Eq(t, tc.grows, env["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false")
+			must.Eq(t, tc.grows, env["TF_FORCE_GPU_ALLOW_GROWTH"] == "true")
+			for name := range env {
+				must.False(t, IsCap(name) || name == "PYTHONPATH" || name == hookBudget, must.Sprint(name))
+			}
+			must.Eq(t, "", share.Uncapped())
+		})
+	}
+}
+
 func TestTheSettingThatTakesLessMemoryWins(t *testing.T) {
 	const jax, cupy, ollama = "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUPY_GPU_MEMORY_LIMIT", "OLLAMA_GPU_OVERHEAD"
 	const llama = "LLAMA_ARG_FIT_TARGET"
@@ -147,7 +177,7 @@ func TestApplyLeavesItsInputsForTheNextAttempt(t *testing.T) {
 
 func TestATinyShareStillGetsABudget(t *testing.T) {
 	for share, want := range map[size.MiB]size.MiB{1: 1, 100: 50, 512: 128, 513: 128, 641: 129} {
-		must.Eq(t, want, Share{Size: share, Allowance: 512}.budget())
+		must.Eq(t, want, Share{Size: share, Allowance: 512}.Budget())
 	}
 }
 
@@ -171,6 +201,6 @@ func TestTheFractionIsAboveZeroAndWithinTheShare(t *testing.T) {
 
 		larger := s
 		larger.Size++
-		must.GreaterEq(t, s.budget(), larger.budget())
+		must.GreaterEq(t, s.Budget(), larger.Budget())
 	})
 }

@@ -14,7 +14,6 @@ func capFrameworks(env map[string]string, s Share) {
 	capCuPy(env, s)
 	capOllama(env, s)
 	capLlamaCpp(env, s)
-	growOnDemand(env)
 }
 
 // Left alone, JAX and TensorFlow take all they may at the start, which hides
@@ -41,7 +40,7 @@ func capJAX(env map[string]string, s Share) {
 // CuPy's limit is bytes or a percentage of the card, and 0 means none.
 func capCuPy(env map[string]string, s Share) {
 	const name = "CUPY_GPU_MEMORY_LIMIT"
-	limit := s.budget().Bytes()
+	limit := s.Budget().Bytes()
 	number, isPercent := strings.CutSuffix(strings.TrimSpace(env[name]), "%")
 	own, err := strconv.ParseFloat(number, 64)
 	if isPercent {
@@ -82,7 +81,7 @@ func capLlamaCpp(env map[string]string, s Share) {
 }
 
 // margin is what a framework must leave of an empty card.
-func (s Share) margin() size.MiB { return max(0, s.CardTotal-s.budget()) }
+func (s Share) margin() size.MiB { return max(0, s.CardTotal-s.Budget()) }
 
 func setDefault(env map[string]string, name, value string) {
 	if env[name] == "" {

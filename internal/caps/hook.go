@@ -50,7 +50,7 @@ func WriteHook(dir string) error {
 // addHook puts the hook first on the path, since Python runs only the first
 // sitecustomize that it finds. The hook then runs the job's.
 func addHook(env map[string]string, s Share) {
-	env[hookBudget] = strconv.FormatInt(int64(s.budget()), 10)
+	env[hookBudget] = strconv.FormatInt(int64(s.Budget()), 10)
 	path := HookDir
 	if own := env["PYTHONPATH"]; own != "" { // an empty entry would add the working directory
 		path += ":" + own
