@@ -72,7 +72,7 @@ func TestTasksGetTheLibrariesBesideNVML(t *testing.T) {
 		shellImage(t, v1.Config{Env: []string{"LD_LIBRARY_PATH=/of/image"}}, librariesOf(t, probe))).Ref
 
 	script := probe + "; echo $LD_LIBRARY_PATH; cd /.gpushare/nvidia/lib && echo *"
-	const listing = ":/.gpushare/nvidia/lib\nlibcuda.so.1 libcuda.so.615.00 libnvidia-ml.so.1 libnvidia-ml.so.615.00\n"
+	const listing = ":/.gpushare/nvidia/lib\nlibcuda.so libcuda.so.1 libcuda.so.615.00 libnvidia-ml.so libnvidia-ml.so.1 libnvidia-ml.so.615.00\n"
 	onHost := n.submit(rig.Job{Shell: script, Config: gpuBlock(""), Task: `env { LD_LIBRARY_PATH = "/of/job" }`})
 	inImage, cardless := n.fromImage(image, runsScript(script)), n.submit(rig.Job{Shell: `echo "[$LD_LIBRARY_PATH]" /.gpushare/*`})
 	onHost.outputIs(besideNVML + "/of/job" + listing)

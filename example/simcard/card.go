@@ -27,13 +27,16 @@ type Calls struct {
 	ProcessLists  int // compute lists read in full
 	ActivityReads int // of each process's utilisation
 	Registrations int // for events
-	Hanging       int // calls blocked by Hang or ActivityHangs now
+	Hanging       int // calls blocked by Hang, ActivityHangs or AllocationsHang now
 }
 
 // Command is a workload on this card that runs on the host, as a foreign process would.
 func (c *Card) Command(steps ...string) *exec.Cmd {
 	return exec.Command(c.node.Workload(), append([]string{"-card", strconv.Itoa(c.Index)}, steps...)...)
 }
+
+// Env is Node.Env for a program that is to see this card alone.
+func (c *Card) Env() []string { return append(c.node.Env(), "CUDA_VISIBLE_DEVICES="+c.UUID) }
 
 // Set switches faults on.
 func (c *Card) Set(faults Fault) {
@@ -97,7 +100,10 @@ func (c *Card) Used() (size.MiB, error) {
 	return size.MiB(used), err
 }
 
-// FailedAllocations counts the out-of-memory errors that workloads have had.
+// MostUsed is the most that Used has ever been.
+func (c *Card) MostUsed() size.MiB { return max(c.Unowned, size.MiB(c.state.mostUsed.Load())) }
+
+// FailedAllocations counts the out-of-memory errors that the card has given, to workloads and through libcuda.
 func (c *Card) FailedAllocations() int { return int(c.state.failedAllocations.Load()) }
 
 // MostProcesses is the most processes that have had a context at once.

@@ -3,6 +3,7 @@ package simcard
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -12,7 +13,7 @@ import (
 const (
 	nvmlName = "libnvidia-ml.so"
 	cudaName = "libcuda.so"
-	// statePlaceholder is state_path in c/nvml.c.
+	// statePlaceholder is state_path in c/nvml.c and c/libcuda/device.c.
 	statePlaceholder = "the path of the state goes here"
 )
 
@@ -26,26 +27,25 @@ func (n *Node) Library() string { return filepath.Join(n.LibraryDir(), nvmlName+
 // Install puts that build of NVML in place, and libcuda with it, for processes
 // that have not loaded them yet. Files of another version stay, with no link to them.
 func (n *Node) Install(variant Variant) error {
-	nvml, nvmlErr := os.ReadFile(filepath.Join(n.kit.dir, variant.file()))
-	cuda, cudaErr := os.ReadFile(filepath.Join(n.kit.dir, cudaFile))
-	if err := errors.Join(nvmlErr, cudaErr); err != nil {
-		return err
-	}
-	at := bytes.Index(nvml, []byte(statePlaceholder))
-	if at < 0 {
-		return errors.New("the kit's NVML is from another version of the simulated card: build the kit again")
-	}
-	copy(nvml[at:], n.statePath()+"\x00")
-	return errors.Join(n.installLibrary(nvmlName, variant, nvml), n.installLibrary(cudaName, variant, cuda))
+	return errors.Join(n.installLibrary(nvmlName, variant.nvmlFile(), variant), n.installLibrary(cudaName, variant.cudaFile(), variant))
 }
 
-// installLibrary writes name.<version> and links name.1 to it, as NVIDIA's installer does.
-func (n *Node) installLibrary(name string, variant Variant, content []byte) error {
-	file := name + "." + variant.version()
+// installLibrary writes name.<version> and links name.1 and name to it, as NVIDIA's installer does.
+func (n *Node) installLibrary(name, kitFile string, variant Variant) error {
+	content, err := os.ReadFile(filepath.Join(n.kit.dir, kitFile))
+	if err != nil {
+		return err
+	}
+	at := bytes.Index(content, []byte(statePlaceholder))
+	if at < 0 {
+		return fmt.Errorf("the kit's %s is from another version of the simulated card: build the kit again", name)
+	}
+	copy(content[at:], n.statePath()+"\x00")
+	file, link := name+"."+variant.version(), filepath.Join(n.LibraryDir(), name)
 	if err := place(filepath.Join(n.LibraryDir(), file), content, 0o755); err != nil {
 		return err
 	}
-	return renameio.Symlink(file, filepath.Join(n.LibraryDir(), name+".1"))
+	return errors.Join(renameio.Symlink(file, link+".1"), renameio.Symlink(name+".1", link))
 }
 
 // Uninstall removes the link by which NVML is loaded.

@@ -1,5 +1,5 @@
 // Package simcard simulates NVIDIA cards for tests, benchmarks and the demo:
-// an NVML library, a workload that allocates from it, and faults to switch on.
+// NVML and libcuda, a workload that allocates without either, and faults to switch on.
 // docs/simulated-card.md describes the model and the workload's steps.
 package simcard
 
@@ -26,12 +26,16 @@ const (
 	// BareLibrary has only what the plugin requires.
 	BareLibrary
 	// OldLibrary lacks v2 memory info, v3 lists, events and hard limits.
+	// Its libcuda lacks pools, graphs and cuGetProcAddress.
 	OldLibrary
 	// CurrentLibrary has every function that the plugin uses.
 	CurrentLibrary
 )
 
-func (v Variant) file() string { return fmt.Sprintf("nvml-%d.so", v) }
+func (v Variant) nvmlFile() string { return fmt.Sprintf("nvml-%d.so", v) }
+
+// cudaFile is the same for all the variants of one version.
+func (v Variant) cudaFile() string { return "cuda-" + v.version() + ".so" }
 
 // version is that of the NVIDIA driver which the variant stands for.
 func (v Variant) version() string {
@@ -41,10 +45,7 @@ func (v Variant) version() string {
 	return "470.00"
 }
 
-const (
-	workloadFile = "workload"
-	cudaFile     = "cuda.so"
-)
+const workloadFile = "workload"
 
 // A Kit is the compiled library and workload, from which nodes are made.
 type Kit struct {
@@ -71,20 +72,20 @@ func Build(dir string) (*Kit, error) {
 	}
 	cc := func(args ...string) error { return compile(filepath.Join(scratch, "c"), args) }
 
-	if err := cc("-c", "state.c", "memory.c", "limits.c", "cuda.c", "workload.c"); err != nil {
+	if err := cc("-c", "state.c", "memory.c", "limits.c", "holder.c", "cuda.c", "workload.c"); err != nil {
 		return nil, err
 	}
 	for variant := range CurrentLibrary + 1 {
 		if err := cc("-shared", fmt.Sprintf("-DLEVEL=%d", variant), fmt.Sprintf("-DVERSION=%q", variant.version()),
-			"-Wl,-soname,"+nvmlName+".1", "-o", filepath.Join(dir, variant.file()),
+			"-Wl,-soname,"+nvmlName+".1", "-o", filepath.Join(dir, variant.nvmlFile()),
 			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread"); err != nil {
 			return nil, err
 		}
 	}
-	if err := cc("-shared", "-Wl,-soname,"+cudaName+".1", "-o", filepath.Join(dir, cudaFile), "libcuda.c", "state.o"); err != nil {
+	if err := buildCUDA(cc, dir); err != nil {
 		return nil, err
 	}
-	link := []string{"-o", filepath.Join(dir, workloadFile), "workload.o", "cuda.o", "state.o", "memory.o", "limits.o"}
+	link := []string{"-o", filepath.Join(dir, workloadFile), "workload.o", "cuda.o", "holder.o", "state.o", "memory.o", "limits.o"}
 	// Not every distribution installs a static libc with its compiler.
 	if cc(append(link, "-static")...) != nil {
 		if err := cc(link...); err != nil {
@@ -92,6 +93,24 @@ func Build(dir string) (*Kit, error) {
 		}
 	}
 	return OpenKit(dir)
+}
+
+// buildCUDA links both versions of libcuda into dir, from the objects that Build has made and its own.
+func buildCUDA(cc func(args ...string) error, dir string) error {
+	compileParts := []string{"-c"}
+	// The library's thread must outlive a dlclose, hence nodelete.
+	link := []string{"-shared", "-Wl,-Bsymbolic,-z,nodelete,-soname," + cudaName + ".1", "libcuda/device.c", "holder.o", "state.o", "memory.o", "limits.o", "-pthread"}
+	for _, part := range []string{"object", "context", "block", "virtual", "stream", "pool", "graph", "kernel", "lookup"} {
+		compileParts = append(compileParts, "libcuda/"+part+".c")
+		link = append(link, part+".o")
+	}
+	if err := cc(compileParts...); err != nil {
+		return err
+	}
+	return errors.Join(
+		cc(append(link, "-DOLD=0", "-o", filepath.Join(dir, CurrentLibrary.cudaFile()))...),
+		cc(append(link, "-DOLD=1", "-Wl,--version-script=libcuda/old.map", "-o", filepath.Join(dir, OldLibrary.cudaFile()))...),
+	)
 }
 
 func compile(dir string, args []string) error {

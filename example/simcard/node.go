@@ -108,6 +108,12 @@ func (n *Node) DevRoot() string { return filepath.Join(n.dir, "dev") }
 // Workload is the program for tasks to run.
 func (n *Node) Workload() string { return filepath.Join(n.dir, workloadFile) }
 
+// Env has the variables with which a program on the host loads this node's libraries.
+// libcuda then shows every card, though /dev has no nodes for them.
+func (n *Node) Env() []string {
+	return []string{"LD_LIBRARY_PATH=" + n.LibraryDir(), "SIMCARD_WITHOUT_NODES=1"}
+}
+
 // Signal is a path that any task can create or see, for the steps touch and await.
 func (n *Node) Signal(name string) string { return filepath.Join(n.dir, "signals", name) }
 

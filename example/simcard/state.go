@@ -40,25 +40,27 @@ type Fault int64
 
 // The faults of a card.
 const (
-	Errors           Fault = 1 << iota // every call fails
-	Hang                               // every call blocks until this is cleared
-	Lost                               // off the bus; handles from before stay dead
-	UnknownUsage                       // lists give no figures
-	GarbledUsage                       // lists give more than the card has
-	TwoLists                           // every process is also in the graphics list
-	NoProcessList                      // lists are not supported
-	BadListSize                        // lists ask for room for 0 entries
-	LimitsFail                         // setting a hard limit fails
-	Exclusive                          // compute mode: one process at a time
-	Prohibited                         // compute mode: none
-	MIG                                // MIG mode is on
-	UnifiedMemory                      // memory info is not supported
-	NoRecoveryAction                   // the recovery action is not supported, as before driver 570
-	NoActivity                         // each process's utilisation is not supported
-	GarbledActivity                    // its list is filled up with impossible entries
-	ActivityHangs                      // that call alone blocks until this is cleared
-	LongEntries                        // a process list's entries have 32 bytes, as under driver 535.54
-	ShortEntries                       // they have 16, whatever the function's version
+	Errors             Fault = 1 << iota // every call fails
+	Hang                                 // every call blocks until this is cleared
+	Lost                                 // off the bus; handles from before stay dead
+	UnknownUsage                         // lists give no figures
+	GarbledUsage                         // lists give more than the card has
+	TwoLists                             // every process is also in the graphics list
+	NoProcessList                        // lists are not supported
+	BadListSize                          // lists ask for room for 0 entries
+	LimitsFail                           // setting a hard limit fails
+	Exclusive                            // compute mode: one process at a time
+	Prohibited                           // compute mode: none
+	MIG                                  // MIG mode is on
+	UnifiedMemory                        // memory info is not supported
+	NoRecoveryAction                     // the recovery action is not supported, as before driver 570
+	NoActivity                           // each process's utilisation is not supported
+	GarbledActivity                      // its list is filled up with impossible entries
+	ActivityHangs                        // that call alone blocks until this is cleared
+	LongEntries                          // a process list's entries have 32 bytes, as under driver 535.54
+	ShortEntries                         // they have 16, whatever the function's version
+	PrivateEntryPoints                   // cuGetProcAddress answers with addresses that libcuda does not export
+	AllocationsHang                      // a call that takes more of the card blocks until this is cleared
 )
 
 type cardState struct {
@@ -75,7 +77,7 @@ type cardState struct {
 	xids                                 [maxXIDs]atomic.Int64
 	recoveryAction                       atomic.Int64
 
-	failedAllocations, mostProcesses                              atomic.Int64
+	failedAllocations, mostProcesses, mostUsed                    atomic.Int64
 	memoryReads, listReads, activityReads, registrations, hanging atomic.Int64
 }
 

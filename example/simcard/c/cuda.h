@@ -13,5 +13,3 @@ void cuda_manage(int64_t size);
 void cuda_work(int percent); // keeps the card that busy from now on
 int64_t cuda_total(void);
 int64_t cuda_used(void);
-void cuda_heartbeat(void); // marks this process's memory as alive, so that it lingers from now
-void cuda_forget(void);    // for a forked child, which owns none of its parent's memory

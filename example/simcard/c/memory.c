@@ -96,3 +96,9 @@ int memory_claim(int card, bool managed) {
 	}
 	return NO_SLOT;
 }
+
+void memory_release(int card, int slot) {
+	unlock_byte(alive_byte(card, slot));
+	state->memory[card].slots[slot].seen_alive = 0;
+	unlock_byte(claim_byte(card, slot));
+}

@@ -24,7 +24,7 @@ typedef enum {
 
 typedef unsigned long long bytes;
 
-enum { POLL = 5000000, LIVES = 64 };
+enum { LIVES = 64 };
 
 // A card has a new handle after each loss or reset.
 typedef const struct handle { char unused; } *device;
@@ -40,18 +40,11 @@ static bool has(device d, enum fault fault) { return card_of(d)->faults & fault;
 static bool lost(device d) { return has(d, LOST) || d != handle_of(index_of(d)); }
 static bytes to_bytes(int64_t mib) { return (bytes)mib << 20; }
 
-static void hang_during(device d, enum fault fault) {
-	if (!has(d, fault)) return;
-	card_of(d)->hanging++;
-	while (has(d, fault)) nap(POLL);
-	card_of(d)->hanging--;
-}
-
 // Every call on a card starts here.
 static status reach(device d) {
 	if (!initialised) return UNINITIALIZED;
 	if (!d) return INVALID_ARGUMENT;
-	hang_during(d, HANG);
+	hang_while(card_of(d), HANG);
 	return lost(d) ? GPU_IS_LOST : has(d, ERRORS) ? UNKNOWN : SUCCESS;
 }
 
@@ -162,7 +155,7 @@ static pthread_mutex_t global_lock = PTHREAD_MUTEX_INITIALIZER;
 // A list has the first 16, 24 or 32 bytes of each.
 struct process { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; bytes protected; };
 
-static size_t entry_bytes(device d) { return has(d, LONG_ENTRIES) ? 32 : LEVEL < CURRENT || has(d, SHORT_ENTRIES) ? 16 : 24; }
+static size_t entry_bytes(device d, int version) { return has(d, LONG_ENTRIES) ? 32 : version == 1 || has(d, SHORT_ENTRIES) ? 16 : 24; }
 
 enum list { COMPUTE, GRAPHICS, MPS };
 
@@ -183,7 +176,7 @@ static unsigned gather(device d, enum list list, struct process *found) {
 	return count;
 }
 
-static status read_list(device d, enum list list, unsigned *count, char *out) {
+static status read_list(device d, enum list list, int version, unsigned *count, char *out) {
 	TRY(reach(d));
 	if (has(d, NO_PROCESS_LIST)) return NOT_SUPPORTED;
 	if (has(d, BAD_LIST_SIZE)) {
@@ -198,24 +191,23 @@ static status read_list(device d, enum list list, unsigned *count, char *out) {
 	unsigned room = *count;
 	*count = gather(d, list, found);
 	if (*count > room) return INSUFFICIENT_SIZE;
-	for (unsigned i = 0; i < *count; i++) memcpy(out + i * entry_bytes(d), &found[i], entry_bytes(d));
+	for (unsigned i = 0; i < *count; i++) memcpy(out + i * entry_bytes(d, version), &found[i], entry_bytes(d, version));
 	card_of(d)->list_reads += list == COMPUTE;
 	return SUCCESS;
 }
 
-#define LIST(name, list) \
-	API status name(device d, unsigned *count, char *out) { return read_list(d, list, count, out); }
+#define LIST(name, list, version) \
+	API status name(device d, unsigned *count, char *out) { return read_list(d, list, version, count, out); }
 
 #if LEVEL == CURRENT
-LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
-LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
-LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
-#else
-LIST(nvmlDeviceGetComputeRunningProcesses, COMPUTE)
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE, 3)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS, 3)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS, 3)
 #endif
+LIST(nvmlDeviceGetComputeRunningProcesses, COMPUTE, 1)
 #if LEVEL == OLD
-LIST(nvmlDeviceGetGraphicsRunningProcesses, GRAPHICS)
-LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS)
+LIST(nvmlDeviceGetGraphicsRunningProcesses, GRAPHICS, 1)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses, MPS, 1)
 #endif
 #endif // BARE
 
@@ -252,6 +244,14 @@ API status nvmlDeviceGetPciInfo_v3(device d, struct pci *out) {
 	*out = (struct pci){.bus = index_of(d) + 1};
 	snprintf(out->id, sizeof out->id, "00000000:%02X:00.0", out->bus);
 	return text(out->short_id, sizeof out->short_id, out->id + 4);
+}
+
+API status nvmlDeviceGetHandleByPciBusId_v2(const char *id, device *out) {
+	unsigned domain, bus, slot;
+	if (!initialised) return UNINITIALIZED;
+	if (!id || sscanf(id, "%x:%x:%x", &domain, &bus, &slot) != 3) return INVALID_ARGUMENT;
+	if (domain != 0 || slot != 0 || bus < 1 || bus > state->count) return NOT_FOUND;
+	return reach(*out = handle_of(bus - 1));
 }
 
 API status nvmlDeviceGetComputeMode(device d, int *mode) {
@@ -302,7 +302,7 @@ static unsigned gather_samples(device d, int64_t since, struct sample *out, unsi
 
 API status nvmlDeviceGetProcessUtilization(device d, struct sample *out, unsigned *count, unsigned long long since) {
 	TRY(reach(d));
-	hang_during(d, ACTIVITY_HANGS);
+	hang_while(card_of(d), ACTIVITY_HANGS);
 	if (has(d, NO_ACTIVITY | MIG)) return NOT_SUPPORTED;
 	if (!out || *count == 0) {
 		*count = SAMPLE_ROOM;

@@ -108,3 +108,10 @@ bool may_open(const char *path) {
 	int fd = open(path, O_RDWR | O_CLOEXEC);
 	return fd < 0 ? errno == ENXIO : close(fd) == 0;
 }
+
+void hang_while(struct card *card, enum fault fault) {
+	if (!(card->faults & fault)) return;
+	card->hanging++;
+	while (card->faults & fault) nap(POLL);
+	card->hanging--;
+}

@@ -9,6 +9,8 @@
 
 enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, STATE_BYTES = 2 << 20 };
 enum { NO_LIMIT = -1, NO_SLOT = -1 };
+enum { POLL = 5000000 };  // nanoseconds between looks at a fault that blocks
+enum { TICK = 10000000 }; // nanoseconds between heartbeats
 
 // Record locks on the state file: two bytes for each slot (see memory.c), then one for each
 // pid, which a process holds while it has NVML initialised. locks.go reads them.
@@ -38,6 +40,8 @@ enum fault {
 	ACTIVITY_HANGS = 1 << 16,
 	LONG_ENTRIES = 1 << 17,
 	SHORT_ENTRIES = 1 << 18,
+	PRIVATE_ENTRY_POINTS = 1 << 19,
+	ALLOCATIONS_HANG = 1 << 20,
 };
 
 // Sizes are in MiB and times in nanoseconds.
@@ -53,7 +57,7 @@ struct card {
 	_Atomic int64_t xids_raised, xids[MAX_XIDS];
 	_Atomic int64_t recovery_action;
 
-	_Atomic int64_t failed_allocations, most_processes;
+	_Atomic int64_t failed_allocations, most_processes, most_used;
 	_Atomic int64_t memory_reads, list_reads, activity_reads, registrations, hanging;
 };
 
@@ -119,12 +123,28 @@ bool share_byte(off_t byte);
 void unlock_byte(off_t byte);
 bool byte_locked(off_t byte, pid_t *by);
 bool may_open(const char *device_node);
+void hang_while(struct card *card, enum fault fault);
 
 // memory.c
 
 void memory_read(int card, struct snapshot *out);
 int memory_claim(int card, bool managed); // a slot that is the caller's until it dies, or NO_SLOT
+void memory_release(int card, int slot);  // gives up an empty slot
 bool memory_commit(int card, const struct snapshot *seen, int slot, int64_t size); // false if seen is out of date
+
+// holder.c, which is for one thread at a time
+
+enum outcome { HELD, CARD_FULL, CARD_LOST, CARD_BUSY, NO_SLOT_LEFT };
+
+int holder_cards(int *cards, bool without_nodes); // the cards that CUDA would show this process, and their count
+enum outcome holder_set(int card, int64_t size);  // sets this process's ordinary memory
+bool holder_manage(int card, int64_t size);       // sets its managed memory, as far as that fits; false with no slot left
+struct slot *holder_slot(int card);               // of its ordinary memory, or NULL if it has none
+int64_t holder_size(int card);
+int64_t holder_total(int card); // under its hard limit, if it has one
+int64_t holder_free(int card);  // likewise
+void holder_heartbeat(void);    // marks its memory as alive, so that the memory lingers from now
+void holder_forget(void);       // for a forked child, which owns none of its parent's memory
 
 // limits.c
 

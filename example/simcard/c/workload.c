@@ -14,8 +14,6 @@
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define FOREVER (INT64_MAX / 2)
 
-enum { TICK = 10000000 }; // between heartbeats, and between looks for a file
-
 enum action {
 	USE, TRY, FREE, MANAGED, DEVICE, DEVICES, TOTAL, USED, SLEEP, STAY, AWAIT, TOUCH,
 	SAY, WARN, STAMP, ENV, EXIT, SEGV, FORK, DETACH, END, WAIT, BUSY,
@@ -105,7 +103,7 @@ static void pass(int64_t time) {
 	int64_t end = now() + time;
 	for (int64_t left = time; left > 0; left = end - now()) {
 		nap(left < TICK ? left : TICK);
-		cuda_heartbeat();
+		holder_heartbeat();
 	}
 }
 
@@ -124,7 +122,7 @@ static void print_variable(const char *name) {
 static bool in_child(void) {
 	pid_t pid = fork();
 	if (pid < 0) err(1, "fork");
-	if (pid == 0) cuda_forget();
+	if (pid == 0) holder_forget();
 	return pid == 0;
 }
 
@@ -150,7 +148,7 @@ static const struct step *matching_end(const struct step *step) {
 
 static _Noreturn void run(const struct step *step) {
 	for (;; step++) {
-		cuda_heartbeat();
+		holder_heartbeat();
 		switch (step->action) {
 		case USE:
 		case FREE: if (!cuda_use(step->value)) exit(1); break;
