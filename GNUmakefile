@@ -11,6 +11,7 @@ NVIDIA_CTK    := .tools/nvidia-ctk-1.20.2/nvidia-ctk
 NVIDIA_SMI    := .tools/nvidia-smi/nvidia-smi
 DOCKER        := .tools/docker
 CNI           := .tools/cni
+CUDA          := .tools/cuda
 
 # The commit from which a node must be able to upgrade without a drain.
 RELEASE  := 8492ef2b4bbb88a1dd798f4823a9c42c7fe07e72
@@ -171,6 +172,16 @@ endif
 
 .tools/%/.ready: scripts/tools/%.txt
 	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
+
+# The CUDA builds come without their dependencies, most of which hold only kernels. Each list names those that are needed.
+.PRECIOUS: $(CUDA)/%/.fetched
+$(CUDA)/%/.fetched: scripts/tools/cuda/%.txt
+	rm -rf $(@D) && CONDA_OVERRIDE_CUDA=13.2 $(call conda,$(@D),--no-deps --file $<) && touch $@
+
+$(CUDA)/%/.stand-ins: CUDA_HEADERS = headers-12
+$(CUDA)/ollama-0.17/.stand-ins: CUDA_HEADERS = nvidia
+$(CUDA)/%/.stand-ins: $(CUDA)/%/.fetched $(CUDA)/headers-12/.fetched $(CUDA)/nvidia/.fetched $(call sources,internal/testbed/simcudart)
+	go run ./internal/testbed/simcudart $(CUDA)/$(CUDA_HEADERS)/targets/x86_64-linux/include $(@D) && touch $@
 
 .tools/frameworks/.ready: internal/caps/testdata/frameworks.txt
 	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
