@@ -43,7 +43,7 @@ func TestSteps(t *testing.T) {
 		{name: "text steps", steps: "say a warn b sleep 1ms env A env B exit 7", env: "A=1", output: "a\nb\nA=1\nB is unset\n", code: 7},
 		{name: "a size needs a unit", steps: "use 6", output: "cudahog: cannot read \"6\": write it like 3MiB\n", code: 2},
 		{name: "a missing operand", steps: "await", output: "cudahog: await needs an operand\n", code: 2},
-		{name: "an unknown step", steps: "fork", output: "cudahog: unknown step \"fork\"\n", code: 2},
+		{name: "an unknown step", steps: "dance", output: "cudahog: unknown step \"dance\"\n", code: 2},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			cmd := hog(c.steps)

@@ -1,63 +1,28 @@
-// Takes memory on a real card as its arguments say. cudahog.go describes the steps.
-#include <dlfcn.h>
+// Takes memory on a card as its arguments say. cudahog.go describes the steps.
+#include "hog.h"
+
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { MIB = 1 << 20, OUT_OF_MEMORY = 2, MAX_BLOCKS = 1024 };
+enum { MAX_BLOCKS = 1024 };
 
-// The few calls of CUDA's driver API that are needed, so that no CUDA toolkit is.
-static int (*cuInit)(unsigned flags);
-static int (*cuDeviceGetCount)(int *count);
-static int (*cuDeviceGet)(int *device, int ordinal);
-static int (*cuDevicePrimaryCtxRetain)(void **context, int device);
-static int (*cuCtxSetCurrent)(void *context);
-static int (*cuMemAlloc_v2)(uint64_t *address, size_t bytes);
-static int (*cuMemFree_v2)(uint64_t address);
-static int (*cuMemGetInfo_v2)(size_t *free, size_t *total);
-static int (*cuModuleLoadData)(void **module, const void *code);
-static int (*cuModuleGetFunction)(void **function, void *module, const char *name);
-static int (*cuLaunchKernel)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-	unsigned block_z, unsigned shared_bytes, void *stream, void **arguments, void **extra);
-static int (*cuMemcpyDtoH_v2)(void *to, uint64_t from, size_t bytes);
-static int (*cuGetErrorName)(int error, const char **name);
+static int64_t context_cost = CONTEXT, busy; // in MiB, and in percent
 
-static int64_t context_cost = CONTEXT, held; // in MiB
-static struct { uint64_t address; int64_t size; } blocks[MAX_BLOCKS];
-static int block_count;
-
-static void *find(const char *name) {
-	static void *library;
-	if (!library && !(library = dlopen("libcuda.so.1", RTLD_NOW))) errx(1, "%s: install the NVIDIA driver's CUDA library", dlerror());
-	void *function = dlsym(library, name);
-	if (!function) errx(1, "%s", dlerror());
-	return function;
-}
-
-// A function is looked up only when needed, so a step works with any library that has its calls.
-#define TRY(function, ...) (function = find(#function), function(__VA_ARGS__))
-#define CALL(function, ...) check(TRY(function, __VA_ARGS__), #function)
-
-static void check(int result, const char *call) {
-	const char *name;
-	if (result != 0) errx(1, "%s: %s", call, TRY(cuGetErrorName, result, &name) == 0 ? name : "an unknown CUDA error");
-}
-
-static void start_cuda(void) {
-	static void *context;
-	if (context) return;
-	int device;
-	CALL(cuInit, 0);
-	CALL(cuDeviceGet, &device, 0);
-	CALL(cuDevicePrimaryCtxRetain, &context, device);
-	CALL(cuCtxSetCurrent, context);
-}
+// What the steps of the simulated workload hold in each device's context.
+static struct holding {
+	int64_t held;
+	struct { handle address; int64_t size; } blocks[MAX_BLOCKS];
+	int block_count;
+	handle kernel, scratch;
+} holdings[MAX_DEVICES];
 
 static int count_cards(void) {
 	int count;
@@ -81,52 +46,89 @@ static const char ptx[] =
 
 // Returns what the kernel wrote, once it has ended.
 static uint32_t launch(unsigned grid, uint64_t out) {
-	static void *module, *function;
+	handle module, *function = &holdings[device].kernel;
 	uint32_t value = 0;
-	if (!function) {
+	if (!*function) {
 		CALL(cuModuleLoadData, &module, ptx);
-		CALL(cuModuleGetFunction, &function, module, "answer");
+		CALL(cuModuleGetFunction, function, module, "answer");
 	}
-	CALL(cuLaunchKernel, function, grid, 1, 1, 1, 1, 1, 0, NULL, (void *[]){&out}, NULL);
-	CALL(cuMemcpyDtoH_v2, &value, out, sizeof value);
+	CALL(cuLaunchKernel, *function, grid, 1, 1, 1, 1, 1, 0, 0, (void *[]){&out}, NULL);
+	CALL(cuMemcpyDtoH, &value, out, sizeof value);
 	return value;
 }
 
 static void run_kernel(void) {
 	uint64_t out;
 	start_cuda();
-	CALL(cuMemAlloc_v2, &out, MIB);
+	CALL(cuMemAlloc, &out, MIB);
 	uint32_t value = launch(1, out);
-	CALL(cuMemFree_v2, out);
+	CALL(cuMemFree, out);
 	if (value != 42) errx(1, "the kernel wrote %" PRIu32 ", not 42", value);
 }
 
 // Grows by one allocation, so that a refusal leaves what was held.
 static bool use(int64_t size) {
+	struct holding *h = &holdings[device];
 	start_cuda();
 	int64_t wanted = size > context_cost ? size - context_cost : 0;
-	while (held > wanted) {
-		CALL(cuMemFree_v2, blocks[--block_count].address);
-		held -= blocks[block_count].size;
+	while (h->held > wanted) {
+		CALL(cuMemFree, h->blocks[--h->block_count].address);
+		h->held -= h->blocks[h->block_count].size;
 	}
-	if (held == wanted) return true;
-	if (block_count == MAX_BLOCKS) errx(2, "the memory can grow only %d times in a row", MAX_BLOCKS);
-	int result = TRY(cuMemAlloc_v2, &blocks[block_count].address, (wanted - held) * MIB);
+	if (h->held == wanted) return true;
+	if (h->block_count == MAX_BLOCKS) errx(2, "the memory can grow only %d times in a row", MAX_BLOCKS);
+	int result = TRY(cuMemAlloc, &h->blocks[h->block_count].address, (wanted - h->held) * MIB);
 	if (result == OUT_OF_MEMORY) {
-		warnx("CUDA out of memory. Tried to allocate %" PRId64 " MiB.", wanted - held);
+		warnx("CUDA out of memory. Tried to allocate %" PRId64 " MiB.", wanted - h->held);
 		return false;
 	}
-	check(result, "cuMemAlloc_v2");
-	blocks[block_count++].size = wanted - held;
-	held = wanted;
+	check(result, "cuMemAlloc");
+	h->blocks[h->block_count++].size = wanted - h->held;
+	h->held = wanted;
 	return true;
 }
 
-static int64_t total(void) {
+struct info { int64_t free, total; };
+
+static struct info info(void) {
 	size_t left, all;
 	start_cuda();
-	CALL(cuMemGetInfo_v2, &left, &all);
-	return all / MIB;
+	CALL(cuMemGetInfo, &left, &all);
+	return (struct info){left / MIB, all / MIB};
+}
+
+static void print_info(void) {
+	struct info now = info();
+	printf("cuda free %" PRId64 " total %" PRId64 "\n", now.free, now.total);
+}
+
+static void take(const char *kind, int64_t size, bool needed) {
+	int result = allocate(kind_named(kind), size);
+	if (result != 0 && needed) exit(1);
+	printf("%s %" PRId64 ": %d\n", kind, size, result);
+}
+
+// Every thread that the card can run at once has a stack.
+static void grow_stack(int64_t size) {
+	enum { STACK_SIZE = 0, MULTIPROCESSORS = 16, THREADS_PER_MULTIPROCESSOR = 39 };
+	int multiprocessors, threads;
+	size_t stack;
+	start_cuda();
+	CALL(cuDeviceGetAttribute, &multiprocessors, MULTIPROCESSORS, device);
+	CALL(cuDeviceGetAttribute, &threads, THREADS_PER_MULTIPROCESSOR, device);
+	CALL(cuCtxGetLimit, &stack, STACK_SIZE);
+	printf("stack %" PRId64 ": %d\n", size, TRY(cuCtxSetLimit, STACK_SIZE, stack + size * MIB / multiprocessors / threads));
+}
+
+static void reset(void) {
+	reset_context();
+	forget_allocations(true);
+	memset(&holdings[device], 0, sizeof *holdings);
+}
+
+static void select_device(int64_t number) {
+	if (number >= MAX_DEVICES) errx(2, "device takes a number below %d", MAX_DEVICES);
+	device = number;
 }
 
 struct unit { const char *name; double scale; };
@@ -138,26 +140,25 @@ static const struct unit sizes[] = {{"MiB", 1}, {"MB", 1}, {"GiB", 1024}, {"GB",
 static int64_t amount(const char *text, const struct unit *unit) {
 	char *rest;
 	double number = strtod(text, &rest);
-	for (const struct unit *u = unit; u->name && rest > text && number >= 0 && number < 1e6; u++)
+	for (const struct unit *u = unit; u->name && rest > text && number >= 0 && number < 1e9; u++)
 		if (strcasecmp(rest, u->name) == 0) return number * u->scale + 0.999999; // rounded up
 	errx(2, "cannot read \"%s\": write it like 3%s", text, unit->name);
 }
 
 static void nap(int64_t us) { nanosleep(&(struct timespec){us / 1000000, us % 1000000 * 1000}, NULL); }
 
-static int64_t now_us(void) {
-	struct timespec now;
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
+static int64_t now_us(void) { return now_ns() / 1000; }
+
+static handle scratch(void) {
+	start_cuda();
+	if (!holdings[device].scratch) CALL(cuMemAlloc, &holdings[device].scratch, MIB);
+	return holdings[device].scratch;
 }
 
-static int64_t busy; // in percent
-static uint64_t scratch;
-
 static void set_busy(int64_t percent) {
-	if ((busy = percent) > 100) errx(2, "busy takes a percent from 0 to 100");
-	start_cuda();
-	if (!scratch) CALL(cuMemAlloc_v2, &scratch, MIB);
+	if (percent > 100) errx(2, "busy takes a percent from 0 to 100");
+	busy = percent;
+	scratch();
 }
 
 // Waits, and meanwhile runs kernels for the part of the time that busy says.
@@ -166,7 +167,7 @@ static void pass(int64_t ms) {
 	enum { LONG_GRID = 1 << 22 };
 	if (!busy) nap(ms * 1000);
 	for (int64_t began = now_us(), end = began + ms * 1000; busy && began < end; began = now_us()) {
-		launch(LONG_GRID, scratch);
+		launch(LONG_GRID, scratch());
 		nap((now_us() - began) * (100 - busy) / busy);
 	}
 }
@@ -187,37 +188,104 @@ static void show_variable(const char *name) {
 	else printf("%s is unset\n", name);
 }
 
-static char **words;
-
-static const char *operand(void) {
-	if (!words[1]) errx(2, "%s needs an operand", *words);
-	return *++words;
+static bool in_child(void) {
+	pid_t pid = fork();
+	if (pid < 0) err(1, "fork");
+	if (pid > 0) return false;
+	forget_contexts();
+	forget_allocations(false);
+	memset(holdings, 0, sizeof holdings);
+	busy = 0;
+	return true;
 }
 
-static bool is(const char *step) { return strcmp(*words, step) == 0; }
+static void wait_for_children(void) {
+	bool failed = false;
+	for (int status; wait(&status) > 0;) failed |= status != 0;
+	if (failed) errx(1, "a child failed");
+}
+
+// The word before the steps makes room for the program's name.
+static void become(char **before_steps) {
+	*before_steps = program_invocation_name;
+	execv("/proc/self/exe", before_steps);
+	err(1, "exec");
+}
+
+static bool among(const char *word, const char *const *list) {
+	while (*list && strcmp(word, *list) != 0) list++;
+	return *list;
+}
+
+static int operands_of(const char *step) {
+	static const char *const two[] = {"alloc", "need", "race", "time", NULL}, *const one[] = {
+		"use", "try", "context", "busy", "sleep", "await", "touch", "say", "warn", "stamp", "env", "exit",
+		"via", "library", "device", "fill", "stack", "churn", "where", NULL,
+	};
+	return among(step, two) ? 2 : among(step, one) ? 1 : 0;
+}
+
+static char **after(char **step) {
+	int operands = operands_of(*step);
+	for (int i = 1; i <= operands; i++)
+		if (!step[i]) errx(2, "%s needs %s", *step, operands == 1 ? "an operand" : "two operands");
+	return step + 1 + operands;
+}
+
+static char **after_end(char **step) {
+	for (int depth = 1; depth > 0; step = after(step)) {
+		if (!*step) errx(2, "a fork has no end: write fork STEPS end");
+		depth += (strcmp(*step, "fork") == 0) - (strcmp(*step, "end") == 0);
+	}
+	return step;
+}
+
+// Runs one step, and returns the next.
+static char **run(char **step) {
+#define is(name) (strcmp(*step, name) == 0)
+	char **next = after(step);
+	if (is("use")) { if (!use(amount(step[1], sizes))) exit(1); }
+	else if (is("try")) use(amount(step[1], sizes));
+	else if (is("free")) use(0);
+	else if (is("context")) context_cost = amount(step[1], sizes);
+	else if (is("total")) printf("%" PRId64 "\n", info().total);
+	else if (is("count")) printf("cards %d\n", count_cards());
+	else if (is("kernel")) run_kernel();
+	else if (is("busy")) set_busy(amount(step[1], bare));
+	else if (is("sleep")) pass(amount(step[1], times));
+	else if (is("forever")) for (;;) pass(3600000);
+	// A neighbour's burst is over within about 100 ms.
+	else if (is("await")) while (access(step[1], F_OK) != 0) pass(1);
+	else if (is("touch")) touch(step[1]);
+	else if (is("say")) puts(step[1]);
+	else if (is("warn")) fprintf(stderr, "%s\n", step[1]);
+	else if (is("stamp")) stamp(step[1]);
+	else if (is("env")) show_variable(step[1]);
+	else if (is("exit")) exit(amount(step[1], bare));
+	else if (is("via")) { set_lookup(step[1]); printf("via %s\n", step[1]); }
+	else if (is("library")) { set_library(step[1]); printf("library %s\n", step[1]); }
+	else if (is("device")) { select_device(amount(step[1], bare)); printf("device %d\n", device); }
+	else if (is("where")) puts(file_of(step[1]));
+	else if (is("info")) print_info();
+	else if (is("nvml")) print_nvml();
+	else if (is("alloc") || is("need")) take(step[1], amount(step[2], sizes), is("need"));
+	else if (is("fill")) take("plain", info().free * amount(step[1], bare) / 100, true);
+	else if (is("release")) { release_all(); puts("released"); }
+	else if (is("stack")) grow_stack(amount(step[1], sizes));
+	else if (is("reset")) { reset(); puts("reset"); }
+	else if (is("race")) printf("raced %" PRId64 "\n", race(amount(step[1], bare), amount(step[2], sizes)));
+	else if (is("churn")) printf("churned %" PRId64 "\n", churn(amount(step[1], times)));
+	else if (is("time")) printf("%" PRId64 "\n", time_allocation(amount(step[1], bare), amount(step[2], bare)));
+	else if (is("fork")) { char **rest = after_end(next); return in_child() ? next : rest; }
+	else if (is("end")) exit(0);
+	else if (is("wait")) wait_for_children();
+	else if (is("exec")) become(step);
+	else errx(2, "unknown step \"%s\"", *step);
+	return next;
+}
 
 int main(int count, char **args) {
 	if (count < 2) errx(2, "usage: cudahog STEP..., such as: use 6GiB sleep 3s");
 	setlinebuf(stdout);
-	for (words = args + 1; *words; words++) {
-		if (is("use")) { if (!use(amount(operand(), sizes))) return 1; }
-		else if (is("try")) use(amount(operand(), sizes));
-		else if (is("free")) use(0);
-		else if (is("context")) context_cost = amount(operand(), sizes);
-		else if (is("total")) printf("%" PRId64 "\n", total());
-		else if (is("count")) printf("cards %d\n", count_cards());
-		else if (is("kernel")) run_kernel();
-		else if (is("busy")) set_busy(amount(operand(), bare));
-		else if (is("sleep")) pass(amount(operand(), times));
-		else if (is("forever")) for (;;) pass(3600000);
-		// A neighbour's burst is over within about 100 ms.
-		else if (is("await")) for (const char *path = operand(); access(path, F_OK) != 0;) pass(1);
-		else if (is("touch")) touch(operand());
-		else if (is("say")) puts(operand());
-		else if (is("warn")) fprintf(stderr, "%s\n", operand());
-		else if (is("stamp")) stamp(operand());
-		else if (is("env")) show_variable(operand());
-		else if (is("exit")) return amount(operand(), bare);
-		else errx(2, "unknown step \"%s\"", *words);
-	}
+	for (char **step = args + 1; *step;) step = run(step);
 }
