@@ -45,6 +45,8 @@ ifdef MICROMAMBA
 TEST_TOOLS += .tools/frameworks/.ready .tools/papermill/.ready .tools/llama/.ready .tools/prometheus/.ready
 TEST_ENV   += GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python" GPUSHARE_TEST_PAPERMILL="$(CURDIR)/.tools/papermill/bin/python"
 TEST_ENV   += GPUSHARE_TEST_LLAMA="$(CURDIR)/.tools/llama/bin/llama-server" GPUSHARE_TEST_PROMETHEUS="$(CURDIR)/.tools/prometheus/bin/prometheus"
+TEST_TOOLS += .tools/rich/.ready
+TEST_ENV   += GPUSHARE_TEST_RICH="$(CURDIR)/.tools/rich/bin/python"
 endif
 ifneq ($(shell command -v apt-get),)
 TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready

@@ -69,12 +69,12 @@ func (z *sizes) read(window []byte, old int, found []match) {
 
 func (z *sizes) lineLasts(output []byte) bool { return z.sameLine && bytes.IndexByte(output, '\n') < 0 }
 
-// slide follows a window that has lost its first bytes.
-func (z *sizes) slide(lost int) {
+// slide follows a window that has lost its first bytes, and has kept so many after them.
+func (z *sizes) slide(lost, kept int) {
 	for i := range z.open {
 		z.open[i].end -= lost
 	}
-	z.open = slices.DeleteFunc(z.open, func(m match) bool { return m.end < len(m.text.words) })
+	z.open = slices.DeleteFunc(z.open, func(m match) bool { return m.end < len(m.text.words) || m.end > kept })
 }
 
 func (m match) amountIn(window []byte) [][]byte {

@@ -13,7 +13,7 @@ const (
 	word    = 8
 	minText = 2*word - 1
 
-	hashBits = 15 // about 400 runs in 32,768 slots: about 1% of other words collide
+	hashBits = 16 // about 650 runs in 65,536 slots: about 1% of other words collide
 )
 
 // A run is the 8 bytes at start in texts[text].
@@ -75,6 +75,7 @@ func findTexts(found []match, output []byte, offset, old int) (_ []match, tensor
 			end := from + len(text.words)
 			switch {
 			case from < 0 || end <= old || end > len(output) || string(output[from:end]) != text.words:
+			case text.counts != nil && !text.counts(output[max(0, from-reach):from]):
 			case r.text == tensorFlow:
 				tensorFlows = true
 			default:

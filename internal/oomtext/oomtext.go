@@ -43,6 +43,10 @@ type Scanner struct {
 	found   []match // in the latest piece
 	sizes   sizes
 
+	escapes escapeFilter
+	plain   []byte // the latest piece that had escapes, without them
+	lines   unwrapper
+
 	awaitsAllocator bool // the unfinished line holds TensorFlow's text
 }
 
@@ -50,16 +54,17 @@ type Scanner struct {
 var extraText text
 
 // New returns a Scanner for the built-in texts and the extra ones, which are
-// literal and case-sensitive. Empty ones are ignored.
+// literal and case-sensitive. Empty ones are ignored. All are found through
+// colours, and across the lines that Python's rich has wrapped.
 func New(extra []string) *Scanner {
 	s := &Scanner{}
 	for _, text := range texts {
 		s.longest = max(s.longest, len(text.words))
 	}
 	for _, text := range extra {
-		if text != "" {
-			s.extra = append(s.extra, []byte(text))
-			s.longest = max(s.longest, len(text))
+		if plain := new(escapeFilter).strip(nil, []byte(text)); len(plain) > 0 {
+			s.extra = append(s.extra, plain)
+			s.longest = max(s.longest, len(plain))
 		}
 	}
 	return s
@@ -70,12 +75,21 @@ func New(extra []string) *Scanner {
 func (s *Scanner) Scan(chunk []byte) bool {
 	s.sizes.sameChunk = false
 	for part := range slices.Chunk(chunk, piece) {
-		old := min(len(s.window), s.longest+reach)
-		lost := len(s.window) - old
-		s.window = append(append(s.window[:0], s.window[lost:]...), part...)
+		if s.escapes != inText || bytes.IndexByte(part, escape) >= 0 {
+			s.plain = s.escapes.strip(s.plain[:0], part)
+			part = s.plain
+		}
+		lost := max(0, len(s.window)-s.longest-reach)
+		var old int
+		s.window, old = s.lines.append(append(s.window[:0], s.window[lost:]...), part)
 		s.search(old)
-		s.sizes.slide(lost)
+		s.sizes.slide(lost, old)
 		s.sizes.read(s.window, old, s.found)
+	}
+	// A text in a later write does not keep the size from a line that only looked
+	// wrapped. Rich writes all the lines of a message at once.
+	if bytes.HasSuffix(chunk, []byte("\n")) {
+		s.sizes.sameLine = false
 	}
 	return s.sizes.sameChunk
 }

@@ -14,10 +14,14 @@ import (
 const tensorLine = "OOM when allocating tensor with shape[64,1024] and type float on " +
 	"/job:localhost/replica:0/task:0/device:GPU:0 by allocator "
 
+const cudaWords = ": out of memory"
+
 // literals are the built-in texts that count wherever they stand.
 var literals = func() (all []string) {
 	for _, text := range texts[tensorFlow+1:] {
-		all = append(all, text.words)
+		if text.words != cudaWords {
+			all = append(all, text.words)
+		}
 	}
 	return all
 }()
@@ -50,12 +54,40 @@ func TestOtherErrorsAreNotReported(t *testing.T) {
 		"pycuda._driver.MemoryError: cuMemHostAlloc failed: out of memory",
 		"[h264_nvenc @ 0x55d0c8a4e2c0] OpenEncodeSessionEx failed: out of memory (10): (no details)",
 		"AssertionError: Error in memory profiling. Initial free memory 14.2 GiB, current free memory 18.6 GiB.",
+		"[TensorRT-LLM][ERROR] CUDA runtime error in ::cudaHostAlloc(ptr, n, cudaHostAllocDefault): out of memory (tllmBuffers.h:176)",
+		"CUDA runtime error in cudaMallocHost(&ptr, n): out of memory",
+		"cudaHostRegister(ptr, size, 0) failed: out of memory",
+		"ggml_cuda_host_malloc: failed to allocate 4096.00 MiB of pinned memory: out of memory",
+		"CUDA error in kernel 3\nfatal error: runtime: out of memory",
+		"loaded cuDNN 9; sqlite3.OperationalError: out of memory",
+		"ggml_vulkan: Failed to allocate pinned memory (vk::Device::allocateMemory: ErrorOutOfDeviceMemory)",
+		"ggml_vulkan: Failed to allocate pinned memory.\nggml_vulkan: vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+		"vk::Device::allocateMemory: ErrorOutOfHostMemory, VK_ERROR_OUT_OF_HOST_MEMORY, CL_OUT_OF_HOST_MEMORY",
+		"ValueError: Not enough host memory available. Requesting 120.00 GB but only have 60.00 GB free.",
+		`level=DEBUG msg="insufficient VRAM to load any model layers"`,
 		tensorLine + "cpu",
 		tensorLine + "gpu_host_bfc",
 		tensorLine + "mklcpu\nAllocator GPU_0_bfc is idle",
 		"Allocator GPU_0_bfc is idle\n" + tensorLine + "cpu",
 	} {
 		must.False(t, New(nil).Scan([]byte(output)), must.Sprint(output))
+	}
+}
+
+func TestEscapesHideNoText(t *testing.T) {
+	for _, output := range []string{
+		"\x1b[1;31mCUDA\x1b[0m out of memory",
+		"CUDA \x1b]8;;file:///a.py\aout\x1b]8;;\x1b\\ of memory",
+		"\x1b]0;a title that never ends\nCUDA out of memory",
+		"\x1b[12\nCUDA out of memory",
+		"\x1bCUDA out of memory",
+		"\x1b[31marena\x1b[0m full",
+	} {
+		for split := range output {
+			s := New([]string{"\x1b[31marena\x1b[0m full"})
+			must.False(t, s.Scan([]byte(output[:split])))
+			must.True(t, s.Scan([]byte(output[split:])), must.Sprintf("%q split at %d", output, split))
+		}
 	}
 }
 
@@ -84,7 +116,9 @@ func ends(output string, literals []string) []int {
 				break
 			}
 			from += at
-			ends = append(ends, from+len(text))
+			if text != cudaWords || namesCUDA([]byte(output[max(0, from-reach):from])) {
+				ends = append(ends, from+len(text))
+			}
 		}
 	}
 	for _, at := range plainTensorFlow.FindAllStringIndex(output, -1) {
@@ -111,8 +145,9 @@ func TestAChunkIsReportedExactlyWhenATextEndsInIt(t *testing.T) {
 			}
 			text.WriteString(fragment)
 		}
-		output, own := text.String(), extra[:random.IntN(len(extra)+1)]
-		want := ends(output, slices.Concat(literals, own))
+		// No line is joined across an empty one.
+		output, own := strings.ReplaceAll(text.String(), "\n", "\n\n"), extra[:random.IntN(len(extra)+1)]
+		want := ends(output, slices.Concat(literals, own, []string{cudaWords}))
 
 		s, longest := New(own), []int{3, 40, 400, 3 * piece}[random.IntN(4)]
 		for from := 0; from < len(output); {
@@ -135,6 +170,11 @@ func BenchmarkScan(b *testing.B) {
 		{"training log", training, nil},
 		{"training log, 2 extra patterns", training, []string{"ran out of VRAM", "Device OOM"}},
 		{"memory on every line", "step %d loss=%.4f GPU memory allocated 5120 MiB, CUDA memory reserved 5400 MiB\n", nil},
+		{"CUDA on every line", "INFO step %d: loss=%.6f error=0.0213, CUDA memory allocated 4312 MiB\n", nil},
+		{"short lines", "%d\n%.0f\n", nil},
+		{"coloured", "\x1b[32m12:00:07\x1b[0m \x1b[1mINFO\x1b[0m epoch 3 step %d loss=%.4f lr=3e-4 grad_norm=0.82 on cuda:0, 412 samples/s\n", nil},
+		{"wrapped", "[12:00:07] INFO     epoch 3 step %5d loss=%.4f lr=3e-4          train.py:12\n" +
+			"                    grad_norm=0.82 on cuda:0, 412 samples/s                     \n", nil},
 		{"near misses", "%d %.4f CUDA out of time; Failed to allocate; No available memory; OOM when allocating tensor\n", nil},
 	} {
 		b.Run(bc.name, func(b *testing.B) {

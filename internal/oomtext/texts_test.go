@@ -81,6 +81,34 @@ var reports = []struct {
 	{"Blender, a copy", "Error: Out of memory in cuMemcpyHtoD(mem.device_pointer, mem.host_pointer, size)", 0},
 	{"Blender, zeroing", "Error: Out of memory in cuMemsetD8(mem.device_pointer, 0, size)", 0},
 	{"Blender, a texture", "Error: Out of memory in cuTexObjectCreate(&texobject, &resDesc, &texDesc, NULL)", 0},
+	{"TensorRT-LLM", "[TensorRT-LLM][ERROR] CUDA runtime error in ::cudaMallocAsync(ptr, n, mMemPool->getPool(), mCudaStream->get()): " +
+		"out of memory (/app/tensorrt_llm/cpp/tensorrt_llm/runtime/tllmBuffers.h:125)", 0},
+	{"TensorRT-LLM, no call", "RuntimeError: [TensorRT-LLM][ERROR] CUDA runtime error in error: out of memory (ipcUtils.cpp:48)", 0},
+	{"LMDeploy", "[TM][ERROR] CUDA runtime error: out of memory /opt/lmdeploy/src/turbomind/core/allocator.cc:49", 0},
+	{"CatBoost, context", "_catboost.CatBoostError: catboost/cuda/cuda_lib/cuda_base.h:281: CUDA error 2: out of memory", 0},
+	{"PyTorch 0.4", "RuntimeError: cuda runtime error (2) : out of memory at /pytorch/aten/src/THC/THCGeneral.cpp:663", 0},
+	{"TVM", "Check failed: (e == cudaSuccess || e == cudaErrorCudartUnloading) is false: CUDA: out of memory", 0},
+	{"any call of the runtime", "cudaMallocPitch(&ptr, &pitch, width, height) failed: out of memory", 0},
+	{"any call of the driver", "pycuda._driver.MemoryError: cuModuleLoadDataEx failed: out of memory", 0},
+	{"bitsandbytes", "Error out of memory at line 380 in file /src/csrc/pythonInterface.cpp", 0},
+	{"cuFFT", "cupy.cuda.cufft.CuFFTError: CUFFT_ALLOC_FAILED", 0},
+	{"cuSOLVER", "RuntimeError: cusolver error: CUSOLVER_STATUS_ALLOC_FAILED, when calling `cusolverDnCreate(handle)`", 0},
+	{"Vulkan", "what(): vk::Device::allocateMemory: ErrorOutOfDeviceMemory", 0},
+	{"Vulkan, in C", "vkAllocateMemory failed: VK_ERROR_OUT_OF_DEVICE_MEMORY", 0},
+	{"llama.cpp on Vulkan", "ggml_vulkan: Device memory allocation of size 17368219904 failed.", 16563},
+	{"OpenCL", "OpenCL error CL_MEM_OBJECT_ALLOCATION_FAILURE (-4) during call: clEnqueueReadBuffer", 0},
+	{"SGLang", "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", 0},
+	{"SGLang, later", "ValueError: Loaded weights leave no GPU memory for the KV cache under --mem-fraction-static=0.9.", 0},
+	{"ExLlama", "RuntimeError: Insufficient VRAM in split for model and cache", 0},
+	{"vLLM, one request", "ValueError: To serve at least one request with the model's max seq len (40960), (5.62 GiB KV cache is needed, " +
+		"which is larger than the available KV cache memory (2.86 GiB).", 5749},
+	{"vLLM, older", "ValueError: The model's max seq len (30000) is larger than the maximum number of tokens that can be stored in KV cache (19632).", 0},
+	{"Transformers", "ValueError: Some modules are dispatched on the CPU or the disk. Make sure you have enough GPU RAM", 0},
+	{"Faiss", "StandardGpuResources: alloc fail type TemporaryMemoryOverflow dev 0 space Device stream 0x7effcc5f47a0 " +
+		"size 4513349632 bytes (cudaMalloc error out of memory [2])", 4304},
+	{"LightGBM", "lightgbm.basic.LightGBMError: [CUDA] out of memory", 0},
+	{"Caffe", "syncedmem.cpp:71] Check failed: error == cudaSuccess (2 vs. 0)  out of memory", 0},
+	{"gpuErrchk", "GPUassert: out of memory kernel.cu 91", 0},
 	{"Blender, a kernel", "Error: Out of memory in CUDA queue enqueue (integrator_shade_surface)", 0},
 }
 
@@ -117,6 +145,7 @@ func TestAskedFollowsTheLatestText(t *testing.T) {
 		"in one chunk too":                 {[]string{torchLine + "\n" + small + "\n" + bareLine}, 2042},
 		"a later text resets it":           {[]string{torchLine + "\n", bareLine}, 0},
 		"after a line's late end":          {[]string{torchLine, "\n" + bareLine}, 0},
+		"after a line that looks wrapped":  {[]string{torchLine + " \n", bareLine}, 0},
 		"as does TensorFlow's":             {[]string{torchLine + "\n", tensorLine, "GPU_0_bfc"}, 0},
 		"and the job's own":                {[]string{torchLine + "\n", "arena full"}, 0},
 		"for good":                         {[]string{torchLine + "\n", bareLine, "\n"}, 0},
@@ -125,7 +154,7 @@ func TestAskedFollowsTheLatestText(t *testing.T) {
 		"nor one in the same chunk":        {[]string{torchLine + "\n" + filler + bareLine}, torchAsked},
 		"nor many":                         {[]string{torchLine + strings.Repeat("\n"+bareLine, 100)}, torchAsked},
 		"a size with no text is none":      {[]string{"Tried to allocate 20.00 GiB\n"}, 0},
-		"another line's size is not its":   {[]string{"allocating 9000 MiB on device 0: \ncudaMalloc failed\nTried to allocate 20.00 GiB"}, 0},
+		"another line's size is not its":   {[]string{"allocating 9000 MiB on device 0:\ncudaMalloc failed\nTried to allocate 20.00 GiB"}, 0},
 		"a card's number is no size":       {[]string{"Out of memory error on GPU 9999999999."}, 0},
 		"rounding never makes it negative": {[]string{"CUDA out of memory. Tried to allocate 0 GiB"}, 0},
 		"endless digits do not overflow":   {[]string{onnxLine + strings.Repeat("9", 2*reach)}, absurd},
@@ -142,7 +171,7 @@ func TestALongStreamOfReportsInSmallChunksGivesEachSize(t *testing.T) {
 	random, s := rand.New(rand.NewPCG(1, 1)), New(nil)
 	for range 2000 {
 		r := reports[random.IntN(len(reports))]
-		output := strings.Repeat(".", random.IntN(reach)) + r.output + "\n"
+		output := strings.Repeat(".", random.IntN(reach)) + r.output + "\n\n"
 		for chunk := range slices.Chunk([]byte(output), 1+random.IntN(40)) {
 			s.Scan(chunk)
 		}
