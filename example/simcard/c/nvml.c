@@ -230,6 +230,14 @@ API status nvmlSystemGetCudaDriverVersion(int *version) {
 	return initialised ? SUCCESS : UNINITIALIZED;
 }
 
+API status nvmlSystemGetCudaDriverVersion_v2(int *version) { return nvmlSystemGetCudaDriverVersion(version); }
+
+// No card has NVLink. PyTorch requires these two before it reports a lack of memory.
+#define NO_LINK(name) \
+	API status name(device d, unsigned link __attribute__((unused)), void *out __attribute__((unused))) { TRY(reach(d)); return NOT_SUPPORTED; }
+NO_LINK(nvmlDeviceGetNvLinkRemoteDeviceType)
+NO_LINK(nvmlDeviceGetNvLinkRemotePciInfo_v2)
+
 API status nvmlDeviceGetCudaComputeCapability(device d, int *major, int *minor) {
 	TRY(reach(d));
 	*major = card_of(d)->capability_major;

@@ -42,6 +42,20 @@ API result cuMemcpyDtoH_v2(void *to, handle from, size_t size) {
 	return SUCCESS;
 }
 
+API result cuMemsetD32Async(handle to, uint32_t value, size_t count, handle stream) {
+	ENTER;
+	struct queue queue;
+	char *contents;
+	TRY(queue_of(stream, &queue));
+	if (count > LARGEST) return INVALID_VALUE;
+	if (queue.graph) return SUCCESS;
+	TRY(contents_at(to, count * sizeof value, &contents));
+	for (size_t i = 0; i < count; i++) memcpy(contents + i * sizeof value, &value, sizeof value);
+	return SUCCESS;
+}
+
+API result cuStreamWriteValue32_v2(handle stream, handle to, uint32_t value, unsigned flags IGNORED) { return cuMemsetD32Async(to, value, 1, stream); }
+
 API result cuModuleLoadData(handle *out, const char *text) {
 	ENTER;
 	struct object *context;

@@ -51,6 +51,8 @@
 	PLAIN(cuMemUnmap, , 10020) \
 	PLAIN(cuMemSetAccess, , 10020) \
 	PLAIN(cuMemRetainAllocationHandle, , 11000) \
+	PLAIN(cuMemExportToShareableHandle, , 10020) \
+	PLAIN(cuMemImportFromShareableHandle, , 10020) \
 	PLAIN(cuStreamCreate, , 2000) \
 	PLAIN(cuStreamDestroy, , 2000) PLAIN(cuStreamDestroy, _v2, 4000) \
 	STREAMED(cuStreamGetCtx, , 9020) STREAMED(cuStreamGetCtx, _v2, 12050) \
@@ -82,6 +84,8 @@
 	PLAIN(cuDeviceGetGraphMemAttribute, , 11040) \
 	PLAIN(cuMemcpyHtoD, _v2, 3020) \
 	PLAIN(cuMemcpyDtoH, _v2, 3020) \
+	PLAIN(cuMemsetD32Async, , 3020) \
+	PLAIN(cuStreamWriteValue32, _v2, 11070) \
 	PLAIN(cuModuleLoadData, , 2000) \
 	PLAIN(cuModuleGetFunction, , 2000) \
 	STREAMED(cuLaunchKernel, , 4000) \

@@ -127,3 +127,7 @@ API result cuMemRetainAllocationHandle(handle *out, handle address) {
 	*out = mapping->mapping.physical->address;
 	return SUCCESS;
 }
+
+// PyTorch requires these two before it uses virtual memory at all. Sharing between processes is not modelled.
+API result cuMemExportToShareableHandle(void *out IGNORED, handle name IGNORED, int type IGNORED, uint64_t flags IGNORED) { return NOT_SUPPORTED; }
+API result cuMemImportFromShareableHandle(handle *out IGNORED, void *shared IGNORED, int type IGNORED) { return NOT_SUPPORTED; }
