@@ -6,6 +6,7 @@ package caps
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"regexp"
 	"strconv"
@@ -75,13 +76,18 @@ func (s Share) seesWholeCard() bool { return len(s.Cards) > 0 && !s.Limiter && !
 
 // Uncapped says what the caps do not hold, for the task's event. It is empty for a task that needs no caps.
 func (s Share) Uncapped() string {
+	const each = "Caps hold only in known frameworks, and for each process, not for their sum. "
 	switch {
 	case !s.seesWholeCard():
 		return ""
 	case !s.FrameworkCaps:
 		return "Its programs see the whole card and are not capped, since gpu.framework_caps is false."
+	case len(s.Cards) > 1:
+		return each + "Ollama and llama.cpp lose what neighbours hold, and PyTorch before 2.10 may allocate once before its cap is set."
+	case s.neighbours() > 0:
+		return each + fmt.Sprintf("Ollama and llama.cpp lose what neighbours add, and are not capped if neighbours free the %s that they hold now.", s.neighbours())
 	}
-	return "Caps hold for each process, not for their sum, and only in known frameworks."
+	return each + "Ollama and llama.cpp lose what neighbours take, and move layers to the CPU."
 }
 
 // Variables returns what needs no file in the task, for one whose environment is not known.

@@ -132,6 +132,33 @@ func TestTheSettingThatTakesLessMemoryWins(t *testing.T) {
 	}
 }
 
+func TestTheMarginLeavesTheBudgetOfWhatIsFreeAndTheEventSaysWhatCanChange(t *testing.T) {
+	const budget = 8192 - 512
+	for name, tc := range map[string]struct {
+		free   size.MiB
+		cards  []string
+		margin int
+		says   string
+	}{
+		"an empty card":              {24564, []string{"GPU-a"}, 24564 - budget, "move layers to the CPU"},
+		"a neighbour":                {24564 - 7400, []string{"GPU-a"}, 24564 - 7400 - budget, "not capped if neighbours free the 7,400 MiB"},
+		"no reading":                 {0, []string{"GPU-a"}, 24564 - budget, "move layers to the CPU"},
+		"a share that is not free":   {1000, []string{"GPU-a"}, 512, "free the 16,372 MiB"},
+		"one of two cards is in use": {24564 - 7400, []string{"GPU-a", "GPU-b"}, 24564 - budget, "lose what neighbours hold"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			share := quarter()
+			share.Size, share.CardFree, share.Cards = 8192, tc.free, tc.cards
+			env, _ := Apply(vars{"LLAMA_ARG_FIT_TARGET": "0"}, nil, share)
+			must.Eq(t, strconv.Itoa(tc.margin), env["LLAMA_ARG_FIT_TARGET"])
+			must.Eq(t, strconv.Itoa(tc.margin<<20), env["OLLAMA_GPU_OVERHEAD"])
+			must.StrContains(t, share.Uncapped(), tc.says)
+			share.FrameworkCaps = false
+			must.StrContains(t, share.Uncapped(), "are not capped, since gpu.framework_caps is false")
+		})
+	}
+}
+
 func TestLlamaCppKeepsItsDefaultMarginWhereThatIsLarger(t *testing.T) {
 	whole := quarter()
 	whole.Size = whole.CardTotal - 256

@@ -80,8 +80,19 @@ func capLlamaCpp(env map[string]string, s Share) {
 	env[name] = strconv.FormatInt(margin, 10)
 }
 
-// margin is what a framework must leave of an empty card.
-func (s Share) margin() size.MiB { return max(0, s.CardTotal-s.Budget()) }
+// margin is what a framework must leave of the free memory, to take only its budget.
+func (s Share) margin() size.MiB { return max(0, s.CardTotal-s.neighbours()-s.Budget()) }
+
+// neighbours is the memory that the margin expects others to go on holding. Too large a
+// figure can get the task stopped, while too small a one only moves layers to the CPU.
+func (s Share) neighbours() size.MiB {
+	// One margin serves all cards and must hold on the emptiest, whose free memory is not known.
+	if s.CardFree == 0 || len(s.Cards) > 1 {
+		return 0
+	}
+	// Whoever holds a part of the share itself is about to give it back.
+	return max(0, s.CardTotal-max(s.CardFree, s.Size))
+}
 
 func setDefault(env map[string]string, name, value string) {
 	if env[name] == "" {

@@ -41,6 +41,25 @@ select(0): [5629, None] on 0
 	}
 }
 
+func TestPyTorchIsCappedBeforeItsFirstTensorWithOneIdleContextAtMost(t *testing.T) {
+	newJob(t, vars{"NOMAD_SECRETS_DIR": t.TempDir()}).prints(`
+torch.cuda._lazy_init(): [None, None] on 0
+torch.cuda._lazy_init(): [None, 5629] on 0
+torch.cuda._lazy_init(): [5629, 5629] on 0
+torch.cuda._lazy_init()  # in a second process: [None, None] on 0
+`, testdata(t, "torch_job.py"), "first_tensors")
+}
+
+func TestPyTorchReportsNoMoreFreeThanItsCapAllows(t *testing.T) {
+	newJob(t, nil).prints(`
+[5629, 24564]
+[4629, 24564]
+[300, 24564]
+[0, 24564]
+vLLM: [9000, 24564]
+`, testdata(t, "torch_job.py"), "free_memory")
+}
+
 func TestPyTorchKeepsTheJobsOwnFractionOnlyIfItIsSmaller(t *testing.T) {
 	newJob(t, nil).prints(`
 fractions[:] = 0.1, 0.9; torch.cuda.set_device(1); torch.cuda.set_device(0): [2456, 5629] on 0

@@ -77,6 +77,7 @@ from types import SimpleNamespace
 memory = SimpleNamespace()
 _lazy_call = lambda call: call()
 device_count = lambda: 1
+mem_get_info = lambda device: (0, 0)
 get_device_properties = lambda device: SimpleNamespace(total_memory=24564 << 20)
 set_per_process_memory_fraction = lambda fraction, device: print(round(fraction, 3))
 `,

@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -129,6 +130,32 @@ def first_uses() -> None:
     in_worker("model.cuda()", 0)
     in_worker("allocate_natively(1)")
     in_worker("select(0)", cards=1)
+
+
+def first_tensors() -> None:
+    """PyTorch's C++ starts CUDA by this call, from the job's own frame."""
+    start = "torch.cuda._lazy_init()"
+    in_worker(start)
+    os.environ["LOCAL_RANK"] = "1"
+    in_worker(start)
+    del os.environ["LOCAL_RANK"]
+    work(start, 0)
+    subprocess.run([sys.executable, __file__, "second_tensor"], check=True)
+
+
+def second_tensor() -> None:
+    work("torch.cuda._lazy_init()  # in a second process", 0)
+
+
+def free_memory() -> None:
+    stand_in_for_cuda()
+    card = SimpleNamespace(free=0, reserved=0)
+    torch.cuda._cudart = SimpleNamespace(cudaMemGetInfo=lambda _: (card.free << 20, TOTAL_MIB[0] << 20))
+    torch._C._cuda_memoryStats = lambda _: {"reserved_bytes": {"all": {"current": card.reserved << 20}}}
+    for card.free, card.reserved in (24000, 0), (23000, 1000), (300, 1000), (9000, 6000):
+        print([figure >> 20 for figure in torch.cuda.mem_get_info()])
+    sys.modules["vllm"] = torch
+    print("vLLM:", [figure >> 20 for figure in torch.cuda.mem_get_info(0)])
 
 
 def own_fractions() -> None:

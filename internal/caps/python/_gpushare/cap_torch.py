@@ -44,6 +44,8 @@ def apply(cuda: Any, share: Share) -> None:
 
     cuda.set_per_process_memory_fraction = set_fraction_within_share
     cuda.memory.set_per_process_memory_fraction = set_fraction_within_share
+    with warn_on_failure("cap the free memory that PyTorch reports"):
+        report_budget_as_free(cuda, share)
     if len(share.cards) > 1 and capping_opens_a_context(torch):
         from .torch_cards import cap_on_first_use
 
@@ -52,6 +54,26 @@ def apply(cuda: Any, share: Share) -> None:
         # PyTorch runs queued calls as CUDA starts, before the first allocation.
         # Starting CUDA here would break every later fork.
         cuda._lazy_call(cap_every_card)
+
+
+def report_budget_as_free(cuda: Any, share: Share) -> None:
+    """Make mem_get_info offer no more than the cap allows. accelerate's device_map="auto" goes by it.
+
+    The total stays the card's, since GPUSHARE_FRAMEWORK_FRACTION is a part of that.
+    """
+    mem_get_info = cuda.mem_get_info
+
+    @functools.wraps(mem_get_info)
+    def mem_get_info_within_share(device: Any = None) -> tuple[int, int]:
+        free, total = mem_get_info(device)
+        # These two are given that fraction, and would count the share twice.
+        if "vllm" not in sys.modules and "sglang" not in sys.modules:
+            # The card has a context by now. Selecting it sets a cap that waited for one.
+            with warn_on_failure("cap the free memory that PyTorch reports"), cuda.device(device):
+                free = min(free, max(0, (share.mib << 20) - cuda.memory_reserved(device)))
+        return free, total
+
+    cuda.mem_get_info = cuda.memory.mem_get_info = mem_get_info_within_share
 
 
 def capping_opens_a_context(torch: Any) -> bool:
