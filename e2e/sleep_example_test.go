@@ -13,6 +13,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/testbed/imagetest"
+	"github.com/gpushare/gpushare/internal/testbed/gguf"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
@@ -62,7 +63,7 @@ func TestAStreamedCompletionWakesARealLlamaServer(t *testing.T) {
 	}
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(server))}, Client: roomForExamples})
 	words, model := strings.Fields("good morning and thanks for waking me"), filepath.Join(n.Sim.Dir(), "tiny.gguf")
-	must.NoError(t, os.WriteFile(model, recitingModel(words...), 0o644))
+	must.NoError(t, os.WriteFile(model, gguf.Llama{Words: words, Layers: 1, Heads: 1}.Bytes(), 0o644))
 
 	s := n.sleepingExample("sleep-llama", fmt.Sprintf("server = %q\nmodel = %q", server, model))
 	n.awaitAsleep(1)

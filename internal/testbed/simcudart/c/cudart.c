@@ -89,7 +89,7 @@ const char *cudaGetErrorString(cudaError_t error) {
 	case cudaErrorInsufficientDriver: return "the stand-in runtime found no driver";
 	case cudaErrorCallRequiresNewerDriver: return "the driver lacks a call that the stand-in runtime needs";
 	case cudaErrorNoDevice: return "no CUDA-capable device is detected";
-	case cudaErrorNotSupported: return "the stand-in runtime lacks this call";
+	case cudaErrorNotSupported: return "operation not supported";
 	default: return "unknown error";
 	}
 }
@@ -206,8 +206,11 @@ cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t keep) FORWARD(start, cu
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr attribute, void *value)
 	FORWARD(start, cuMemPoolGetAttribute, pool, (CUmemPool_attribute)attribute, value)
 
-cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr attribute, void *value)
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr attribute, void *value) {
+	// The rules for reuse between streams do not matter, as no work is ever queued.
+	if (attribute <= cudaMemPoolReuseAllowInternalDependencies) return cudaSuccess;
 	FORWARD(start, cuMemPoolSetAttribute, pool, (CUmemPool_attribute)attribute, value)
+}
 
 // Streams. No work is ever queued, so each stream is the default one.
 

@@ -62,7 +62,7 @@ int cudaFreeHost(void *block) {
 NOTHING(cudaHostRegister)
 NOTHING(cudaHostUnregister)
 
-// Streams and events. All work is already done, and none is being captured.
+// Streams and events. All work is already done.
 
 int cudaStreamCreate(void **stream);
 int cudaStreamCreateWithFlags(void **stream) { return cudaStreamCreate(stream); }
@@ -85,3 +85,13 @@ NOTHING(cudaEventRecordWithFlags)
 NOTHING(cudaEventQuery)
 NOTHING(cudaEventSynchronize)
 NOTHING(cudaEventDestroy)
+
+// Graphs of kernels, as Ollama and llama.cpp capture them. They hold no memory, so the driver does not see them.
+
+NOTHING(cudaStreamBeginCapture)
+SECOND(cudaStreamEndCapture, void *, &any_handle)
+ANSWER(cudaGraphInstantiate, void *, &any_handle)
+NOTHING(cudaGraphExecUpdate)
+NOTHING(cudaGraphLaunch)
+NOTHING(cudaGraphExecDestroy)
+NOTHING(cudaGraphDestroy)
