@@ -65,7 +65,11 @@ sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
 
-build: ## Write the binary, under its three names, to build/
+LIMITER := internal/limiter/built/probe-$(shell go env GOARCH)
+$(LIMITER): scripts/limiter.sh $(wildcard internal/limiter/*.h internal/limiter/c/*)
+	scripts/limiter.sh $$(go env GOARCH) && touch $@
+
+build: $(LIMITER) ## Write the binary, under its three names, to build/
 	GOWORK=off go build -tags $(TAGS) -ldflags '$(GO_LDFLAGS)' -o build/nomad-driver-gpushare .
 	@ln -sf nomad-driver-gpushare build/nomad-device-gpushare
 	@ln -sf nomad-driver-gpushare build/gpushare
@@ -84,7 +88,7 @@ ifdef LACKING
 	@echo 'SKIPPED some tests, for want of: $(LACKING). `make test ARGS=-v` names them.'
 endif
 
-test-quick: $(TEST_TOOLS) ## Run all that needs no Nomad agent (options: ARGS='-run NAME')
+test-quick: $(LIMITER) $(TEST_TOOLS) ## Run all that needs no Nomad agent (options: ARGS='-run NAME')
 	@$(AS_ROOT) true
 	$(TEST_ENV) $(GO_TEST) -p 8 ./... ./internal/testbed/rig/lab $(ARGS)
 
@@ -150,7 +154,7 @@ proto: .tools/buf/.ready $(GRPC_GEN) ## Regenerate the Go code of Nomad's plugin
 	cd internal/nomadplugin/pb && PATH="$(CURDIR)/$(dir $(GRPC_GEN)):$$PATH" "$(CURDIR)/.tools/buf/bin/buf" generate
 
 clean: ## Remove build/ and dist/, but not the tools in .tools/
-	rm -rf build dist
+	rm -rf build dist internal/limiter/built/*
 
 # These stay out of build/ itself, where Nomad would take them for plugins.
 build/programs/demo: FORCE

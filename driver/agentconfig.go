@@ -12,8 +12,8 @@ import (
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/node"
-	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
 )
@@ -52,6 +52,7 @@ type agentBlock struct {
 		UnreadableAfter  string `json:"unreadable_after"`
 		Action           string `json:"action"`
 		OtherDrivers     string `json:"other_drivers"`
+		Limiter          *bool  `json:"limiter"`
 	} `json:"watchdog"`
 
 	Images struct {
@@ -99,6 +100,7 @@ func (b agentBlock) read() (node.Config, error) {
 			ReportOnly:      r.choice("watchdog.action", b.Watchdog.Action, "stop", "stop", "report") == "report",
 			ReportGuests:    r.choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
 		},
+		Limiter:          b.Watchdog.Limiter == nil || *b.Watchdog.Limiter,
 		ContextAllowance: r.optionalSize("watchdog.context_allowance", b.Watchdog.ContextAllowance),
 		Images: image.Options{
 			CacheSize:          r.size("images.cache_size", b.Images.CacheSize, 100*size.GiB),
@@ -130,12 +132,11 @@ func (b agentBlock) read() (node.Config, error) {
 		r.failf(`watchdog.unreadable_after = %q would stop tasks for one slow reading: write at least "1s"`, b.Watchdog.UnreadableAfter)
 	}
 	for _, typed := range b.HostPaths {
-		path, writable := strings.CutSuffix(strings.TrimSuffix(typed, ":ro"), ":rw")
-		path = r.absolute("host_paths", path)
-		if path == "/" || strings.Contains(path, ":") {
+		m := launch.HostPath(typed)
+		if path := r.absolute("host_paths", m.Source); path == "/" || strings.Contains(path, ":") {
 			r.failf(`host_paths = %q must be one folder below /, with ":rw" after it to make it writable`, typed)
 		}
-		c.HostPaths = append(c.HostPaths, sandbox.Mount{Source: path, Target: path, ReadOnly: !writable})
+		c.HostPaths = append(c.HostPaths, m)
 	}
 	return c, r.err()
 }

@@ -77,6 +77,8 @@ type gpuBlock struct {
 	OOMPatterns      []string `json:"oom_patterns"`
 	FrameworkCaps    *bool    `json:"framework_caps"`
 	ContextAllowance string   `json:"context_allowance"`
+	Limiter          *bool    `json:"limiter"`
+	AllocationWait   string   `json:"allocation_wait"`
 
 	MemoryMax    string `json:"memory_max"`
 	Priority     string `json:"priority"`
@@ -116,6 +118,8 @@ func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (n
 		Retries:          r.whole("gpu.retries", gpu.Retries, 3, 0, maxRetries),
 		FrameworkCaps:    gpu.FrameworkCaps == nil || *gpu.FrameworkCaps,
 		ContextAllowance: r.optionalSize("gpu.context_allowance", gpu.ContextAllowance),
+		Limiter:          gpu.Limiter == nil || *gpu.Limiter,
+		AllocationWait:   r.duration("gpu.allocation_wait", gpu.AllocationWait, 30*time.Second),
 	}
 	j.Network = b.readNetwork(&r, t, &j.Options)
 	j.NoNetwork = j.Network.None

@@ -78,7 +78,9 @@ func (t breakdown) overbooker(neighbours []*Tenant, room size.MiB) (c Culprit, f
 func (h history) judge(share size.MiB, errors []oomtext.Sighting, settled bool) (f Finding, tooEarly bool) {
 	var blamed, sized oomtext.Sighting
 	for _, e := range errors {
-		if e.Asked > 0 {
+		if sized.Source == oomtext.Refusal && e.Source == oomtext.Text && e.At.Sub(sized.At) < lookBack {
+			continue // the refusal's own text
+		} else if e.Asked > 0 {
 			sized = e
 		} else if e.At.Sub(sized.At) < oneTraceback {
 			e.Asked = sized.Asked
@@ -94,7 +96,7 @@ func (h history) judge(share size.MiB, errors []oomtext.Sighting, settled bool) 
 		case found.cause == nobody:
 			f.Unwatched = f.Unwatched || !h.covers(e.At)
 		// The same size again is a summary of the same error, whatever the task holds by now.
-		case e.Asked == 0 || e.Asked != blamed.Asked:
+		case e.Asked == 0 || e.Asked != blamed.Asked || e.Source == oomtext.Refusal:
 			f, tooEarly = Finding{}, false
 		}
 	}
@@ -154,7 +156,7 @@ func (h history) blame(share size.MiB, e oomtext.Sighting, settled bool) blame {
 		}
 	}
 	switch {
-	case overAtTheError || e.Asked > 0 && held+e.Asked > share:
+	case overAtTheError || e.Source == oomtext.Refusal || e.Source == oomtext.Text && e.Asked > 0 && held+e.Asked > share:
 		return blame{cause: itself}
 	case named != nil:
 		return blame{neighbour, named.shortage.culprit, offenders}

@@ -116,6 +116,22 @@ func (h history) last() period {
 	return h[len(h)-1]
 }
 
+// grewAfter reports whether the tenant's use has since been above what it was at that time, and all through the second before.
+func (h history) grewAfter(at time.Time) bool {
+	var then size.MiB
+	for _, p := range h {
+		switch {
+		case p.from.Before(at.Add(-lookAhead)):
+			then = p.own
+		case !p.from.After(at):
+			then = max(then, p.own)
+		case p.own >= then+jitter:
+			return true
+		}
+	}
+	return false
+}
+
 // covers reports whether the card was being read at that time.
 func (h history) covers(at time.Time) bool {
 	return slices.ContainsFunc(h, func(p period) bool { return !at.Before(p.from) && at.Sub(p.until) < unreadGap })

@@ -101,9 +101,13 @@ func (c Config) stopsForExcess(card cardState, now time.Time) (orders []order, c
 }
 
 // recalls takes loans back when they reach into booked memory, from the borrower that grew last.
+// One that has taken more than it was lent goes before any that has not, so that it cannot have those stopped.
 func (c Config) recalls(card cardState, freeSoon size.MiB) (orders []order) {
+	tookUnasked := func(t tenantState) size.MiB {
+		return min(1, max(0, t.beyondShare()-card.claims.Loans[t.Task]-c.Tolerance))
+	}
 	latestFirst := slices.SortedFunc(slices.Values(card.tenants), func(a, b tenantState) int {
-		return cmp.Or(b.grewAt.Compare(a.grewAt), cmp.Compare(b.beyondShare(), a.beyondShare()), cmp.Compare(a.Task.Alloc, b.Task.Alloc))
+		return cmp.Or(cmp.Compare(tookUnasked(b), tookUnasked(a)), b.grewAt.Compare(a.grewAt), cmp.Compare(b.beyondShare(), a.beyondShare()), cmp.Compare(a.Task.Alloc, b.Task.Alloc))
 	})
 	for _, t := range card.tenants {
 		freeSoon += max(0, t.used+t.lingering-t.Grant.Share) - t.beyondShare()

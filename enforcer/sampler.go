@@ -167,7 +167,11 @@ func (s *sampler) record(on *tenancy, t breakdown) {
 	}
 	before := on.history.last()
 	on.history = on.history.with(t.periodOf(on, s.capacity, s.config.Tolerance))
-	if after := on.history.last(); before.over != after.over && after.shortage != nil || !before.shortage.sameParties(after.shortage) {
+	after := on.history.last()
+	if before.shortage != nil && after.shortage == nil {
+		on.calmAt = t.at
+	}
+	if before.over != after.over && after.shortage != nil || !before.shortage.sameParties(after.shortage) {
 		nudge.Send(on.noted)
 	}
 }
@@ -218,6 +222,9 @@ func (s *sampler) enforce(reading Reading, tenants map[*Tenant]*tenancy, now tim
 		state := on.state()
 		state.stopping = state.stopping || s.tenants[tenant] == nil
 		card.tenants = append(card.tenants, state)
+		if on.Inform != nil && s.health.err == nil {
+			s.inform(on, card.claims)
+		}
 	}
 	orders, confirm := s.config.stops(card, now)
 	for _, o := range orders {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/size"
@@ -29,6 +30,8 @@ type Tenant struct {
 	ChartEach func(card int, at time.Time, own, others size.MiB)
 	// ChartBusy, if set, gets each reading of how busy it keeps its first card, with the time that it covers.
 	ChartBusy func(covered time.Duration, percent int)
+	// Inform, if set, gets what its limiter needs of each reading, and must not block.
+	Inform func(limiter.Reading)
 
 	// WatchedSince is set if another watchdog has watched it since then, and Notes is what that one saw.
 	WatchedSince time.Time
@@ -101,6 +104,10 @@ type tenancy struct {
 	confirmed bool
 	history   history
 	compute   compute
+	// calmAt is when its last shortage ended.
+	calmAt time.Time
+	// informed is what Inform last got.
+	informed limiter.Reading
 	// foreignBefore was on the card when the tenant came.
 	foreignBefore []Foreign
 	// health is that of its own list of processes.
@@ -198,6 +205,8 @@ type Finding struct {
 	Offenders []model.Task
 	// Unwatched is true if a card was not being read at an error, so that its cause is unknown.
 	Unwatched bool
+	// Recovered is true if the attempt got over each of its errors, and so failed of something else.
+	Recovered bool
 }
 
 // Judge looks at the cards as they were around each error, oldest first. Call it once the attempt has ended.
@@ -216,6 +225,7 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 			f.Offenders, f.Unwatched, doubt = union(f.Offenders, here.Offenders), f.Unwatched || here.Unwatched, doubt || tooEarly
 		}
 		if f.Victim || !doubt {
+			f.Recovered = !f.Victim && !slices.ContainsFunc(errors, w.stands)
 			return f
 		}
 		select {
@@ -224,6 +234,16 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 		case <-time.After(2 * listGap):
 		}
 	}
+}
+
+// stands reports whether an error that no shortage explains may be what the attempt failed of.
+// A text is void once the attempt has been granted more memory, since programs log errors that they handle.
+func (w *Watch) stands(e oomtext.Sighting) bool {
+	return e.Source != oomtext.Text || !e.Handled && !slices.ContainsFunc(w.cards, func(on *tenancy) bool {
+		on.sampler.mu.Lock()
+		defer on.sampler.mu.Unlock()
+		return on.history.grewAfter(e.At.Add(lookAhead))
+	})
 }
 
 // Blame is Judge for one error of unknown size.

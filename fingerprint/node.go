@@ -37,6 +37,8 @@ type Node struct {
 	Pools                      []Pool
 	// ContextAllowance is the agent's, and nil where it goes by the card.
 	ContextAllowance *size.MiB
+	// Limiter is true unless the limiter is off, or has failed its try.
+	Limiter bool
 }
 
 // Names reports whether an operator who typed this index or UUID meant the card.
@@ -83,6 +85,17 @@ func (n Node) HardLimit() bool {
 	return len(n.Cards) > 0 && !slices.ContainsFunc(n.Cards, func(c Card) bool { return !c.HardLimit })
 }
 
+// Limit is the weakest on the node's cards.
+func (n Node) Limit() model.Limit {
+	switch {
+	case n.HardLimit():
+		return model.ByDriver
+	case n.Limiter:
+		return model.ByLimiter
+	}
+	return model.ByCaps
+}
+
 // Attributes holds no live reading, since each change is a write to the cluster.
 func (n Node) Attributes() map[string]nomadplugin.Attribute {
 	const prefix = "driver.gpushare."
@@ -116,5 +129,6 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 	attributes[prefix+"driver_version"] = n.DriverVersion
 	attributes[prefix+"cuda_version"] = n.CUDAVersion
 	attributes[prefix+"hard_limit"] = n.HardLimit()
+	attributes[prefix+"limit"] = string(n.Limit())
 	return attributes
 }

@@ -21,6 +21,7 @@ mkdir dist
 stage=dist/stage
 for ARCH; do
 	binary=$stage/nomad-driver-gpushare
+	CC=$(compiler "$ARCH") scripts/limiter.sh "$ARCH"
 	CC=$(compiler "$ARCH") GOARCH=$ARCH go build -tags "$TAGS" -trimpath -ldflags "-s -w $GO_LDFLAGS" -o "$binary" .
 	# The floor follows the build machine's glibc, so read it off the binary.
 	GLIBC=$(readelf --version-info "$binary" | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1)

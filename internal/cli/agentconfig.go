@@ -32,6 +32,7 @@ type pluginConfig struct {
 	Reserved    string   `hcl:"reserved_memory"`
 	Ignored     []string `hcl:"ignored_gpu_ids"`
 	CDISpecDirs []string `hcl:"cdi_spec_dirs"`
+	HostPaths   []string `hcl:"host_paths"`
 }
 
 // readAgentConfig reads files, and the .hcl and .json files in folders, in order.

@@ -114,6 +114,7 @@ func (e *exam) settle() {
 		NVMLLibrary: cmp.Or(c.NVMLLibrary, control.DefaultNVMLLibrary),
 		DevRoot:     cmp.Or(c.DevRoot, control.DefaultDevRoot),
 		CDISpecDirs: c.CDISpecDirs,
+		HostPaths:   c.HostPaths,
 		PluginDir:   e.config.pluginDir,
 	}
 	var err error

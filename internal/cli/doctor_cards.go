@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -41,7 +42,7 @@ func (e *exam) checkCards() {
 	}
 	if len(cards) > 0 {
 		if e.checkDeviceNodes(cards) && e.uid == 0 {
-			e.checkCUDA(cards, inventory.DriverVersion)
+			e.checkCUDA(library, cards, inventory.DriverVersion)
 		}
 		e.checkHardLimit(cards)
 		e.checkReserve(e.outsideUse(library, cards))
@@ -57,31 +58,23 @@ func (e *exam) ignored(card gpu.Card) bool {
 	return slices.Contains(ids, card.UUID) || slices.Contains(ids, strconv.Itoa(card.Index))
 }
 
-func deviceNodes(cards []gpu.Card) []string {
-	names := []string{"nvidiactl", "nvidia-uvm"}
-	for _, card := range cards {
-		names = append(names, fmt.Sprint("nvidia", card.Minor))
-	}
-	return names
-}
-
 func (e *exam) hasDeviceNode(name string) bool {
 	info, err := os.Stat(filepath.Join(e.setup.DevRoot, name))
 	return err == nil && info.Mode()&fs.ModeCharDevice != 0
 }
 
 func (e *exam) checkDeviceNodes(cards []gpu.Card) bool {
-	if missing := slices.DeleteFunc(deviceNodes(cards), e.hasDeviceNode); len(missing) > 0 {
+	if missing := slices.DeleteFunc(launch.DeviceNodes(cards), e.hasDeviceNode); len(missing) > 0 {
 		e.fail("device nodes", fmt.Sprintf("%s lacks %s", e.setup.DevRoot, strings.Join(missing, ", ")),
 			"run `nvidia-modprobe -u -c 0` and `nvidia-smi`, which create them, or correct dev_root")
 		return false
 	}
-	e.ok("device nodes", "%s has %s", e.setup.DevRoot, strings.Join(deviceNodes(cards), ", "))
+	e.ok("device nodes", "%s has %s", e.setup.DevRoot, strings.Join(launch.DeviceNodes(cards), ", "))
 	return true
 }
 
 func (e *exam) checkHardLimit(cards []gpu.Card) {
-	const topic, without = "hard limit", ", so framework caps and the watchdog enforce shares"
+	const topic, without = "hard limit", ", so a task that goes round the limiter is stopped only afterwards"
 	version, _ := e.controllers()
 	switch i := slices.IndexFunc(cards, func(card gpu.Card) bool { return !card.HardLimit }); {
 	case i >= 0:

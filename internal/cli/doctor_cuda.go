@@ -1,126 +1,86 @@
 package cli
 
 import (
-	"cmp"
-	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"strconv"
-	"strings"
-	"time"
+	"slices"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/driverlibs"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/launch"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
-// probeDeadline allows for waking every card on a node without persistence mode.
-const probeDeadline = time.Minute
-
-// checkCUDA starts CUDA as a task would: in a sandbox, without privileges, and
-// with only the libraries and device nodes that a task gets.
-func (e *exam) checkCUDA(cards []gpu.Card, driverVersion string) {
+// checkCUDA starts CUDA as a task would, and then tries the limiter.
+func (e *exam) checkCUDA(library *gpu.Library, cards []gpu.Card, driverVersion string) {
 	const topic = "CUDA"
-	if self, err := os.Stat("/proc/self/exe"); err == nil && self.Mode()&0o001 == 0 {
-		e.warn(topic, "it was not tried, as a sandbox's user may not run this program", "give this program mode 755")
-		return
-	}
 	files, err := driverlibs.Find(e.setup.NVMLLibrary, driverVersion)
 	if err != nil {
 		e.fail(topic, err.Error(), "correct nvml_library")
 		return
 	}
-	l := sandbox.Launch{
-		Attempt: 1, Args: []string{probePath}, WorkDir: "/", Network: sandbox.Network{None: true},
-		User:   sandbox.Nobody,
-		Limits: sandbox.Limits{Shm: 1, Processes: 256},
+	probe := launch.Probe{
+		Machine: launch.Machine{NVMLLibrary: e.setup.NVMLLibrary, DevRoot: e.setup.DevRoot, DriverVersion: driverVersion},
+		Dir:     filepath.Join(os.TempDir(), "doctor-"+rand.Text()),
 	}
-	for _, name := range deviceNodes(cards) {
-		l.Devices = append(l.Devices, sandbox.Device{Source: filepath.Join(e.setup.DevRoot, name), Target: "/dev/" + name, Permissions: "rw"})
-	}
-	env := map[string]string{}
-	files.Give(&l, env)
-	for name, value := range env {
-		l.Env = append(l.Env, name+"="+value)
+	for _, typed := range e.setup.HostPaths {
+		probe.HostPaths = append(probe.HostPaths, launch.HostPath(typed))
 	}
 
 	const mend = "install all of the NVIDIA driver's libraries, in one folder; after an upgrade, reboot"
-	switch exit, said, err := runProbe(l); {
+	switch found, err := probe.CountCards(cards); {
+	case errors.As(err, new(launch.Failure)):
+		e.fail(topic, fmt.Sprintf("it does not start in a sandbox, with NVML in %s: %v", files.Dir, err), mend)
+		return
 	case err != nil:
 		e.fail(topic, "it could not be tried in a sandbox: "+err.Error(), "mend any other line marked FAIL, and check the kernel log")
-	case exit.Code != 0:
-		e.fail(topic, fmt.Sprintf("it does not start in a sandbox, with NVML in %s: %s", files.Dir, cmp.Or(said, fmt.Sprint("exit code ", exit.Code))), mend)
-	case said != strconv.Itoa(len(cards)):
-		e.fail(topic, fmt.Sprintf("in a sandbox with %d cards it finds %s", len(cards), said), "check nvidia-smi and the kernel log")
+		return
+	case found != len(cards):
+		e.fail(topic, fmt.Sprintf("in a sandbox with %d cards it finds %d", len(cards), found), "check nvidia-smi and the kernel log")
 	case files.Missing() != nil:
 		e.warn(topic, fmt.Sprintf("it starts in a sandbox, but %v, so an image needs a CDI spec", files.Missing()), mend)
 	default:
 		e.ok(topic, "it starts in a sandbox, with the libraries in %s", files.Dir)
 	}
+	e.checkLimiter(probe, library, cards)
 }
 
-// runProbe launches this program under a supervisor of its own, returns what it
-// printed, and leaves nothing behind.
-func runProbe(l sandbox.Launch) (_ *sandbox.Exit, said string, err error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, "", err
+// checkLimiter takes the driver's word where it has one. Its own try needs memory that no task could miss.
+func (e *exam) checkLimiter(probe launch.Probe, library *gpu.Library, cards []gpu.Card) {
+	const topic, works, without = "limiter", "tasks see their share as the card", "tasks get framework caps, and see the whole card"
+	state := control.LimiterUntried
+	if e.driver != nil {
+		state = e.driver.Limiter
 	}
-	dir, err := os.MkdirTemp("", "doctor")
-	if err != nil {
-		return nil, "", err
-	}
-	supervisor := sandbox.Attach(dir)
-	l.Cgroup = sandbox.Cgroup{Path: "/gpushare-" + filepath.Base(dir)}
-	l.Mounts = append(l.Mounts, sandbox.Mount{Source: self, Target: probePath, ReadOnly: true})
-	defer func() { err = cmp.Or(err, errors.Join(supervisor.Remove(), l.Cgroup.Remove())) }()
-
-	task, log, err := makeAllocation(filepath.Join(dir, "allocation"))
-	if err != nil {
-		return nil, "", err
-	}
-	defer func() { _ = log.Close() }()
-	if err := supervisor.Start(task); err != nil {
-		return nil, "", err
-	}
-	if err := supervisor.Launch(l); err != nil {
-		return nil, "", fmt.Errorf("%w %s", err, supervisor.LastWords())
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), probeDeadline)
-	defer cancel()
-	for status := range supervisor.Watch(ctx) {
-		if status.Exit == nil {
-			continue
+	spare := slices.IndexFunc(cards, func(card gpu.Card) bool { return e.hasRoomForTry(library, card) })
+	switch {
+	case state == control.LimiterWorks:
+		e.ok(topic, works)
+	case state == control.LimiterOff:
+		e.warn(topic, "it is off, so "+without, `remove limiter = false and action = "report" from the watchdog block`)
+	case state == control.LimiterFailed:
+		e.warn(topic, "it failed the driver's try, so "+without, "see the driver's line above")
+	case spare < 0:
+		e.warn(topic, "it has not been tried, and no card has room for a try now", "the driver tries it before its next task")
+	default:
+		if err := probe.TryLimiter(cards[spare]); err != nil {
+			e.warn(topic, fmt.Sprintf("it does not work here (%v), so %s", err, without), "install gpushare again; if that does not help, report it with this text")
+		} else {
+			e.ok(topic, works)
 		}
-		if status.Exit.StartError != "" {
-			return nil, "", errors.New(status.Exit.StartError)
-		}
-		if err := supervisor.CloseLogs(); err != nil {
-			return nil, "", err
-		}
-		output, err := io.ReadAll(log)
-		return status.Exit, strings.TrimSpace(string(output)), err
 	}
-	return nil, "", fmt.Errorf("it gave no answer within %v", probeDeadline)
 }
 
-// makeAllocation lays out a task's folders as Nomad does, and opens the task's log.
-func makeAllocation(dir string) (sandbox.Task, *os.File, error) {
-	log := filepath.Join(dir, "alloc", "logs", "fifo")
-	task := sandbox.Task{AllocDir: dir, Name: "probe", Stdout: log, Stderr: log}
-	for _, folder := range []string{"alloc/logs", "probe/local", "probe/secrets", "probe/tmp"} {
-		if err := os.MkdirAll(filepath.Join(dir, folder), 0o755); err != nil {
-			return task, nil, err
-		}
+func (e *exam) hasRoomForTry(library *gpu.Library, card gpu.Card) bool {
+	const needs = size.GiB
+	if e.driver != nil {
+		return slices.ContainsFunc(e.driver.Cards, func(c control.Card) bool { return c.UUID == card.UUID && c.Healthy && c.Room >= needs })
 	}
-	if err := unix.Mkfifo(log, 0o600); err != nil {
-		return task, nil, os.NewSyscallError("mkfifo", err)
-	}
-	reader, err := os.OpenFile(log, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	return task, reader, err
+	// With no driver to say what is booked, only an idle card is safe.
+	used, err := library.Used(card.UUID)
+	return err == nil && used <= e.reserved
 }

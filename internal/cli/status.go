@@ -11,6 +11,7 @@ import (
 	"unicode/utf16"
 
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -114,6 +115,9 @@ func printStatus(out *screen, s control.Status) {
 	}
 	if s.HardLimit {
 		header = append(header, plain(", hard limits on"))
+	}
+	if s.Limit == model.ByCaps {
+		header = append(header, plain(", no limiter"))
 	}
 	out.line(append(header, dim.of("  %s", s.Time.Format(time.DateTime)))...)
 	if s.ReportOnly {

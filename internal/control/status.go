@@ -17,6 +17,9 @@ type Status struct {
 	HardLimit     bool      `json:"hard_limit"`
 	ReportOnly    bool      `json:"report_only"`
 	Reserved      size.MiB  `json:"reserved_mib"`
+	// Limit is the weakest thing that holds tasks to their shares on the node's cards, beside the watchdog.
+	Limit   model.Limit  `json:"limit"`
+	Limiter LimiterState `json:"limiter"`
 	// Notes says what is missing or was skipped, and why.
 	Notes    []string  `json:"notes"`
 	Setup    Setup     `json:"setup"`
@@ -26,11 +29,24 @@ type Status struct {
 	Verdicts []Verdict `json:"verdicts"`
 }
 
+// LimiterState is what the driver knows of the limiter.
+type LimiterState string
+
+// The states. The driver tries the limiter before its first task with a card.
+const (
+	LimiterOff     LimiterState = "off"
+	LimiterUntried LimiterState = "untried"
+	LimiterWorks   LimiterState = "works"
+	LimiterFailed  LimiterState = "failed"
+)
+
 // Setup is the part of the agent's config that `gpushare doctor` checks.
 type Setup struct {
 	NVMLLibrary string   `json:"nvml_library"`
 	DevRoot     string   `json:"dev_root"`
 	CDISpecDirs []string `json:"cdi_spec_dirs"`
+	// HostPaths are as the config has them.
+	HostPaths []string `json:"host_paths"`
 	// PluginDir is the folder that Nomad launched the driver from.
 	PluginDir string `json:"plugin_dir"`
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/dl"
 
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
@@ -141,9 +142,23 @@ func (f Files) Give(l *sandbox.Launch, env map[string]string) {
 		// An empty entry would stand for the working directory.
 		env[variable] = strings.TrimLeft(env[variable]+":"+dir, ":")
 	}
+	for name, file := range f.libraries {
+		if limiter.LibraryName.MatchString(name) && !slices.Contains(l.Fronted, file) {
+			l.Fronted = append(l.Fronted, file)
+		}
+	}
 	// Left alone, a host program keeps the host's own order of libraries.
 	if len(f.libraries) > 0 && (l.Image != "" || !f.standard) {
-		give("LD_LIBRARY_PATH", libDir, f.libraries)
+		libraries := maps.Clone(f.libraries)
+		// Programs link with `-lcuda`, or load this name, and some packages of the NVIDIA driver leave it out.
+		if libraries[CUDA] != "" {
+			libraries["libcuda.so"] = libraries[CUDA]
+		}
+		give("LD_LIBRARY_PATH", libDir, libraries)
+		give("LIBRARY_PATH", libDir, nil)
+		for _, name := range slices.Sorted(maps.Keys(libraries)) {
+			l.Libraries = append(l.Libraries, path.Join(libDir, name))
+		}
 	}
 	if f.smi != "" {
 		give("PATH", binDir, map[string]string{"nvidia-smi": f.smi})

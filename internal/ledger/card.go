@@ -42,7 +42,9 @@ type card struct {
 	// sleepers have their home here, asleep or not.
 	sleepers []*entry
 	excess   map[model.Task]size.MiB
-	outlook  outlook
+	// unusedLoans is what borrowers have been lent beyond their excess.
+	unusedLoans size.MiB
+	outlook     outlook
 	// stalledSince is since when the card has been earmarked, by anyone, with no holder coming or leaving.
 	stalledSince time.Time
 	// earmarkedBy is the waiter that later ones must leave this card to.
@@ -63,7 +65,7 @@ func (c *card) taken() bool {
 func (c *card) spill(outside size.MiB) size.MiB { return max(0, outside-c.reserved) }
 
 func (c *card) room() size.MiB {
-	return c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess)
+	return c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess+c.unusedLoans)
 }
 
 // serves reports whether the request may use this card at all.

@@ -67,6 +67,8 @@ type entry struct {
 	account *account
 	grant   Grant
 	since   time.Time
+	// loans has what it may use beyond its share, by card.
+	loans map[*card]size.MiB
 	// serial tells holders that came before an earmark lapsed from later ones.
 	serial int
 
@@ -261,10 +263,11 @@ func (l *Ledger) unbook(e *entry, now time.Time) {
 	for _, uuid := range e.grant.Cards {
 		c := l.card(uuid)
 		c.holders, c.booked, c.stalledSince = without(c.holders, e), c.booked-e.grant.Share, now
+		c.countLoans()
 	}
 	e.account.settle(now, l.HalfLife)
 	e.account.booked -= e.grant.Share * size.MiB(len(e.grant.Cards))
-	e.grant, e.yielding = Grant{}, false
+	e.grant, e.yielding, e.loans = Grant{}, false, nil
 }
 
 func without(entries []*entry, e *entry) []*entry {

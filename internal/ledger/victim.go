@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -95,12 +96,25 @@ func (l *Ledger) excluded(c *card, e *entry, now time.Time) bool {
 // Claims is what the bookings on a card mean for a task that is over its share.
 type Claims struct {
 	Booked size.MiB
-	// Room is negative when memory that is booked is not really there.
+	// Room is negative when memory that is booked is not really there. A loan counts only once it is used.
 	Room size.MiB
+	// Lendable is what could be lent, once ended processes' memory is free.
+	Lendable size.MiB
+	// Loans are those that have been granted, by task.
+	Loans map[model.Task]size.MiB
 }
 
 // Claims describes one card.
 func (l *Ledger) Claims(uuid string) Claims {
 	c := l.card(uuid)
-	return Claims{Booked: c.booked, Room: c.room()}
+	claims := Claims{Booked: c.booked, Room: c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess), Lendable: max(0, c.lendable())}
+	for _, h := range c.holders {
+		if loan := h.loans[c]; loan > 0 {
+			if claims.Loans == nil {
+				claims.Loans = map[model.Task]size.MiB{}
+			}
+			claims.Loans[h.Task] = loan
+		}
+	}
+	return claims
 }

@@ -79,7 +79,9 @@ func (l *Ledger) Promise(waiter model.Task) {
 
 // ObserveExcess records what each task uses beyond its share, if it may go on doing so.
 func (l *Ledger) ObserveExcess(uuid string, excess map[model.Task]size.MiB) {
-	l.card(uuid).excess = excess
+	c := l.card(uuid)
+	c.excess = excess
+	c.countLoans()
 }
 
 // Requeue frees the share of a task that has yielded. It waits for no less than it had.
@@ -108,7 +110,7 @@ func (l *Ledger) outlookOf(c *card) *outlook {
 			o.leavingFixed += h.grant.Share * size.MiB(one(h.fixed(lowest)))
 			continue
 		}
-		excess, borrows := c.excess[h.Task], h.grant.Limit > h.grant.Share
+		excess, borrows := c.beyondShare(h), h.grant.Limit > h.grant.Share
 		o.booked, o.excess = o.booked+h.grant.Share, o.excess+excess
 		if (h.Preemptible || h.Sleeps || borrows) && h.waitingSince.IsZero() && h.keptUntil.IsZero() {
 			o.holders = append(o.holders, Holder{&h.Ticket, h.service, h.since, h.grant.Share, excess, borrows, h.fixed(lowest)})

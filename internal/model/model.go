@@ -15,6 +15,17 @@ const (
 	UnitShare = "share"
 )
 
+// Limit is what holds a task to its share, beside the watchdog.
+type Limit string
+
+// The limits, strongest first.
+const (
+	// ByDriver is the NVIDIA driver's hard limit.
+	ByDriver  Limit = "driver"
+	ByLimiter Limit = "limiter"
+	ByCaps    Limit = "caps"
+)
+
 // Pool is a set of cards with one way of sharing.
 type Pool struct {
 	Name string

@@ -75,6 +75,7 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
 		if launched = launched || t.status.Attempt == t.Attempt; launched && yields == nil {
 			yields = t.yields
+			defer t.attendLimiter()()
 			t.askToYield()
 		}
 		select {

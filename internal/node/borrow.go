@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -81,22 +82,37 @@ func (n *Node) poolOf(r ledger.Request) model.Pool {
 // borrows reports whether the attempt may use more than is guaranteed.
 func (r *record) borrows() bool { return r.Grant.Limit > r.Grant.Share }
 
-// neededAt is the task's peak, and what it was refused at its end.
-func (t *Task) neededAt(exit sandbox.Exit) size.MiB {
-	needed := *cmp.Or(t.Peak, new(size.MiB(0)))
-	if errors := exit.RecentGPUErrors(); len(errors) > 0 {
-		needed += errors[len(errors)-1].Asked
+// lackedLoan reports whether the attempt may have failed for want of a loan. No loan would cover a refusal past its limit.
+func (t *Task) lackedLoan(exit sandbox.Exit) bool {
+	last := lastError(exit)
+	pastLimit := last.Source == oomtext.Refusal && last.Held+last.Asked > t.Grant.Limit
+	return t.borrows() && t.failedOfGPUError(exit) && last.Source != oomtext.FailedWait && !pastLimit
+}
+
+// lastError prefers the limiter's account to a text's. It is zero if there was no error.
+func lastError(exit sandbox.Exit) oomtext.Sighting {
+	var last oomtext.Sighting
+	for _, e := range exit.RecentGPUErrors() {
+		if e.Source != oomtext.Text || last.Source == oomtext.Text {
+			last = e
+		}
 	}
-	return needed
+	return last
+}
+
+// neededAt is the task's peak, or what it held with what it was refused at its end.
+func (t *Task) neededAt(exit sandbox.Exit) size.MiB {
+	peak, last := *cmp.Or(t.Peak, new(size.MiB(0))), lastError(exit)
+	return max(peak, cmp.Or(last.Held, peak)+last.Asked)
 }
 
 // guaranteeMore is for a borrower that has lost its loan, or could not get one, and must not lose its work that way again.
 // Its limit may be far above its need, and might never be free, so it gets a quarter more than it was seen to need.
 func (t *Task) guaranteeMore(exit sandbox.Exit) {
 	needed, doubled := t.neededAt(exit), size.MiB(0)
-	errors := exit.RecentGPUErrors()
+	last := lastError(exit)
 	// Where that may be far from all, doubling bounds the number of tries.
-	if t.Raised || needed <= t.Grant.Share || len(errors) > 0 && errors[len(errors)-1].Asked == 0 {
+	if t.Raised || needed <= t.Grant.Share || !last.At.IsZero() && last.Asked == 0 {
 		doubled = 2 * max(t.Grant.Share, needed)
 	}
 	t.node.mu.Lock()

@@ -65,7 +65,7 @@ func (n *Node) currentLayout() (fingerprint.Node, <-chan struct{}) {
 func (n *Node) rearrange() {
 	layout := fingerprint.Node{
 		DriverVersion: n.found.DriverVersion, CUDAVersion: n.found.CUDAVersion, Pools: n.settings.applyTo(n.config.Pools),
-		ContextAllowance: n.config.ContextAllowance,
+		ContextAllowance: n.config.ContextAllowance, Limiter: n.config.limiterIsOn() && n.noLimiter == nil,
 	}
 	if n.misfit, n.missing = nil, nil; len(n.found.Cards) > 0 {
 		var present []model.Pool
@@ -123,7 +123,11 @@ func (n *Node) observe(r enforcer.Reading) ledger.Claims {
 	} else {
 		n.admit()
 	}
-	return n.ledger.Claims(r.UUID)
+	claims := n.ledger.Claims(r.UUID)
+	if n.isGuard {
+		claims.Lendable = 0
+	}
+	return claims
 }
 
 // card returns at least the UUID, also of a card that has gone since a restart.
@@ -167,6 +171,9 @@ func (n *Node) allNotes() []string {
 	}
 	for _, what := range slices.Sorted(maps.Keys(n.notes)) {
 		notes = append(notes, what+": "+n.notes[what])
+	}
+	if n.noLimiter != nil {
+		notes = append(notes, nodeHasNoLimiter(n.noLimiter))
 	}
 	for _, err := range []error{n.noCards, n.misfit, n.unwritable, n.unfit} {
 		if err != nil {

@@ -37,6 +37,7 @@ type Config struct {
 	// Pools starts with the default pool.
 	Pools    []model.Pool
 	Watchdog enforcer.Config
+	Limiter  bool
 	// ContextAllowance is nil where it goes by the card.
 	ContextAllowance *size.MiB
 	Images           image.Options
@@ -79,6 +80,9 @@ type Job struct {
 	OOMPatterns      []string                  `json:"oom_patterns"`
 	FrameworkCaps    bool                      `json:"framework_caps"`
 	ContextAllowance *size.MiB                 `json:"context_allowance_mib"`
+	// Limiter is false in the records of releases before it. Their supervisors could not give it.
+	Limiter        bool          `json:"limiter,omitempty"`
+	AllocationWait time.Duration `json:"allocation_wait_ns,omitempty"`
 	// Owner is whose use this counts as, within the namespace. It is empty for the namespace itself.
 	Owner string `json:"owner"`
 	// Priority is 0 in the first release's records.

@@ -14,6 +14,7 @@ import (
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -291,6 +292,9 @@ func (s fakeSupervisor) Kill() error {
 func (s fakeSupervisor) Remove() error   { return errors.Join(s.Kill(), os.RemoveAll(s.dir)) }
 func (fakeSupervisor) LastWords() string { return "" }
 func (fakeSupervisor) CloseLogs() error  { return nil }
+
+func (fakeSupervisor) AttendLimiter(context.Context, <-chan limiter.Reading, func(limiter.Loan) size.MiB) {
+}
 
 func (fakeSupervisor) Exec(context.Context, sandbox.Exec) (sandbox.Exit, error) {
 	return sandbox.Exit{}, errors.ErrUnsupported

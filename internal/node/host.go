@@ -10,6 +10,8 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/guest"
+	"github.com/gpushare/gpushare/internal/launch"
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -31,7 +33,8 @@ type Host struct {
 	Identify   func(pid int) enforcer.Identity
 	OpenReport func(report.Subject) Report
 	// FreePort picks the one on which a service that sleeps will listen.
-	FreePort func(sandbox.Service) (int, error)
+	FreePort   func(sandbox.Service) (int, error)
+	TryLimiter func(launch.Probe, gpu.Card) error
 	// WriteFile replaces a JSON file in state_dir.
 	WriteFile func(path string, value any) error
 }
@@ -61,6 +64,7 @@ type Supervisor interface {
 	Yield(sandbox.Yield) error
 	Serve(sandbox.Service) error
 	Exec(context.Context, sandbox.Exec) (sandbox.Exit, error)
+	AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB)
 	CloseLogs() error
 	Kill() error
 	Remove() error
@@ -110,7 +114,7 @@ func ThisHost(c Config) Host {
 		Cgroup:     func(c sandbox.Cgroup) Cgroup { return c },
 		NoCgroups:  sandbox.CheckCgroups(), HasCgroup2: sandbox.HasCgroup2(), Identify: enforcer.Identify,
 		OpenReport: func(s report.Subject) Report { return report.Open(s) },
-		WriteFile:  statefile.Write, FreePort: sandbox.Service.FreePort,
+		WriteFile:  statefile.Write, FreePort: sandbox.Service.FreePort, TryLimiter: launch.Probe.TryLimiter,
 	}
 }
 

@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -15,6 +13,7 @@ import (
 
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/caps"
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -35,13 +34,9 @@ func (t *Task) launch() error {
 		return fmt.Errorf("hiding /secrets/api.sock: %w", err)
 	}
 	cards := t.node.cards(t.Grant.Cards)
-	if t.HardLimit = t.setHardLimit(cards); t.HardLimit {
-		t.watch.SetLimited()
-		t.save()
-	}
 	share := caps.Share{
 		Size: t.Grant.Limit, Allowance: t.allowance(cards), Cards: t.Grant.Cards, Attempt: t.Attempt,
-		HardLimit: t.HardLimit, FrameworkCaps: t.Job.FrameworkCaps, Guaranteed: t.Grant.Share, Resumed: t.Attempt > 1 && (t.Yields > 0 || t.Raised || t.Slept),
+		FrameworkCaps: t.Job.FrameworkCaps, Guaranteed: t.Grant.Share, Resumed: t.Attempt > 1 && (t.Yields > 0 || t.Raised || t.Slept),
 	}
 	if t.Job.Auto && len(cards) > 0 {
 		share.Offer = t.defaultShareOn(cards[0])
@@ -57,6 +52,10 @@ func (t *Task) launch() error {
 		}
 		share.CardTotal = max(share.CardTotal, c.Total-c.Reserve)
 	}
+	if len(cards) > 0 {
+		share.CardFree = t.node.freeOn(cards)
+		t.chooseLimit(cards, &share)
+	}
 	env, args := caps.Apply(t.env(), args, share)
 	l := sandbox.Launch{
 		Attempt: t.Attempt, Args: args, User: t.User, Image: t.image.Rootfs,
@@ -64,7 +63,7 @@ func (t *Task) launch() error {
 		Mounts:  append(cover, t.mounts()...), Hidden: slices.Concat(t.node.agentPaths, dataPaths(t.Task.AllocDir)),
 		Devices: t.devices(cards),
 		Network: t.network(), Options: t.Job.Options, Volumes: t.image.Config.Volumes, ServicePort: share.Port,
-		Cgroup: t.Cgroup, Limits: t.limits(), TimeLimit: t.Job.TimeLimit, OOMPatterns: t.Job.OOMPatterns,
+		Cgroup: t.Cgroup, Limits: t.limits(), TimeLimit: t.Job.TimeLimit, OOMPatterns: t.Job.OOMPatterns, Limiter: t.terms(share),
 	}
 	if t.Attempt > 1 || t.Restart > 0 {
 		l.Notice = attemptNotice(t.Attempt, t.Restart, time.Now(), t.status.Exit)
@@ -74,9 +73,7 @@ func (t *Task) launch() error {
 		l.Hidden = append(l.Hidden, resolved([]string{logins})...)
 	}
 	t.addNVIDIADriver(&l, env)
-	for _, name := range slices.Sorted(maps.Keys(env)) {
-		l.Env = append(l.Env, name+"="+env[name])
-	}
+	l.SetEnv(env)
 	return t.supervisor.Launch(l)
 }
 
@@ -145,22 +142,11 @@ func firstSet(list, otherwise []string) []string {
 }
 
 func (t *Task) devices(cards []model.Card) []sandbox.Device {
-	var names []string
+	var plain []gpu.Card
 	for _, c := range cards {
-		names = append(names, fmt.Sprint("nvidia", c.Minor))
+		plain = append(plain, c.Card)
 	}
-	devRoot := t.node.config.DevRoot
-	if len(cards) > 0 {
-		names = append(names, "nvidiactl", "nvidia-uvm")
-		// Profilers want this one, where there is one.
-		if _, err := os.Stat(filepath.Join(devRoot, "nvidia-uvm-tools")); err == nil {
-			names = append(names, "nvidia-uvm-tools")
-		}
-	}
-	var devices []sandbox.Device
-	for _, name := range names {
-		devices = append(devices, sandbox.Device{Source: filepath.Join(devRoot, name), Target: "/dev/" + name, Permissions: "rw"})
-	}
+	devices := t.node.machine().Devices(plain)
 	for _, d := range t.Task.Devices {
 		devices = append(devices, sandbox.Device{Source: d.HostPath, Target: cmp.Or(d.TaskPath, d.HostPath), Permissions: cmp.Or(d.Permissions, "rw")})
 	}

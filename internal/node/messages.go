@@ -122,11 +122,15 @@ func shareGranted(share size.MiB, cards []model.Card, waited time.Duration, rema
 }
 
 func noHardLimit(cause error) string {
-	return fmt.Sprintf("No hard limit: the NVIDIA driver did not set it (%v). Framework caps and the watchdog hold the task to its share instead.", cause)
+	return fmt.Sprintf("No hard limit: the NVIDIA driver did not set it (%v). The limiter or framework caps, and the watchdog, hold the task to its share instead.", cause)
 }
 
-func nearShare(used, share size.MiB) string {
-	return fmt.Sprintf("Near GPU share: using %s of %s. A task that outgrows its share is stopped; if this one needs more, raise the share in the job.", used, share)
+func nearShare(used, share size.MiB, hasLimiter bool) string {
+	past := "A task that outgrows its share is stopped"
+	if hasLimiter {
+		past = "An allocation past the share gets CUDA's out-of-memory error"
+	}
+	return fmt.Sprintf("Near GPU share: using %s of %s. %s; if this task needs more, raise the share in the job.", used, share, past)
 }
 
 func retrying(blame string, attempt, attempts int) string {
@@ -184,7 +188,7 @@ func unknownKillSignal(cause error) string {
 
 // Exit messages.
 
-func shareExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job, allowance *size.MiB, canHaveMore bool) string {
+func shareExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job, why string, canHaveMore bool) string {
 	message := fmt.Sprintf("GPU share exceeded: the task used %s of %s, and its share is %s.", n.Used, cardName(card), share)
 	switch {
 	case n.Used > card.Usable:
@@ -198,17 +202,14 @@ func shareExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job, al
 	default:
 		message += " Use less, or ask for more."
 	}
-	return message + allowanceAdvice(allowance, n.Used, share) + onlyReported(n)
+	return message + why + onlyReported(n)
 }
 
 // allowanceAdvice is for a capped task. A framework grows to fill a larger share, so that alone may not help.
-func allowanceAdvice(allowance *size.MiB, used, share size.MiB) string {
-	if allowance == nil {
-		return ""
-	}
-	advice := fmt.Sprintf(" Its framework caps left %s for memory outside the framework's allocator; if it kept to its cap, ", *allowance)
+func allowanceAdvice(allowance, used, share size.MiB) string {
+	advice := fmt.Sprintf(" Its framework caps left %s for memory outside the framework's allocator; if it kept to its cap, ", allowance)
 	const step = 256
-	if enough := (*allowance + used - share).RoundUp(step); enough < share {
+	if enough := (allowance + used - share).RoundUp(step); enough < share {
 		return advice + fmt.Sprintf("set gpu.context_allowance to at least %dMiB instead.", enough)
 	}
 	return advice + "raise gpu.context_allowance too."
@@ -231,21 +232,24 @@ func cardFault(card model.Card, n enforcer.Notice) string {
 }
 
 func shareTooSmall(g ledger.Grant, peak *size.MiB, j Job) string {
-	seen, mend := "", "raise gpu.memory or gpu.fraction"
+	seen := ""
 	if peak != nil {
 		seen = fmt.Sprintf(" (it had reached %s)", *peak)
 	}
-	if len(j.Devices) > 0 {
-		mend = "raise the count in the `device` block"
-	}
-	if j.Request.Max > 0 {
-		mend = "raise gpu.memory_max"
-	}
-	if g.Fraction == 1 {
-		mend = "use a larger card"
-	}
 	return fmt.Sprintf("GPU out of memory: the task needed more than its own share of %s%s. No neighbour was to blame, so it is not rerun. "+
-		"Use less, such as a smaller batch, or %s.", g.Share, seen, mend)
+		"Use less, such as a smaller batch, or %s.", g.Share, seen, wayToMore(g, j))
+}
+
+func wayToMore(g ledger.Grant, j Job) string {
+	switch {
+	case g.Fraction == 1:
+		return "use a larger card"
+	case j.Request.Max > 0:
+		return "raise gpu.memory_max"
+	case len(j.Devices) > 0:
+		return "raise the count in the `device` block"
+	}
+	return "raise gpu.memory or gpu.fraction"
 }
 
 func outOfRetries(blame string, retries int) string {

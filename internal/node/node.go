@@ -56,6 +56,7 @@ type Node struct {
 	lock *os.File
 
 	lookout *lookout
+	trials  trials
 
 	// queueChanged has a value when a share has come or gone since the queue's state was saved.
 	queueChanged chan struct{}
@@ -86,6 +87,9 @@ type Node struct {
 	faults      map[string]gpu.Fault
 	// noCards is why nothing was found, and misfit why the config does not suit what was.
 	noCards, misfit error
+	// tried is true once the limiter has been, and noLimiter is why it failed.
+	tried     bool
+	noLimiter error
 	// missing says, by pool, which of its cards the node lacks.
 	missing    map[string][]string
 	unwritable error

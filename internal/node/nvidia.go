@@ -22,10 +22,8 @@ func (t *Task) addNVIDIADriver(l *sandbox.Launch, env map[string]string) {
 	if !t.wantsCard() || (t.Job.Image != "" && t.addCDI(l, env)) {
 		return
 	}
-	t.node.mu.Lock()
-	running := t.node.found.DriverVersion
-	t.node.mu.Unlock()
-	files, err := driverlibs.Find(t.node.config.NVMLLibrary, running)
+	machine := t.node.machine()
+	files, err := driverlibs.Find(machine.NVMLLibrary, machine.DriverVersion)
 	if err == nil {
 		files.Give(l, env)
 		err = files.Missing()

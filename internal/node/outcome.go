@@ -12,8 +12,8 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/sandbox"
-	"github.com/gpushare/gpushare/internal/size"
 )
 
 // conclude leaves the running phase as the policy says. problem is why there is no true exit, if there is none.
@@ -22,7 +22,7 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 	ending := enforcer.Ending{
 		Stop: t.Order, Finding: finding, Succeeded: exit.Code == 0,
 		RetriesLeft: t.attempts() - t.Attempt, Cancelled: t.Stopping, Pinned: len(t.Job.Devices) > 0,
-		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.borrows() && t.failedOfGPUError(exit),
+		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.lackedLoan(exit) && !finding.Recovered,
 	}
 	result := nomadplugin.Exit{Code: exit.Code, Signal: exit.Signal, OOMKilled: exit.OutOfRAM && exit.Code != 0}
 	switch ending.Outcome() {
@@ -93,7 +93,8 @@ func (t *Task) rerun(kind control.VerdictKind, message string) {
 
 // forgetAttempt clears what must not hold for the next one.
 func (t *Task) forgetAttempt() {
-	t.Order, t.Notes, t.HardLimit, t.Yield, t.endedBy = nil, nil, false, nil, ""
+	t.Order, t.Notes, t.Yield, t.endedBy = nil, nil, nil, ""
+	t.HardLimit, t.Limiter, t.LacksLimiter = false, false, false
 }
 
 // exclude keeps these offenders off the task's card, beside those of its earlier attempts.
@@ -121,12 +122,14 @@ func (t *Task) describe(n enforcer.Notice) news {
 	case enforcer.Recalled:
 		return news{Verdict: control.Yield, Message: loanRecalled(card, n.Used, t.Grant.Share) + onlyReported(n)}
 	}
-	var allowance *size.MiB
-	if t.Job.FrameworkCaps && !t.HardLimit {
-		allowance = new(t.allowance(t.node.cards(t.Grant.Cards)))
+	var why string
+	if t.Limiter {
+		why = wentRoundLimiter
+	} else if t.Job.FrameworkCaps && !t.HardLimit {
+		why = allowanceAdvice(t.allowance(t.node.cards(t.Grant.Cards)), n.Used, t.Grant.Limit)
 	}
 	mend := t.mend(n.Used)
-	return news{Verdict: control.ShareExceeded, Message: shareExceeded(card, n, t.Grant.Limit, t.Job, allowance, mend != "") + seeMend(mend, t.who()), Mend: mend, Took: n.After}
+	return news{Verdict: control.ShareExceeded, Message: shareExceeded(card, n, t.Grant.Limit, t.Job, why, mend != "") + seeMend(mend, t.who()), Mend: mend, Took: n.After}
 }
 
 func (t *Task) blameOf(c enforcer.Culprit) string {
@@ -135,6 +138,7 @@ func (t *Task) blameOf(c enforcer.Culprit) string {
 
 // explain gives the exit message of an attempt that ended by itself.
 func (t *Task) explain(exit sandbox.Exit, f enforcer.Finding) string {
+	ofGPUError, refusal := t.failedOfGPUError(exit) && !f.Recovered, lastError(exit)
 	switch {
 	case exit.StartError != "":
 		return couldNotStart(exit.StartError) + t.advice(sandbox.ComplaintIn([]byte(exit.StartError)), ". ")
@@ -146,11 +150,16 @@ func (t *Task) explain(exit sandbox.Exit, f enforcer.Finding) string {
 		return ""
 	case f.Victim:
 		return t.verdict(control.OutOfMemory, outOfRetries(t.blameOf(f.Culprit), t.Job.Retries))
-	case f.Unwatched && exit.RecentGPUErrors()[0].At.Before(t.watchedFrom):
+	case ofGPUError && refusal.Source == oomtext.Refusal:
+		mend := t.mend(max(refusal.Held+refusal.Asked, t.Grant.Limit))
+		return t.endWith(news{Verdict: control.OutOfMemory, Message: allocationRefused(refusal, t.Grant, t.Job, mend != "") + seeMend(mend, t.who()), Mend: mend})
+	case ofGPUError && f.Unwatched && exit.RecentGPUErrors()[0].At.Before(t.watchedFrom):
 		return t.verdict(control.OutOfMemory, outOfMemoryUnwatched(t.Grant.Share))
-	case f.Unwatched:
+	case ofGPUError && f.Unwatched:
 		return t.verdict(control.OutOfMemory, outOfMemoryUnread(t.Grant.Share))
-	case t.failedOfGPUError(exit):
+	case ofGPUError && refusal.Source == oomtext.FailedWait:
+		return t.verdict(control.OutOfMemory, waitRanOut(refusal.Asked, t.Grant.Share, t.Job.AllocationWait))
+	case ofGPUError:
 		mend := t.mend(max(t.neededAt(exit), t.Grant.Limit))
 		return t.endWith(news{Verdict: control.OutOfMemory, Message: shareTooSmall(t.Grant, t.Peak, t.Job) + seeMend(mend, t.who()), Mend: mend})
 	case exit.OutOfRAM:

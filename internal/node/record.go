@@ -62,6 +62,9 @@ type record struct {
 	Restart int `json:"restart,omitempty"`
 	// HardLimit is true if the NVIDIA driver holds this attempt to its share.
 	HardLimit bool `json:"hard_limit"`
+	// Limiter is true if this attempt has the limiter, and LacksLimiter if it should have and cannot.
+	Limiter      bool `json:"limiter,omitempty"`
+	LacksLimiter bool `json:"lacks_limiter,omitempty"`
 	// Exclusions are the offenders that must stay away. The first release wrote only one.
 	Exclusions   []ledger.Exclusion `json:"exclusions"`
 	OldExclusion ledger.Exclusion   `json:"bar"`

@@ -39,9 +39,10 @@ func (n *Node) snapshot() control.Status {
 	defer n.mu.Unlock()
 	s := control.Status{
 		Version: version.Number, Time: time.Now(), DriverVersion: n.layout.DriverVersion, CUDAVersion: n.layout.CUDAVersion,
-		HardLimit: n.layout.HardLimit(), ReportOnly: n.config.Watchdog.ReportOnly, Reserved: n.config.Reserved,
+		HardLimit: n.layout.HardLimit(), Limit: n.layout.Limit(), Limiter: n.limiterState(), ReportOnly: n.config.Watchdog.ReportOnly, Reserved: n.config.Reserved,
 		Setup: control.Setup{
 			NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, CDISpecDirs: n.config.CDISpecDirs, PluginDir: filepath.Dir(os.Args[0]),
+			HostPaths: []string{},
 		},
 		// Lists are never nil, so that their JSON is never null.
 		Notes: append([]string{}, n.allNotes()...), Verdicts: append([]control.Verdict{}, n.verdicts...),
@@ -49,6 +50,12 @@ func (n *Node) snapshot() control.Status {
 	}
 	if old := n.firstReleaseTasks(); old > 0 {
 		s.Notes = append(s.Notes, oldSandboxes(old))
+	}
+	if lacking := n.tasksLackingLimiter(); lacking > 0 && n.noLimiter == nil {
+		s.Notes = append(s.Notes, tasksUnderCaps(lacking))
+	}
+	for _, m := range n.config.HostPaths {
+		s.Setup.HostPaths = append(s.Setup.HostPaths, m.Source+map[bool]string{false: ":rw"}[m.ReadOnly])
 	}
 	for _, p := range n.layout.Pools {
 		_, overridden := n.settings.Runs[p.Name]
@@ -65,6 +72,19 @@ func (n *Node) snapshot() control.Status {
 		})
 	}
 	return s
+}
+
+// limiterState needs n.mu.
+func (n *Node) limiterState() control.LimiterState {
+	switch {
+	case !n.config.limiterIsOn():
+		return control.LimiterOff
+	case n.noLimiter != nil:
+		return control.LimiterFailed
+	case n.tried:
+		return control.LimiterWorks
+	}
+	return control.LimiterUntried
 }
 
 // firstReleaseTasks counts the tasks that still have that release's supervisor. It needs n.mu.

@@ -16,6 +16,7 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -34,6 +35,8 @@ type Task struct {
 	watch   *enforcer.Watch
 	// killer carries out the watchdog's orders for this attempt.
 	killer *killer
+	// readings are the watchdog's, for this attempt's limiter.
+	readings chan limiter.Reading
 	// watchedFrom is since when the attempt has been watched without a break.
 	watchedFrom time.Time
 	// restoredAt is when this process took the task over, and zero if it started it.

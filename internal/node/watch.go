@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -66,6 +67,10 @@ func (t *Task) startWatch(watchedBefore bool) {
 		Task: t.who(), Grant: t.Grant, Notes: t.Notes,
 		Pids: t.cgroup().Pids, Kill: func() { go k.kill(t) }, ChartEach: t.recorder().Sample, ChartBusy: t.recorder().Busy,
 	}
+	if t.Job.Limiter {
+		t.readings = make(chan limiter.Reading, 4*len(t.Grant.Cards))
+		tenant.Inform = inform(t.readings)
+	}
 	if t.killer, t.watchedFrom = k, time.Now(); watchedBefore {
 		tenant.WatchedSince, t.watchedFrom = t.Since, t.Since
 	}
@@ -109,7 +114,7 @@ func (t *Task) onNotice(n enforcer.Notice) {
 	switch {
 	case n.Kind == enforcer.Near && !t.ToldNear:
 		t.ToldNear = true
-		t.event(nearShare(n.Used, t.Grant.Limit))
+		t.event(nearShare(n.Used, t.Grant.Limit, t.Limiter))
 	case n.Kind == enforcer.Near, !n.Stopped && slices.Contains(t.Reported, n.Kind):
 		return
 	case !n.Stopped:

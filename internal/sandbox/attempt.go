@@ -16,6 +16,8 @@ import (
 	"github.com/opencontainers/runc/libcontainer"
 	"github.com/opencontainers/runc/libcontainer/specconv"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/limiter"
 )
 
 // attempt is one container, inside the supervisor.
@@ -40,6 +42,11 @@ type attempt struct {
 	adopted []string
 	ports   forwarder
 	disk    *diskMeter
+	limiter *limiter.Limiter
+	// fronts has the front on each of NVIDIA's files that has one.
+	fronts map[string]string
+	// refused is the limiter's last word.
+	refused limiter.Report
 	// yielding is true once it is asked to, and yielded once it has had the signal.
 	yielding, yielded atomic.Bool
 }
@@ -168,7 +175,7 @@ func (a *attempt) wait() *Exit {
 	a.cleanUp()
 	exit.OverDisk, exit.Complaint = a.disk.settle(), ComplaintIn(a.relays[0].last, a.relays[1].last)
 	exit.StdoutLines = a.relays[0].lines
-	exit.noteGPUErrors(slices.Concat(a.relays[0].errors, a.relays[1].errors))
+	exit.noteGPUErrors(slices.Concat(a.relays[0].errors, a.relays[1].errors), a.refused)
 	return exit
 }
 
@@ -192,6 +199,9 @@ func (a *attempt) endProcesses() {
 func (a *attempt) cleanUp() {
 	a.end()
 	a.ports.close()
+	if a.limiter != nil {
+		a.refused = a.limiter.Close()
+	}
 	closeAll(a.root, a.mounts)
 	if a.container != nil {
 		_ = a.container.Destroy()

@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -246,6 +248,14 @@ func (s *Supervisor) Launch(l Launch) error { return s.call(request{Op: opLaunch
 // Signal signals the main process of the running attempt, if there is one.
 func (s *Supervisor) Signal(signal syscall.Signal) error {
 	return s.call(request{Op: opSignal, Signal: signal})
+}
+
+// AttendLimiter is limiter.Attend for the running attempt. It returns at once if there is none.
+func (s *Supervisor) AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB) {
+	if conn, err := s.send(ctx, request{Op: opLimiter}); err == nil {
+		_ = conn.SetDeadline(time.Time{}) // fails only once closed
+		limiter.Attend(ctx, conn, readings, lend)
+	}
 }
 
 // CloseLogs tells Nomad's log collector that no more output will come.

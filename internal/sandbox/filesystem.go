@@ -54,11 +54,11 @@ func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
 	if err := unix.Mount("gpushare", a.dir, "tmpfs", 0, "mode=711"); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(a.mountRoot(), a.adoptFiles()); err != nil {
+	if err := errors.Join(a.mountRoot(), a.adoptFiles(), a.openLimiter()); err != nil {
 		return nil, err
 	}
 	var mounts []specs.Mount
-	for _, part := range []func() ([]Mount, error){a.imageVolumes, a.hostFolders, a.topFiles, a.taskFolders, a.etcFiles, a.pythonHook, a.volumes, a.binds} {
+	for _, part := range []func() ([]Mount, error){a.imageVolumes, a.hostFolders, a.topFiles, a.taskFolders, a.etcFiles, a.linkerCache, a.pythonHook, a.volumes, a.binds} {
 		more, err := part()
 		if err != nil {
 			return nil, err
@@ -318,6 +318,9 @@ func stageAll(stage func(Mount) (Mount, error), mounts []Mount) (staged []Mount,
 }
 
 func (a *attempt) pythonHook() ([]Mount, error) {
+	if a.Limiter != nil {
+		return nil, nil
+	}
 	dir := filepath.Join(a.dir, "python")
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return nil, err

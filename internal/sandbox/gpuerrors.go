@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/oomtext"
 )
 
@@ -19,14 +20,27 @@ func withSighting(seen []oomtext.Sighting, now time.Time) []oomtext.Sighting {
 	return append(seen, oomtext.Sighting{At: now})
 }
 
-func (e *Exit) noteGPUErrors(seen []oomtext.Sighting) {
+// printsWithin is how soon after a refusal's handling its text reaches the relay.
+const printsWithin = time.Second
+
+func (e *Exit) noteGPUErrors(seen []oomtext.Sighting, refused limiter.Report) {
+	for i, text := range seen {
+		seen[i].Handled = text.At.Before(refused.HandledAt.Add(printsWithin))
+	}
+	for _, r := range refused.Refusals {
+		source := oomtext.Refusal
+		if r.Shortage {
+			source = oomtext.FailedWait
+		}
+		seen = append(seen, oomtext.Sighting{At: r.At, Asked: r.Asked, Held: r.Held, Source: source})
+	}
 	if len(seen) > 0 {
 		slices.SortFunc(seen, func(a, b oomtext.Sighting) int { return a.At.Compare(b.At) })
 		e.GPUErrors, e.GPUErrorAt = seen, seen[len(seen)-1].At
 	}
 }
 
-// RecentGPUErrors lists the out-of-memory texts that the attempt may have failed of, oldest first.
+// RecentGPUErrors lists the out-of-memory errors that the attempt may have failed of, oldest first.
 func (e Exit) RecentGPUErrors() []oomtext.Sighting {
 	seen := slices.Clone(e.GPUErrors)
 	if seen == nil {

@@ -4,8 +4,11 @@ package sandbox
 
 import (
 	"encoding/json"
+	"maps"
+	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/size"
@@ -43,6 +46,20 @@ type Launch struct {
 	Notice string `json:"notice,omitempty"`
 	// ServicePort is where a task that sleeps will listen.
 	ServicePort int `json:"service_port,omitempty"`
+
+	// Libraries are paths in the task, all in one folder, for its linker cache.
+	Libraries []string `json:"libraries,omitempty"`
+	// Limiter is nil for a task without one.
+	Limiter *limiter.Terms `json:"limiter,omitempty"`
+	// Fronted are the host's files of libcuda and NVML. Under the limiter, any mount that shows one shows its front.
+	Fronted []string `json:"fronted,omitempty"`
+}
+
+// SetEnv gives the attempt these variables.
+func (l *Launch) SetEnv(env map[string]string) {
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		l.Env = append(l.Env, name+"="+env[name])
+	}
 }
 
 // Options are the parts of a job's config that reach the sandbox unchanged.
@@ -179,7 +196,7 @@ type Exit struct {
 	Complaint Complaint `json:"complaint,omitempty"`
 	// GPUErrorAt is when it last printed a GPU out-of-memory text.
 	GPUErrorAt time.Time `json:"gpu_error_at"`
-	// GPUErrors are all such texts of its last minutes, oldest first. Read them through RecentGPUErrors.
+	// GPUErrors are all such texts of its last minutes, and the limiter's refusals, oldest first. Read them through RecentGPUErrors.
 	GPUErrors []oomtext.Sighting `json:"gpu_errors,omitempty"`
 	// StdoutLines is how many it wrote.
 	StdoutLines int `json:"stdout_lines,omitempty"`

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -22,7 +23,7 @@ func (a *attempt) stageOwn(m Mount) (Mount, error) {
 	return m, err
 }
 
-// stageHost covers the hidden paths in a host folder before the container gets
+// stageHost covers the hidden paths and NVIDIA's libraries in a host folder before the container gets
 // it. Covering them afterwards would go by the target, which a job can redirect.
 func (a *attempt) stageHost(m Mount) (Mount, error) {
 	source, err := filepath.EvalSymlinks(m.Source)
@@ -31,6 +32,15 @@ func (a *attempt) stageHost(m Mount) (Mount, error) {
 	}
 	if m.Source, err = a.stage(source); err != nil {
 		return m, err
+	}
+	for file, front := range a.fronts {
+		if inside, err := filepath.Rel(source, file); err == nil && filepath.IsLocal(inside) {
+			// The mount may be writable, and the front is not.
+			target := filepath.Join(m.Source, inside)
+			if err := cmp.Or(unix.Mount(front, target, "", unix.MS_BIND, ""), unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")); err != nil {
+				return m, fmt.Errorf("putting the limiter before %s: %w", file, err)
+			}
+		}
 	}
 	for _, path := range a.Hidden {
 		if inside, err := filepath.Rel(source, path); err == nil && filepath.IsLocal(inside) {

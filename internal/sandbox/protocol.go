@@ -48,6 +48,8 @@ const (
 	// Only keys that an old supervisor's task cannot have lead to these.
 	opYield = "yield"
 	opServe = "serve"
+	// The connection then belongs to package limiter.
+	opLimiter = "limiter"
 )
 
 // ErrNotRunning is the answer to an exec between attempts. Its text is part of the protocol.

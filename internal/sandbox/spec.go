@@ -72,7 +72,10 @@ func (a *attempt) spec(folders []specs.Mount) (*specs.Spec, error) {
 	if err := errors.Join(a.Network.openLowPorts(spec.Linux), a.Limits.liftMemlock()); err != nil {
 		return nil, err
 	}
-	return spec, a.CDI.inject(spec)
+	if err := a.CDI.inject(spec); err != nil {
+		return nil, err
+	}
+	return spec, a.mountFronts(spec)
 }
 
 func mountOf(kind, target, options string) specs.Mount {

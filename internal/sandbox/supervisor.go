@@ -137,6 +137,11 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 		if a := s.attempt(); a != nil {
 			a.yield(*r.Yield, s.proxy.Load())
 		}
+	case opLimiter:
+		if a := s.attempt(); a != nil && a.limiter != nil {
+			a.limiter.Serve(conn)
+		}
+		_ = conn.Close() // a reply would be taken for one of the limiter's messages
 	case opServe:
 		return replyTo(s.servePort(*r.Service))
 	case opCloseLogs:

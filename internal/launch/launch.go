@@ -1,0 +1,52 @@
+// Package launch gives a sandbox its cards, and tries in one whether CUDA and the limiter work there.
+package launch
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/sandbox"
+)
+
+// Machine is what every sandbox on a node gets its cards from.
+type Machine struct {
+	NVMLLibrary, DevRoot string
+	// DriverVersion is that of the NVIDIA driver which the kernel has loaded.
+	DriverVersion string
+	HostPaths     []sandbox.Mount
+}
+
+// HostPath is the mount for an entry of the agent's host_paths.
+func HostPath(typed string) sandbox.Mount {
+	path, writable := strings.CutSuffix(strings.TrimSuffix(typed, ":ro"), ":rw")
+	path = filepath.Clean(path)
+	return sandbox.Mount{Source: path, Target: path, ReadOnly: !writable}
+}
+
+// DeviceNodes names those without which CUDA cannot use the cards.
+func DeviceNodes(cards []gpu.Card) []string {
+	names := []string{"nvidiactl", "nvidia-uvm"}
+	for _, card := range cards {
+		names = append(names, fmt.Sprint("nvidia", card.Minor))
+	}
+	return names
+}
+
+// Devices are the nodes of a sandbox with these cards.
+func (m Machine) Devices(cards []gpu.Card) (devices []sandbox.Device) {
+	if len(cards) == 0 {
+		return nil
+	}
+	names := DeviceNodes(cards)
+	// Profilers want this one, where there is one.
+	if _, err := os.Stat(filepath.Join(m.DevRoot, "nvidia-uvm-tools")); err == nil {
+		names = append(names, "nvidia-uvm-tools")
+	}
+	for _, name := range names {
+		devices = append(devices, sandbox.Device{Source: filepath.Join(m.DevRoot, name), Target: "/dev/" + name, Permissions: "rw"})
+	}
+	return devices
+}

@@ -1,0 +1,372 @@
+#include "tally.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "front.h"
+
+#define LOAD(field) __atomic_load_n(&(field), __ATOMIC_SEQ_CST)
+#define STORE(field, value) __atomic_store_n(&(field), value, __ATOMIC_SEQ_CST)
+#define ADD(field, amount) __atomic_add_fetch(&(field), amount, __ATOMIC_SEQ_CST)
+#define SWAP(field, from, to) __sync_bool_compare_and_swap(&(field), from, to)
+
+#define LARGEST (INT64_C(1) << 48)
+#define MILLISECOND INT64_C(1000000)
+// The watchdog reads a card at least once a second, and dead memory lingers for up to 1.5 s.
+#define READING_WITHIN (2000 * MILLISECOND)
+#define RETRY_EVERY (20 * MILLISECOND)
+
+enum { LOAN_TIMEOUT_MS = 3000, MOST_LOANS = 64, MOST_RACES = 100 };
+
+static const struct terms *terms;
+static struct tally *tally;
+
+static struct process {
+	pthread_mutex_t lock;
+	// file is never closed, as closing any descriptor of a file drops the process's locks on it.
+	int file;
+	int slot;
+	uint64_t ticket; // 0 until the process has a slot
+	struct refusal *refusal;
+	int64_t doubted_at; // when a wait for a reading last ended
+} *self;
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t within(int64_t value, int64_t most) { return value < 0 ? 0 : least(value, most); }
+
+static int64_t now(void) {
+	struct timespec t;
+	clock_gettime(CLOCK_REALTIME, &t);
+	return t.tv_sec * 1000 * MILLISECOND + t.tv_nsec;
+}
+
+static int64_t steady_now(void) {
+	struct timespec t;
+	clock_gettime(CLOCK_MONOTONIC, &t);
+	return t.tv_sec * 1000 * MILLISECOND + t.tv_nsec;
+}
+
+static void nap(int64_t nanoseconds) { nanosleep(&(struct timespec){.tv_nsec = nanoseconds}, NULL); }
+
+static int open_shared(const char *name, int flags) {
+	char path[256];
+	snprintf(path, sizeof path, "%s/%s", shared_path, name);
+	return open(path, flags | O_CLOEXEC);
+}
+
+// Takes the process's descriptor of the tally, or 0. A forked child opens its own.
+static int tally_file(void) {
+	if (LOAD(self->file)) return self->file;
+	pthread_mutex_lock(&self->lock);
+	// A program that has closed its standard streams must not find the tally in their place.
+	while (self->file < 3) {
+		int file = open_shared("tally", O_RDWR);
+		if (file < 0) break;
+		if (file < 3) {
+			int moved = fcntl(file, F_DUPFD_CLOEXEC, 3);
+			close(file);
+			if ((file = moved) < 0) break;
+		}
+		STORE(self->file, file);
+	}
+	pthread_mutex_unlock(&self->lock);
+	return self->file;
+}
+
+bool tally_open(void) {
+	if (!(self = wiped_on_fork(sizeof *self)) || !tally_file() || lseek(self->file, 0, SEEK_END) < (off_t)sizeof *tally) return false;
+	int file = open_shared("terms", O_RDONLY);
+	if (file < 0) return false;
+	void *decided = mmap(NULL, sizeof *terms, PROT_READ, MAP_SHARED, file, 0);
+	void *counted = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED, self->file, 0);
+	close(file);
+	if (decided == MAP_FAILED || counted == MAP_FAILED) return false;
+	terms = decided;
+	tally = counted;
+	return true;
+}
+
+int tally_card(const uint8_t uuid[16]) {
+	for (int card = 0; terms && card < terms->cards; card++)
+		if (memcmp(uuid, terms->card[card].uuid, 16) == 0) return card;
+	return NO_CARD;
+}
+
+int64_t tally_size(uint64_t bytes, int64_t step) { return bytes > LARGEST ? LARGEST : ((int64_t)bytes + step - 1) / step * step; }
+
+// Slots.
+
+static int slots(void) { return within(LOAD(tally->slots), MAX_SLOTS); }
+
+static struct flock lock_of(int slot) { return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1}; }
+
+// Stops counting a slot whose process is gone. It returns false if the process lives.
+static bool vacate(int file, int slot) {
+	uint64_t ticket = LOAD(tally->ticket[slot]);
+	struct flock lock = lock_of(slot);
+	// Unlike F_GETLK, this also sees the caller's own locks.
+	if (fcntl(file, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) return false;
+	SWAP(tally->ticket[slot], ticket, 0);
+	return true;
+}
+
+static void forget_the_dead(void) {
+	int file = tally_file();
+	for (int slot = 0, end = slots(); file && slot < end; slot++)
+		if (LOAD(tally->ticket[slot])) vacate(file, slot);
+}
+
+static void take_slot(int file) {
+	for (int slot = 0; slot < MAX_SLOTS; slot++) {
+		struct flock lock = lock_of(slot);
+		if (!vacate(file, slot) || fcntl(file, F_SETLK, &lock) != 0) continue;
+		STORE(tally->ticket[slot], 0);
+		for (int card = 0; card < terms->cards; card++) {
+			struct holding *h = &tally->holding[card][slot];
+			for (int kind = 0; kind < KINDS; kind++) STORE(h->count[kind], 0);
+			STORE(h->tentative, 0);
+			STORE(h->calls, 0);
+			STORE(h->changed_at, now());
+		}
+		for (int64_t seen; (seen = LOAD(tally->slots)) <= slot;) SWAP(tally->slots, seen, slot + 1);
+		uint64_t ticket = ADD(tally->tickets, 1) % UINT32_MAX + 1;
+		STORE(tally->ticket[slot], ticket);
+		self->slot = slot;
+		STORE(self->ticket, ticket);
+		return;
+	}
+}
+
+// Returns NULL if the process can have no slot.
+static struct holding *own_holding(int card) {
+	if (!LOAD(self->ticket)) {
+		int file = tally_file();
+		pthread_mutex_lock(&self->lock);
+		if (file && !self->ticket) take_slot(file);
+		pthread_mutex_unlock(&self->lock);
+	}
+	return LOAD(self->ticket) ? &tally->holding[card][self->slot] : NULL;
+}
+
+// Sums.
+
+struct use {
+	int64_t sum;
+	int64_t tentative; // the part that a race may take back
+	int64_t doubtful;  // the part that the next reading may take back
+};
+
+static struct use use_of(int card) {
+	const struct card_terms *on = &terms->card[card];
+	int64_t unseen = LOAD(on->uncounted) + LOAD(on->lingering), stand_in = LOAD(on->stand_in);
+	struct use use = {.sum = unseen, .doubtful = unseen};
+	for (int slot = 0, end = slots(); slot < end; slot++) {
+		uint64_t ticket = LOAD(tally->ticket[slot]), word = LOAD(on->overhead[slot]);
+		if (!ticket) continue;
+		if (word >> TICKET_SHIFT != ticket) word = 0;
+		struct holding *h = &tally->holding[card][slot];
+		int64_t contexts = within(LOAD(h->count[CONTEXTS]), UINT8_MAX), measured = (uint8_t)(word >> CONTEXTS_SHIFT);
+		int64_t overhead = (word & ((1 << CONTEXTS_SHIFT) - 1)) << 20;
+		if (contexts < measured) overhead = overhead / measured * contexts;
+		int64_t guessed = within(contexts - measured, UINT8_MAX) * stand_in;
+		use.sum += within(LOAD(h->count[PLAIN]), LARGEST) + within(LOAD(h->count[MANAGED]), LARGEST) + overhead + guessed;
+		use.doubtful += guessed;
+		use.tentative += within(LOAD(h->tentative), LARGEST);
+	}
+	return use;
+}
+
+static bool counts(int card, enum kind kind) { return card != NO_CARD && !(kind == MANAGED && terms->oversubscribe); }
+static int64_t cost_of(const struct claim *c) { return c->kind == CONTEXTS ? LOAD(terms->card[c->card].stand_in) : c->amount; }
+static int64_t ceiling_of(int card) { return LOAD(terms->card[card].ceiling); }
+
+void tally_add(int card, enum kind kind, int64_t amount) {
+	struct holding *own = amount && counts(card, kind) ? own_holding(card) : NULL;
+	if (!own) return;
+	STORE(own->changed_at, now());
+	ADD(own->count[kind], amount);
+}
+
+struct view tally_view(int card) {
+	forget_the_dead();
+	// Lingering memory is free for a program that sizes itself: its allocation will wait for it.
+	int64_t used = within(use_of(card).sum - LOAD(terms->card[card].lingering), terms->limit);
+	return (struct view){terms->limit, terms->total, used, within(LOAD(terms->card[card].offer) - used - terms->margin, terms->total)};
+}
+
+// Refusals.
+
+static void refuse(int card, int64_t asked, bool shortage) {
+	int64_t held = use_of(card).sum - LOAD(terms->card[card].lingering);
+	struct refusal *r = LOAD(self->refusal);
+	uint64_t ticket = LOAD(self->ticket);
+	if (!r || LOAD(r->ticket) != ticket) r = &tally->refusal[ADD(tally->refusals, 1) % MAX_REFUSALS];
+	STORE(r->at, now());
+	STORE(r->asked, asked);
+	STORE(r->held, held);
+	STORE(r->shortage, shortage);
+	STORE(r->ticket, ticket);
+	STORE(self->refusal, r);
+}
+
+static void grant(const struct claim *c) {
+	struct refusal *r = LOAD(self->refusal);
+	if (r) {
+		SWAP(r->ticket, LOAD(self->ticket), 0);
+		STORE(self->refusal, NULL);
+		STORE(tally->handled_at, now());
+	}
+	if (LOAD(tally->gave_up_at[c->card]) && cost_of(c) >= LOAD(tally->gave_up_on[c->card])) STORE(tally->gave_up_at[c->card], 0);
+}
+
+bool tally_could_fit(int card, int64_t bytes) {
+	if (card == NO_CARD || bytes <= terms->limit) return true;
+	own_holding(card);
+	refuse(card, bytes, false);
+	return false;
+}
+
+// Booking.
+
+// Asks the node to raise the ceiling this high, and reports whether it has.
+static bool borrow(int card, int64_t ceiling) {
+	if (terms->limit == terms->share || ceiling > terms->limit) return false;
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	snprintf(address.sun_path, sizeof address.sun_path, "%s/loans", shared_path);
+	struct pollfd line = {socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLIN, 0};
+	if (line.fd < 0) return false;
+	struct loan_request request = {card, ceiling};
+	char granted = 0;
+	if (connect(line.fd, (struct sockaddr *)&address, sizeof address) == 0 && send(line.fd, &request, sizeof request, MSG_NOSIGNAL) > 0) {
+		int64_t until = steady_now() + LOAN_TIMEOUT_MS * MILLISECOND;
+		while (poll(&line, 1, within(until - steady_now(), LARGEST) / MILLISECOND) < 0 && errno == EINTR) continue;
+		if (read(line.fd, &granted, 1) != 1) granted = 0;
+	}
+	close(line.fd);
+	return granted;
+}
+
+// Waits a little, and returns true, while a reading of the card may yet show that there is room.
+static bool await_reading(int card, int64_t since) {
+	const struct card_terms *on = &terms->card[card];
+	// On a card that gives no figures, a run of refusals must not wait each time.
+	bool answered = LOAD(on->read_at) > since || since - LOAD(self->doubted_at) < READING_WITHIN / 2;
+	if ((uint64_t)(now() - since) < READING_WITHIN && (!answered || LOAD(on->lingering))) {
+		nap(2 * MILLISECOND);
+		return true;
+	}
+	if (since - LOAD(self->doubted_at) >= READING_WITHIN / 2) STORE(self->doubted_at, now());
+	return false;
+}
+
+// Counts the claim and then sums, so of two that race at least one sees the other.
+static bool try_booking(const struct claim *c, struct holding *own, int64_t cost) {
+	ADD(own->calls, 1);
+	ADD(own->tentative, cost);
+	ADD(own->count[c->kind], c->amount);
+	bool fits = use_of(c->card).sum <= ceiling_of(c->card);
+	if (!fits) {
+		ADD(own->count[c->kind], -c->amount);
+		ADD(own->calls, -1);
+	}
+	ADD(own->tentative, -cost);
+	return fits;
+}
+
+bool tally_book(struct claim *c) {
+	if (!counts(c->card, c->kind)) return true;
+	struct holding *own = own_holding(c->card);
+	if (!own) return false;
+	if (c->amount == 0) {
+		ADD(own->calls, 1);
+		return true;
+	}
+	int64_t tidied_at = 0;
+	for (int races = 0, loans = 0;;) {
+		struct use use = use_of(c->card);
+		int64_t cost = cost_of(c), needed = use.sum + cost, ceiling = ceiling_of(c->card);
+		if (needed <= ceiling && try_booking(c, own, cost)) return true;
+		// The count of tries is bounded only because a racer may be frozen.
+		if (needed <= ceiling || (needed - use.tentative <= ceiling && races++ < MOST_RACES)) {
+			nap(now() % 100000);
+		} else if (!tidied_at) {
+			tidied_at = now();
+			forget_the_dead();
+			if (c->reclaim) c->reclaim(c);
+		} else if (loans < MOST_LOANS && borrow(c->card, needed)) {
+			loans++;
+		} else if (needed - use.doubtful <= LOAD(terms->card[c->card].offer) && use.doubtful && await_reading(c->card, tidied_at)) {
+			forget_the_dead();
+		} else if (use_of(c->card).sum + cost_of(c) >= needed) {
+			refuse(c->card, cost, false);
+			return false;
+		}
+	}
+}
+
+// Waits a little, and returns true, while a call within the share may wait for the card.
+static bool await_memory(struct claim *c) {
+	int64_t cost = cost_of(c);
+	bool within_share = use_of(c->card).sum + cost <= terms->share;
+	// Programs retry with less. Each retry must be tried, and none sit out the same shortage again.
+	bool gave_up = LOAD(tally->gave_up_at[c->card]) > LOAD(terms->card[c->card].calm_at);
+	if (within_share && !gave_up) {
+		if (!c->wait_until) c->wait_until = steady_now() + terms->wait;
+		int64_t left = c->wait_until - steady_now();
+		if (left > 0) {
+			nap(least(left, RETRY_EVERY));
+			return true;
+		}
+		STORE(tally->gave_up_on[c->card], cost ? cost : LARGEST);
+		STORE(tally->gave_up_at[c->card], now());
+	}
+	refuse(c->card, cost, within_share);
+	return false;
+}
+
+bool tally_retry(struct claim *c, int result) {
+	if (!counts(c->card, c->kind)) return false;
+	struct holding *own = own_holding(c->card);
+	if (result != SUCCESS) {
+		ADD(own->count[c->kind], -c->amount);
+	} else if (c->amount) {
+		STORE(own->changed_at, now());
+		grant(c);
+	}
+	ADD(own->calls, -1);
+	return result == OUT_OF_MEMORY && await_memory(c);
+}
+
+static bool has_room(int card, int64_t more) {
+	if (use_of(card).sum + more <= ceiling_of(card)) return true;
+	forget_the_dead();
+	int64_t needed = use_of(card).sum + more;
+	return needed <= ceiling_of(card) || borrow(card, needed);
+}
+
+bool tally_has_room(const struct claim *c) { return !counts(c->card, c->kind) || has_room(c->card, c->amount); }
+
+bool tally_correct(struct claim *c, int64_t amount) {
+	int64_t more = amount - c->amount;
+	if (!counts(c->card, c->kind)) return true;
+	bool fits = more <= 0 || has_room(c->card, more);
+	if (!fits) {
+		tally_add(c->card, c->kind, -c->amount);
+		refuse(c->card, amount, false);
+		more = amount;
+	} else if (!c->amount) {
+		grant(c);
+	}
+	tally_add(c->card, c->kind, more);
+	c->amount = amount;
+	return fits;
+}

@@ -1,0 +1,55 @@
+// Counts the task's memory across its processes. It calls no CUDA, and takes no
+// lock that another process could wait for.
+#pragma once
+
+#include <stdbool.h>
+
+#include "../shared.h"
+
+enum { NO_CARD = -1 };
+
+// The two of CUDA's results that the counting knows.
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2 };
+
+// A claim is one call's memory. A claim on NO_CARD is not counted.
+struct claim {
+	int card;
+	enum kind kind;
+	int64_t amount; // bytes, or 1 for a context
+	// reclaim, if set, frees what the process keeps idle on the card.
+	void (*reclaim)(const struct claim *);
+	const void *pool;
+	int64_t wait_until;
+};
+
+// Makes the call once its memory is booked, and again while the card lacks it. After a success the booking stays.
+#define WITHIN(claim, call) \
+	({ \
+		int result_ = OUT_OF_MEMORY; \
+		while (tally_book(claim) && tally_retry(claim, result_ = (call))) continue; \
+		result_; \
+	})
+
+bool tally_open(void); // without the shared files there is no card to count on
+int tally_card(const uint8_t uuid[16]);
+int64_t tally_size(uint64_t bytes, int64_t step); // rounded up, and small enough for any sum
+
+bool tally_book(struct claim *);
+bool tally_retry(struct claim *, int result);
+bool tally_has_room(const struct claim *); // books nothing, but may take a loan
+
+// Counts what is on the card already, or has left it.
+void tally_add(int card, enum kind, int64_t amount);
+
+// Replaces a claim's booking with its true size. If that passes the limit, it
+// notes a refusal and returns false, and the caller undoes the call.
+bool tally_correct(struct claim *, int64_t amount);
+
+// Notes a refusal and returns false, if this much could not fit even in an empty share.
+bool tally_could_fit(int card, int64_t bytes);
+
+// The card as the task is to see it.
+struct view {
+	int64_t limit, total, used, free;
+};
+struct view tally_view(int card);

@@ -1,0 +1,171 @@
+package limiter
+
+// #include "shared.h"
+import "C"
+
+import (
+	"slices"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file reads the tally. Any figure in it may be forged, so each is bounded.
+
+// largest is far above any card, and small enough for any sum.
+const largest = 1 << 48
+
+// Reading is what the watchdog has seen of the attempt on one card.
+type Reading struct {
+	// Card is a place in Terms.Cards.
+	Card int `json:"card"`
+	// At is when the reading began.
+	At time.Time `json:"at"`
+	// Processes has the use of each that the card gave a figure for, by the host's pid.
+	Processes map[int]size.MiB `json:"processes_mib"`
+	Lingering size.MiB         `json:"lingering_mib"`
+	// Offer is its share, and all that it could borrow.
+	Offer size.MiB `json:"offer_mib"`
+	// CalmAt is when others last stopped leaving it less than its share.
+	CalmAt time.Time `json:"calm_at,omitzero"`
+}
+
+// readTally fills values from that place in the tally. What the task has cut off reads as zero.
+func readTally[T any](l *Limiter, offset uintptr, values []T) []T {
+	if len(values) > 0 {
+		_, _ = l.tallyFile.ReadAt(unsafe.Slice((*byte)(unsafe.Pointer(&values[0])), uintptr(len(values))*unsafe.Sizeof(values[0])), int64(offset))
+	}
+	return values
+}
+
+var layout *C.struct_tally // only for its offsets
+
+func (l *Limiter) readWord(offset uintptr) int64 { return readTally(l, offset, make([]int64, 1))[0] }
+
+// process is one that has a slot.
+type process struct {
+	holding   C.struct_holding
+	slot, pid int
+	ticket    uint64
+}
+
+func (p process) amount(kind int) int64 { return min(max(0, int64(p.holding.count[kind])), largest) }
+
+// processes lists those that are alive, with what they hold on the card.
+func (l *Limiter) processes(card int) (alive []process) {
+	slots := min(max(0, l.readWord(unsafe.Offsetof(layout.slots))), C.MAX_SLOTS)
+	tickets := readTally(l, unsafe.Offsetof(layout.ticket), make([]uint64, slots))
+	holdings := readTally(l, unsafe.Offsetof(layout.holding)+uintptr(card)*unsafe.Sizeof(layout.holding[0]), make([]C.struct_holding, slots))
+	for slot, ticket := range tickets {
+		// The kernel gives the holder's pid as the host knows it.
+		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
+		if ticket != 0 && unix.FcntlFlock(l.tallyFile.Fd(), unix.F_GETLK, &lock) == nil && lock.Type != unix.F_UNLCK {
+			alive = append(alive, process{holdings[slot], slot, int(lock.Pid), ticket})
+		}
+	}
+	return alive
+}
+
+// Observe works out each process's overhead, which is what the card shows beyond its allocations.
+func (l *Limiter) Observe(r Reading) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.terms == nil || r.Card < 0 || r.Card >= len(l.cards) {
+		return
+	}
+	c, terms := &l.cards[r.Card], &l.terms.card[r.Card]
+	alive, counted := l.processes(r.Card), map[int]bool{}
+	for _, p := range alive {
+		counted[p.pid] = true
+		used, listed := r.Processes[p.pid]
+		contexts := min(p.amount(C.CONTEXTS), 255)
+		// The reading and the count agree only if no call came between them.
+		if p.holding.calls != 0 || int64(p.holding.changed_at) >= r.At.UnixNano() || !listed && contexts > 0 {
+			continue
+		}
+		overhead := size.FromBytes(uint64(max(0, used.Bytes()-p.amount(C.PLAIN))))
+		atomic.StoreUint64((*uint64)(&terms.overhead[p.slot]), p.ticket<<C.TICKET_SHIFT|uint64(contexts)<<C.CONTEXTS_SHIFT|uint64(overhead))
+		if contexts > 0 && overhead > 0 {
+			c.largestContext = max(c.largestContext, overhead/size.MiB(contexts))
+			store(&terms.stand_in, min(c.largestContext, l.Allowance-l.margin()).Bytes())
+		}
+	}
+	var uncounted size.MiB
+	for pid, used := range r.Processes {
+		switch {
+		case counted[pid]:
+		case c.counted[pid]: // it has ended since the reading
+			counted[pid], r.Lingering = true, r.Lingering+used
+		default:
+			uncounted += used
+		}
+	}
+	store(&terms.uncounted, uncounted.Bytes())
+	store(&terms.lingering, r.Lingering.Bytes())
+	if !r.CalmAt.IsZero() {
+		store(&terms.calm_at, r.CalmAt.UnixNano())
+	}
+	c.counted, c.offer = counted, r.Offer
+	l.setLoan(r.Card, c.loan)
+	store(&terms.read_at, r.At.UnixNano())
+	if time.Since(c.lentAt) >= keepUnusedLoan {
+		l.repay(r.Card)
+	}
+}
+
+// use is at least what the fronts count on the card, for processes that are alive. It needs l.mu.
+func (l *Limiter) use(card int) size.MiB {
+	terms := &l.terms.card[card]
+	bytes := int64(terms.uncounted + terms.lingering)
+	for _, p := range l.processes(card) {
+		word := uint64(terms.overhead[p.slot])
+		if word>>C.TICKET_SHIFT != p.ticket {
+			word = 0
+		}
+		unmeasured := max(0, min(p.amount(C.CONTEXTS), 255)-int64(uint8(word>>C.CONTEXTS_SHIFT)))
+		bytes += p.amount(C.PLAIN) + p.amount(C.MANAGED) + size.MiB(word%(1<<C.CONTEXTS_SHIFT)).Bytes() + unmeasured*int64(terms.stand_in)
+	}
+	return roundUp(bytes)
+}
+
+func roundUp(bytes int64) size.MiB {
+	return size.FromBytes(uint64(max(0, min(bytes, largest))) + 1<<20 - 1)
+}
+
+// Refusal is an allocation that failed, and after which its process was granted nothing.
+type Refusal struct {
+	At          time.Time
+	Asked, Held size.MiB
+	// Shortage is true if it was within the share, and the card lacked the memory.
+	Shortage bool
+}
+
+// Report is what an attempt was refused.
+type Report struct {
+	// Refusals are oldest first.
+	Refusals []Refusal
+	// HandledAt is when a process that had been refused was last granted something.
+	HandledAt time.Time
+}
+
+// report needs l.mu.
+func (l *Limiter) report() (report Report) {
+	during := func(nanoseconds int64) (time.Time, bool) {
+		at := time.Unix(0, nanoseconds)
+		return at, !at.Before(l.opened) && !at.After(time.Now())
+	}
+	if at, valid := during(l.readWord(unsafe.Offsetof(layout.handled_at))); valid {
+		report.HandledAt = at
+	}
+	for _, r := range readTally(l, unsafe.Offsetof(layout.refusal), make([]C.struct_refusal, C.MAX_REFUSALS)) {
+		if at, valid := during(int64(r.at)); valid && r.ticket != 0 {
+			report.Refusals = append(report.Refusals, Refusal{at, roundUp(int64(r.asked)), min(roundUp(int64(r.held)), l.Limit), r.shortage != 0})
+		}
+	}
+	slices.SortFunc(report.Refusals, func(a, b Refusal) int { return a.At.Compare(b.At) })
+	return report
+}

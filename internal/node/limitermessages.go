@@ -1,0 +1,68 @@
+package node
+
+// This file holds what a task's owner and the operator read about the limiter.
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/caps"
+	"github.com/gpushare/gpushare/internal/launch"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/oomtext"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+var (
+	errJobHasNoLimiter  = errors.New("gpu.limiter is off for this task")
+	errNodeHasNoLimiter = errors.New("it is off on this node")
+	errTooManyCards     = fmt.Errorf("it takes up to %d cards for one task", limiter.MaxCards)
+	errMusl             = errors.New("the image has musl, and the limiter needs glibc, as NVIDIA's libraries do")
+	errTryIsSlow        = fmt.Errorf("the node's try of it gave no answer within %v", tryWithin)
+)
+
+func errTryFailed(cause error) error {
+	if errors.Is(cause, launch.ErrUntried) {
+		return cause
+	}
+	return fmt.Errorf("it failed the node's try: %w", cause)
+}
+
+func noLimiter(cause error, share caps.Share) string {
+	instead := "Framework caps and the watchdog hold the task to its share. " + share.Uncapped()
+	if share.HardLimit {
+		instead = "The NVIDIA driver's hard limit holds the task to its share."
+	} else if !share.FrameworkCaps {
+		instead = "The task sees the whole card, and is stopped if it outgrows its share."
+	}
+	return fmt.Sprintf("No limiter: %s. %s", printable(cause.Error()), instead)
+}
+
+func nodeHasNoLimiter(cause error) string {
+	return fmt.Sprintf("tasks get framework caps and no limiter, as %s; a restart of the agent tries it again", printable(cause.Error()))
+}
+
+func tasksUnderCaps(tasks int) string {
+	return fmt.Sprintf("The limiter could not be given to %s, such as one whose image has musl. The event 'No limiter' of each says why.", count(tasks, "running task"))
+}
+
+const wentRoundLimiter = " The limiter could not refuse that memory, which was taken without CUDA's allocation calls or through another libcuda."
+
+func allocationRefused(refusal oomtext.Sighting, g ledger.Grant, j Job, canHaveMore bool) string {
+	limit, fix := "its share is "+g.Share.String(), ", or "+wayToMore(g, j)
+	if g.Limit > g.Share {
+		limit += fmt.Sprintf(", with %s at most by borrowing", g.Limit)
+	}
+	if !canHaveMore {
+		fix = ": this node can give no share that large"
+	}
+	return fmt.Sprintf("GPU out of memory: the task asked for %s while it held %s, and %s. No neighbour was to blame, so it is not rerun. "+
+		"Use less, such as a smaller batch%s.", refusal.Asked, refusal.Held, limit, fix)
+}
+
+func waitRanOut(asked, share size.MiB, wait time.Duration) string {
+	return fmt.Sprintf("GPU out of memory within its share: the card had no %s to give for %s, though no reading showed the share of %s taken by others. "+
+		"Run it again; if it fails again, use less, or tell the node's operator.", max(1, asked), wait, share)
+}
