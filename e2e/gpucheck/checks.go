@@ -18,8 +18,9 @@ type check struct {
 }
 
 const (
-	cards = "cards"
-	nomad = "set-up"
+	cards   = "cards"
+	nomad   = "set-up"
+	limited = "limiter"
 
 	short = 30 * time.Second
 	usual = time.Minute
@@ -40,6 +41,19 @@ var checks = []check{
 
 	{nomad, cards, usual, (*session).startNomad},
 	{"sandbox", nomad, short, (*session).sandbox},
+
+	{limited, nomad, short, (*session).limiterTry},
+	{"limiter-totals", limited, short, (*session).limiterTotals},
+	{"limiter-smi", limited, short, (*session).limiterSMI},
+	{"limiter-calls", limited, usual, (*session).limiterCalls},
+	{"limiter-kernel", limited, short, (*session).limiterKernel},
+	{"limiter-wait", limited, short, (*session).limiterWait},
+	{"limiter-refusal", limited, short, (*session).limiterRefusal},
+	{"limiter-overhead", limited, short, (*session).limiterOverhead},
+	{"limiter-cost", limited, short, (*session).limiterCost},
+	{"limiter-torch", limited, long, (*session).limiterTorch},
+	{"limiter-step", limited, usual, (*session).limiterStep},
+
 	{"training", nomad, long, (*session).training},
 	{"stop", nomad, usual, (*session).stop},
 	{"rerun", nomad, long, (*session).rerunAfterNeighbour},

@@ -53,7 +53,7 @@ func (s *session) stop(ctx context.Context) (string, error) {
 // stopOnce gives two times, as a real process takes a while to die: CUDA's driver tears its context down first.
 func (s *session) stopOnce(ctx context.Context) (verdict, death time.Duration, err error) {
 	burst := s.signal()
-	hog, err := s.startReady(ctx, 1, "", "use 1MiB stamp ready await %s stamp burst use %dMiB stamp burst forever", burst, s.share()*3/2)
+	hog, err := s.startReady(ctx, 1, underCaps, "use 1MiB stamp ready await %s stamp burst use %dMiB stamp burst forever", burst, s.share()*3/2)
 	if err != nil {
 		return 0, 0, err
 	}
@@ -86,7 +86,7 @@ func (s *session) stopOnce(ctx context.Context) (verdict, death time.Duration, e
 
 // victim asks for nearly all its share once the signal is raised.
 func (s *session) victim(ctx context.Context, burst string) (lab.Job, error) {
-	return s.startReady(ctx, 1, "", "use 1MiB stamp ready await %s use %dMiB stamp trained", burst, s.share()-slack)
+	return s.startReady(ctx, 1, underCaps, "use 1MiB stamp ready await %s use %dMiB stamp trained", burst, s.share()-slack)
 }
 
 // crowding is an amount that leaves the victim half its share.
@@ -117,7 +117,7 @@ func (s *session) rerunAfterNeighbour(ctx context.Context) (string, error) {
 			return "", err
 		}
 		// The first step takes only what nobody has booked, so that the second is small and quick.
-		hog, err := s.start(ctx, 1, "", "use %dMiB use %dMiB touch %s forever", s.room-s.share()-margin, s.crowding(), burst)
+		hog, err := s.start(ctx, 1, underCaps, "use %dMiB use %dMiB touch %s forever", s.room-s.share()-margin, s.crowding(), burst)
 		if err != nil {
 			return "", err
 		}
@@ -170,7 +170,7 @@ func (s *session) hardLimit(ctx context.Context) (string, error) {
 		return "", skipped(fmt.Sprintf("it needs NVIDIA driver 615 and cgroup v2; this is driver %s, and cgroup v2 is %t", s.inventory.DriverVersion, cgroups.IsCgroup2UnifiedMode()))
 	}
 	const share = 2 * size.GiB
-	job, err := s.start(ctx, 1, fmt.Sprintf("%s\nmemory = \"%dMiB\"", poolOf(i), share), "use %dMiB stamp ready total use %dMiB sleep 5s", share/2, 2*share)
+	job, err := s.start(ctx, 1, underCaps+fmt.Sprintf("%s\nmemory = \"%dMiB\"", poolOf(i), share), "use %dMiB stamp ready total use %dMiB sleep 5s", share/2, 2*share)
 	if err != nil {
 		return "", err
 	}

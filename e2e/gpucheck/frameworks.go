@@ -56,11 +56,11 @@ func (p interpreter) require(module string) error {
 func (s *session) scriptPath(script string) string { return filepath.Join(s.dir, "python", script) }
 
 // script submits a script from python/ that needs this module.
-func (s *session) script(ctx context.Context, module, script string, args ...string) (lab.Job, error) {
+func (s *session) script(ctx context.Context, gpuLines, module, script string, args ...string) (lab.Job, error) {
 	if err := s.interpreter.require(module); err != nil {
 		return lab.Job{}, err
 	}
-	return s.submit(ctx, s.job("", s.interpreter.Executable, append([]string{"-u", s.scriptPath(script)}, args...)...))
+	return s.submit(ctx, s.job(gpuLines, s.interpreter.Executable, append([]string{"-u", s.scriptPath(script)}, args...)...))
 }
 
 // filled is what python/fill.py found.
@@ -81,7 +81,7 @@ type filled struct {
 func capOf(name string, least float64) func(*session, context.Context) (string, error) {
 	return func(s *session, ctx context.Context) (string, error) {
 		module, _, _ := strings.Cut(name, "-")
-		job, err := s.script(ctx, module, "fill.py", name, s.device())
+		job, err := s.script(ctx, underCaps, module, "fill.py", name, s.device())
 		if err != nil {
 			return "", err
 		}
@@ -101,7 +101,7 @@ func capOf(name string, least float64) func(*session, context.Context) (string, 
 		case s.simulated || !f.CUDABuild:
 			return "", skipped(fmt.Sprintf("%s %s ran in the sandbox, but only on the CPU", module, f.Version))
 		}
-		peak, err := s.peak(ctx)
+		peak, err := s.peakOf(ctx, job)
 		if err != nil {
 			return "", err
 		}
@@ -121,8 +121,8 @@ func (s *session) device() string {
 // freshReading is longer than the watchdog ever waits between two process lists.
 const freshReading = 1500 * time.Millisecond
 
-// peak is that of the first card's one holder, once the watchdog has had time to read it.
-func (s *session) peak(ctx context.Context) (size.MiB, error) {
+// peakOf is the job's peak on the first card, once the watchdog has had time to read it.
+func (s *session) peakOf(ctx context.Context, job lab.Job) (size.MiB, error) {
 	if err := lab.Sleep(ctx, freshReading); err != nil {
 		return 0, err
 	}
@@ -130,8 +130,10 @@ func (s *session) peak(ctx context.Context) (size.MiB, error) {
 	if err != nil {
 		return 0, err
 	}
-	if holders := status.Cards[0].Holders; len(holders) == 1 && holders[0].Peak != nil {
-		return *holders[0].Peak, nil
+	for _, holder := range status.Cards[0].Holders {
+		if holder.Job == job.ID && holder.Peak != nil {
+			return *holder.Peak, nil
+		}
 	}
 	return 0, errors.New("the task has ended, or the watchdog has no figure for it")
 }

@@ -59,7 +59,7 @@ func TestGPUCheckGivesNoVerdictOnSlowdownThatNoiseCouldTurn(t *testing.T) {
 		want        outcome
 	}{{0.3, 0.4, pass}, {-0.5, 1.2, pass}, {0.3, 2, skip}, {1.4, 0.8, skip}, {1.4, 0.3, fail}} {
 		res := new(session).try(t.Context(), check{limit: time.Hour, run: func(*session, context.Context) (string, error) {
-			return judgeSlowdown(c.loss, c.noise)
+			return judgeSlowdown(c.loss, c.noise, "the watchdog")
 		}})
 		test.Eq(t, c.want, res.Outcome)
 		test.StrContains(t, res.Detail, fmt.Sprintf("%.2f%% ± %.2f%%", c.loss, c.noise))
@@ -78,6 +78,51 @@ func TestGPUCheckJudgesTrainingAtTheCap(t *testing.T) {
 			test.NoError(t, err)
 		} else {
 			test.ErrorContains(t, err, fault)
+		}
+	}
+}
+
+func TestGPUCheckJudgesPyTorchUnderTheLimiter(t *testing.T) {
+	for _, c := range []struct {
+		fault string
+		stage stage
+	}{
+		{"", stage{Reserved: 18900, Used: 19750, Refusal: "full"}},
+		{"", stage{Reserved: 17800, Used: 19850, Refusal: "full"}},
+		{"did not hold", stage{Reserved: 19000, Used: 19850}},
+		{"did not hold", stage{Reserved: 19500, Used: 20350, Refusal: "full"}},
+		{"refused at", stage{Reserved: 17800, Used: 18650, Refusal: "full"}},
+	} {
+		c.stage.Share, c.stage.CUDATotal = 20000, 18976
+		c.stage.measured(c.stage.Used)
+		if err := judgeLimited(c.stage); c.fault == "" {
+			test.NoError(t, err)
+		} else {
+			test.ErrorContains(t, err, c.fault)
+		}
+	}
+}
+
+func TestGPUCheckJudgesAKindOfCall(t *testing.T) {
+	const format = "trying-array3d\ntrying-array\ncuda free %d total 3072\narray 960: %d\ncuda free %d total 3072\n" +
+		"array 3200: %d\ncuda free %d total 3072\nreleased\ncuda free %d total 3072\n"
+	for fault, figures := range map[string][]any{
+		"":                         {2400, 0, 1440, 2, 1440, 2400},
+		"gave error 1":             {2400, 1, 2400, 2, 2400, 2400},
+		"counted as 0":             {2400, 0, 2400, 2, 2400, 2400},
+		"gave 0, not error 2":      {2400, 0, 1440, 0, 0, 2400},
+		"the refusal left":         {2400, 0, 1440, 2, 0, 2400},
+		"the release left 960 MiB": {2400, 0, 1440, 2, 1440, 1440},
+	} {
+		output := fmt.Sprintf(format, figures...)
+		_, err := readTrip(output, "array3d")
+		must.ErrorContains(t, err, "did not get through")
+		trip, err := readTrip(output, "array")
+		must.NoError(t, err)
+		if fault == "" {
+			test.NoError(t, trip.judge())
+		} else {
+			test.ErrorContains(t, trip.judge(), fault)
 		}
 	}
 }

@@ -30,17 +30,13 @@ import (
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
-// cudaSteps go as far as the card allows: the simulated libcuda only counts cards.
-func (s *session) cudaSteps() (steps []string, done string) {
-	if s.simulated {
-		return []string{"count", "stamp", "ran"}, "libcuda was found and saw the card"
-	}
-	return s.steps("count use %dMiB stamp allocated kernel stamp ran", s.contextCost+slack), "CUDA allocated, and compiled and ran a kernel"
-}
+// cudaSteps are cudahog's, on the simulated card too.
+var cudaSteps = []string{"count", "need", "plain", "128MiB", "kernel", "stamp", "ran"}
+
+const cudaDone = "CUDA allocated, and compiled and ran a kernel"
 
 func (s *session) driverLibraries(ctx context.Context) (string, error) {
-	steps, done := s.cudaSteps()
-	return "with no LD_LIBRARY_PATH in the job, " + done, s.runs(ctx, s.bareJob("", s.cudahog, steps...))
+	return "with no LD_LIBRARY_PATH in the job, " + cudaDone, s.runs(ctx, s.bareJob("", s.cudahog, cudaSteps...))
 }
 
 func (s *session) image(ctx context.Context) (string, error) {
@@ -48,13 +44,12 @@ func (s *session) image(ctx context.Context) (string, error) {
 }
 
 func (s *session) imageWithCUDA(ctx context.Context) (string, error) {
-	steps, done := s.cudaSteps()
-	return "in an image with only libc, and with no CDI spec, " + done, s.inImage(ctx, steps...)
+	return "in an image with only libc, and with no CDI spec, " + cudaDone, s.inImage(ctx, cudaSteps...)
 }
 
 func (s *session) imageWithCDI(ctx context.Context) (string, error) {
 	defer func() { _ = os.RemoveAll(s.cdiDir()) }()
-	steps, done := s.cudaSteps()
+	steps, done := cudaSteps, cudaDone
 	if s.simulated {
 		// The only thing that this spec brings.
 		steps, done = []string{"await", simulatedLibrary, "stamp", "ran"}, "its mount was there"

@@ -137,11 +137,12 @@ func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
 	must.SliceLen(t, len(checks), r.Results)
 
 	const onCPU = "only on the CPU"
-	skips := map[string]string{"torch": onCPU, "torch-probed": onCPU, "jax": onCPU, "catboost": onCPU, "slowdown": onCPU, "cupy": "cupy"}
+	skips := map[string]string{"torch": onCPU, "torch-probed": onCPU, "jax": onCPU, "catboost": onCPU, "slowdown": onCPU, "cupy": "cupy",
+		"limiter-step": onCPU, "limiter-smi": "simulated card"}
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			reason, skipping := skips[c.name]
-			if skipping || c.name == "training" || c.name == "torch-overhead" {
+			if skipping || c.name == "training" || c.name == "torch-overhead" || c.name == "limiter-torch" {
 				needFrameworks(t)
 			}
 			if c.name == "hard-limit" && !cgroups.IsCgroup2UnifiedMode() {
@@ -216,7 +217,7 @@ func TestGPUCheckBringsFactsWhereNoSandboxCanRun(t *testing.T) {
 			for _, check := range checks {
 				if check.name == nomad {
 					r.has(t, nomad, fail, c.reason)
-				} else if check.needs == nomad {
+				} else if check.needs == nomad || check.needs == limited {
 					r.has(t, check.name, fail, "not run: set-up failed: "+r.of(t, nomad).Detail[:40])
 				} else {
 					r.has(t, check.name, pass, "")
@@ -257,6 +258,15 @@ func TestGPUCheckRunsCUDAFromADriverInUsrLocalNvidia(t *testing.T) {
 	r.has(t, "driver-libraries", pass, "ran a kernel")
 	r.has(t, "image-cuda", pass, "ran a kernel")
 	test.StrContains(t, strings.Join(fact[[]string](t, r, "machine", "driver"), "\n"), "libcuda.so.1")
+}
+
+// cudahog's stand-in for libcuda lacks calls that the limiter needs.
+func TestGPUCheckSaysWhyTheLimitersTryFailed(t *testing.T) {
+	tr, _ := inContainerDriver(t, asItIs, "-only", "limiter-kernel")
+	r := tr.finish(t, 1)
+	r.has(t, limited, fail, "got no limiter")
+	r.has(t, limited, fail, "No limiter: ")
+	r.has(t, "limiter-kernel", fail, "not run: limiter failed")
 }
 
 func TestGPUCheckFindsThatDriverWithoutPrivilegesToo(t *testing.T) {

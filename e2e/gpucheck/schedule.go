@@ -1,5 +1,7 @@
 package main
 
+// A task that fills its share to the brim runs under caps: the limiter would keep the context allowance from it.
+
 import (
 	"context"
 	"errors"
@@ -29,7 +31,7 @@ func (s *session) raise(ctx context.Context) (string, error) {
 	if err := s.node.Control.SetRunsPerCard(fingerprint.DefaultPool, runsPerCard); err != nil {
 		return "", err
 	}
-	quarters, err := s.start(ctx, runsPerCard, "retries = 0", "use %dMiB stamp ready await %s", s.share()-slack, finish)
+	quarters, err := s.start(ctx, runsPerCard, underCaps+"retries = 0", "use %dMiB stamp ready await %s", s.share()-slack, finish)
 	if err != nil {
 		return "", err
 	}
@@ -55,7 +57,7 @@ func (s *session) raise(ctx context.Context) (string, error) {
 func (s *session) purge(ctx context.Context) (string, error) {
 	const queued = 2
 	ran := s.signal()
-	doomed, err := s.start(ctx, runsPerCard+queued, "", "touch %s.${NOMAD_ALLOC_INDEX} use %dMiB stamp ready forever", ran, s.share()-slack)
+	doomed, err := s.start(ctx, runsPerCard+queued, underCaps, "touch %s.${NOMAD_ALLOC_INDEX} use %dMiB stamp ready forever", ran, s.share()-slack)
 	if err != nil {
 		return "", err
 	}
@@ -66,7 +68,7 @@ func (s *session) purge(ctx context.Context) (string, error) {
 		return "", err
 	}
 	// It fits only once all that the purged tasks held is free.
-	next, err := s.start(ctx, 1, "fraction = 1\nretries = 0", "use %dMiB", s.room-margin)
+	next, err := s.start(ctx, 1, underCaps+"fraction = 1\nretries = 0", "use %dMiB", s.room-margin)
 	if err != nil {
 		return "", err
 	}
@@ -126,7 +128,7 @@ func (s *session) load(ctx context.Context) (string, error) {
 	var jobs []lab.Job
 	for i, c := range status.Cards {
 		count := (tasks + i) / len(s.cards)
-		job, err := s.start(ctx, count, poolOf(i)+"\nretries = 0", "stamp start use %dMiB await %s sleep %s stamp end", c.Room/runsPerCard-slack, begin, taskTime)
+		job, err := s.start(ctx, count, underCaps+poolOf(i)+"\nretries = 0", "stamp start use %dMiB await %s sleep %s stamp end", c.Room/runsPerCard-slack, begin, taskTime)
 		if err != nil {
 			return "", err
 		}

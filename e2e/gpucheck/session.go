@@ -51,7 +51,7 @@ type session struct {
 	options
 	// dir is where tasks find scripts and signals, at the same path.
 	dir, library string
-	// On a real card the workload is cudahog.
+	// On a real card the workload is cudahog. The limiter's checks run cudahog on either.
 	workload, cudahog string
 	sim               *simcard.Node
 	interpreter       interpreter
@@ -68,6 +68,9 @@ type session struct {
 	// The check "set-up" sets these.
 	cluster *rig.Cluster
 	node    *rig.Node
+
+	// The check "limiter" sets this.
+	contextAllowance size.MiB
 
 	signals   int
 	sawDoctor bool

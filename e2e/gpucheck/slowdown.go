@@ -27,7 +27,7 @@ func (s *session) slowdown(ctx context.Context) (string, error) {
 		return "", err
 	}
 	finish := s.signal()
-	job, err := s.script(ctx, "torch", "train.py", s.device(), finish)
+	job, err := s.script(ctx, "", "torch", "train.py", s.device(), finish)
 	if err != nil {
 		return "", err
 	}
@@ -39,31 +39,41 @@ func (s *session) slowdown(ctx context.Context) (string, error) {
 	if err := errors.Join(err, lab.Raise(finish)); err != nil {
 		return "", err
 	}
-	if _, err := job.Said(ctx, "steps", 1); err != nil {
-		return "", err
-	}
-	steps, err := job.Stamps(ctx, "step", 1)
+	steps, err := stepsOf(ctx, job)
 	if err != nil {
 		return "", err
 	}
+	return s.judgeTurns(devices[0], steps, edges, "the watchdog")
+}
+
+// stepsOf waits for the end of python/train.py, and returns when each step ended.
+func stepsOf(ctx context.Context, job lab.Job) ([]time.Time, error) {
+	if _, err := job.Said(ctx, "steps", 1); err != nil {
+		return nil, err
+	}
+	return job.Stamps(ctx, "step", 1)
+}
+
+// judgeTurns judges training that ran with the burden and without it, in turns between the edges.
+func (s *session) judgeTurns(device string, steps, edges []time.Time, burden string) (string, error) {
 	rates := ratesOf(steps, edges)
 	s.note("steps_a_second_on_then_off", rates)
-	if devices[0] != "cuda" {
+	if device != "cuda" {
 		return "", skipped(fmt.Sprintf("PyTorch trained for %d steps in the sandbox, but only on the CPU", len(steps)))
 	}
 	if slices.Contains(rates, 0) {
-		return "", fmt.Errorf("training stood still for a whole %s", window)
+		return "", fmt.Errorf("training stood still for a whole %s", lab.Brief(edges[1].Sub(edges[0])))
 	}
 	loss, noise := slowdownOf(rates)
 	s.note("slowdown_percent", loss)
 	s.note("noise_percent", noise)
-	return judgeSlowdown(loss, noise)
+	return judgeSlowdown(loss, noise, burden)
 }
 
 // judgeSlowdown gives no verdict that the noise could have turned.
-func judgeSlowdown(loss, noise float64) (string, error) {
+func judgeSlowdown(loss, noise float64, burden string) (string, error) {
 	const goal = 1
-	seen := fmt.Sprintf("training was %.2f%% ± %.2f%% slower with the watchdog on", loss, noise)
+	seen := fmt.Sprintf("training was %.2f%% ± %.2f%% slower with %s on", loss, noise, burden)
 	switch {
 	case loss+noise < goal:
 		return seen, nil
@@ -80,9 +90,15 @@ func (s *session) freezeInTurns(ctx context.Context, window time.Duration, pairs
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, syscall.Kill(driver.PID, syscall.SIGCONT)) }()
-	for _, signal := range slices.Repeat([]syscall.Signal{syscall.SIGCONT, syscall.SIGSTOP}, pairs) {
+	signals := []syscall.Signal{syscall.SIGCONT, syscall.SIGSTOP}
+	return inTurns(ctx, window, pairs, func(turn int) error { return syscall.Kill(driver.PID, signals[turn]) })
+}
+
+// inTurns begins turn 0, turn 1, turn 0 and so on, a window apart, and returns the windows' edges.
+func inTurns(ctx context.Context, window time.Duration, pairs int, begin func(turn int) error) (edges []time.Time, _ error) {
+	for i := range 2 * pairs {
 		edges = append(edges, time.Now())
-		if err := errors.Join(syscall.Kill(driver.PID, signal), lab.Sleep(ctx, window)); err != nil {
+		if err := errors.Join(begin(i%2), lab.Sleep(ctx, window)); err != nil {
 			return nil, err
 		}
 	}

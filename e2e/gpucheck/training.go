@@ -23,7 +23,7 @@ type stage struct {
 	Alloc     string   `json:"alloc_id,omitempty"`
 	CUDATotal size.MiB `json:"cuda_total_mib"`
 	Share     size.MiB `json:"share_mib,omitempty"`
-	// Cap is 0 under a hard limit.
+	// Cap is 0 under the limiter or a hard limit.
 	Cap      size.MiB `json:"cap_mib,omitempty"`
 	Reserved size.MiB `json:"reserved_mib"`
 	Refusal  string   `json:"refusal,omitempty"`
@@ -41,8 +41,8 @@ func (st *stage) measured(used size.MiB) {
 }
 
 // trainer is the script's arguments for Python. On a simulated card, it needs the workload's too.
-func (s *session) trainer(signal string, workload ...string) ([]string, error) {
-	args := []string{s.scriptPath("train_to_cap.py"), s.device(), signal}
+func (s *session) trainer(script, signal string, workload ...string) ([]string, error) {
+	args := []string{s.scriptPath(script), s.device(), signal}
 	if !s.simulated {
 		return args, nil
 	}
@@ -63,7 +63,7 @@ func (s *session) torchOverhead(ctx context.Context) (string, error) {
 		return "", err
 	}
 	signal := s.signal()
-	args, err := s.trainer(signal, s.onCard().Args...)
+	args, err := s.trainer("train_to_cap.py", signal, s.onCard().Args...)
 	if err != nil {
 		return "", err
 	}
@@ -110,11 +110,11 @@ func (s *session) training(ctx context.Context) (string, error) {
 		return "", err
 	}
 	signal := s.signal()
-	args, err := s.trainer(signal, s.workload)
+	args, err := s.trainer("train_to_cap.py", signal, s.workload)
 	if err != nil {
 		return "", err
 	}
-	j := s.job("fraction = 0.25\nretries = 0", s.interpreter.Executable, args...)
+	j := s.job(underCaps+"fraction = 0.25\nretries = 0", s.interpreter.Executable, args...)
 	j.Count = runsPerCard
 	job, err := s.submit(ctx, j)
 	if err != nil {
@@ -123,7 +123,7 @@ func (s *session) training(ctx context.Context) (string, error) {
 	// Each stage is recorded before the next begins, so the overhead is known even if filling up gets the tasks stopped.
 	var seen string
 	for _, name := range []string{"started", "trained", "full"} {
-		stages, err := s.awaitStage(ctx, job, name)
+		stages, err := s.awaitStage(ctx, job, name, runsPerCard)
 		if err != nil {
 			return "", fmt.Errorf("%sbefore all were %s, %w", seen, name, err)
 		}
@@ -146,7 +146,7 @@ func (s *session) training(ctx context.Context) (string, error) {
 }
 
 // awaitStage waits until every task stands still at the stage, and the watchdog has read them all there.
-func (s *session) awaitStage(ctx context.Context, job lab.Job, name string) (stages []stage, failure error) {
+func (s *session) awaitStage(ctx context.Context, job lab.Job, name string, tasks int) (stages []stage, failure error) {
 	var reached time.Time
 	err := rig.Poll(ctx, func() error {
 		allocs, err := job.Allocs(ctx)
@@ -167,8 +167,8 @@ func (s *session) awaitStage(ctx context.Context, job lab.Job, name string) (sta
 				}
 			}
 		}
-		if len(stages) < runsPerCard {
-			return fmt.Errorf("only %d of %d tasks got there", len(stages), runsPerCard)
+		if len(stages) < tasks {
+			return fmt.Errorf("only %d of %d tasks got there", len(stages), tasks)
 		}
 		if reached.IsZero() {
 			reached = time.Now()

@@ -2,12 +2,13 @@
 
 Usage: on_simulated_card.py '["WORKLOAD", "OPTION", ...]' SCRIPT [ARGUMENT...]
 
-The script's own lines all run. Only CUDA's allocator is replaced: large blocks count against the task's cap, and
-the simulated workload holds them.
+The script's own lines all run. Only CUDA's allocator is replaced: large blocks count against the task's cap or
+CUDA's total, and the simulated workload holds them.
 """
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import runpy
@@ -24,7 +25,18 @@ MIB = 1 << 20
 OUTSIDE_ALLOCATOR_MIB = 850
 NETWORK_MIB = 100
 WORKLOAD: list[str] = json.loads(sys.argv.pop(1))
-TOTAL_MIB = int(subprocess.check_output([*WORKLOAD, "total"]))
+
+
+def total_mib() -> int:
+    """In a task, libcuda knows the total, which is the limiter's if the task has one."""
+    if "GPUSHARE_MEMORY_MIB" not in os.environ:
+        return int(subprocess.check_output([*WORKLOAD, "total"]))
+    cuda, total = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()
+    assert cuda.cuInit(0) == 0 and cuda.cuDeviceTotalMem_v2(ctypes.byref(total), 0) == 0
+    return total.value // MIB
+
+
+TOTAL_MIB = total_mib()
 CAP_MIB = int(os.environ.get("GPUSHARE_CAP_MIB", TOTAL_MIB))
 
 real_empty = torch.empty

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 MIB = 1 << 20
-DEVICE, SIGNAL = sys.argv[1:]
-# A task under a hard limit has no cap, and a program outside Nomad has neither.
+DEVICE, SIGNAL = sys.argv[1:3]
+# A task under the limiter or a hard limit has no cap, and a program outside Nomad has neither.
 SHARE_MIB = int(os.environ.get("GPUSHARE_MEMORY_MIB", 0))
 CAP_MIB = int(os.environ.get("GPUSHARE_CAP_MIB", 0))
 BATCH, STEPS = (32, 10) if DEVICE == "cuda" else (2, 1)
