@@ -35,7 +35,7 @@ GO_TEST   = go test -tags $(TAGS) -exec '"$(CURDIR)/$(AS_ROOT)"' -count=1 -timeo
 E2E       = "$(CURDIR)/build/programs/e2e.test" -test.v -test.timeout 30m
 
 # A test that lacks something fails, unless this machine cannot be given it.
-LACKING := $(strip $(foreach tool,micromamba chromium promtool apt-get,$(if $(shell command -v $(tool)),,$(tool))) \
+LACKING := $(strip $(foreach tool,micromamba chromium promtool apt-get aarch64-linux-gnu-gcc qemu-aarch64,$(if $(shell command -v $(tool)),,$(tool))) \
 	$(if $(wildcard $(NVIDIA_SMI)),,$(NVIDIA_SMI)) $(if $(wildcard /usr/share/fonts/opentype/unifont),,fonts-unifont))
 export GPUSHARE_TEST_STRICT ?= $(if $(LACKING),,1)
 NVIDIA_ENV := GPUSHARE_TEST_NVIDIA_CTK="$(CURDIR)/$(NVIDIA_CTK)" GPUSHARE_TEST_NVIDIA_SMI="$(abspath $(wildcard $(NVIDIA_SMI)))"
@@ -45,8 +45,8 @@ ifdef MICROMAMBA
 TEST_TOOLS += .tools/frameworks/.ready .tools/papermill/.ready .tools/llama/.ready .tools/prometheus/.ready
 TEST_ENV   += GPUSHARE_TEST_PYTHON="$(CURDIR)/.tools/frameworks/bin/python" GPUSHARE_TEST_PAPERMILL="$(CURDIR)/.tools/papermill/bin/python"
 TEST_ENV   += GPUSHARE_TEST_LLAMA="$(CURDIR)/.tools/llama/bin/llama-server" GPUSHARE_TEST_PROMETHEUS="$(CURDIR)/.tools/prometheus/bin/prometheus"
-TEST_TOOLS += .tools/rich/.ready
-TEST_ENV   += GPUSHARE_TEST_RICH="$(CURDIR)/.tools/rich/bin/python"
+TEST_TOOLS += .tools/rich/.ready .tools/old-glibc/.ready
+TEST_ENV   += GPUSHARE_TEST_RICH="$(CURDIR)/.tools/rich/bin/python" GPUSHARE_TEST_OLD_GLIBC="$(CURDIR)/.tools/old-glibc"
 endif
 ifneq ($(shell command -v apt-get),)
 TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready

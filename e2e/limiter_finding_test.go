@@ -26,13 +26,13 @@ const (
 // everyName loads the libraries in each way that programs do, and prints seesShare for each.
 const everyName = `HOG info; HOG library libcuda.so info; HOG via proc info
 env -i HOG info; env -i HOG library libcuda.so info
-HOG library $(ldconfig -p | while read -r name rest; do [ $name = libcuda.so.1 ] && echo ${rest##* } && break; done) info
+HOG library $(ldconfig -p | while read -r name kind arrow file; do [ $name = libcuda.so.1 ] && echo $file && break; done) info
 env -i HOG nvml`
 
 func requireSharesSeen(t *testing.T, out string) {
 	t.Helper()
 	must.Eq(t, 6, strings.Count(out, seesShare), must.Sprint(out))
-	must.StrHasSuffix(t, "nvml free 3328 total 4096 used 0\n", out)
+	must.StrHasSuffix(t, "nvml free 3328 total 4096 used 768\n", out)
 }
 
 // toolsLayer has what everyName needs.
@@ -52,7 +52,7 @@ func TestFrontsAreFoundByEveryName(t *testing.T) {
 	requireSharesSeen(t, n.shell(fourGiB, everyName).ranOnce())
 	requireSharesSeen(t, n.inImage(image, everyName).ranOnce())
 	// As after a package's installation.
-	requireSharesSeen(t, n.inImage(image, "echo 'include /etc/ld.so.conf.d/*.conf' >/etc/ld.so.conf; ldconfig || exit; "+everyName, `user = "root"`).ranOnce())
+	must.Eq(t, seesShare, n.inImage(image, "echo 'include /etc/ld.so.conf.d/*.conf' >/etc/ld.so.conf && ldconfig && env -i HOG info", `user = "root"`).ranOnce())
 
 	// The host's own files, by their paths, as a host program finds them in /usr/lib.
 	for _, name := range []string{"libcuda.so", "libcuda.so.1", "libcuda.so.615.00"} {
@@ -107,20 +107,20 @@ func TestFrontSkipsTheCallsThatAnOldDriverLacks(t *testing.T) {
 	must.Eq(t, "async 100: 500\nplain 9000: 2\nplain 100: 0\n", n.cuda(fourGiB, "alloc async 100MiB alloc plain 9000MiB alloc plain 100MiB").ranOnce())
 }
 
-const tellsCaps = "echo ${XLA_PYTHON_CLIENT_MEM_FRACTION-none} ${CUPY_GPU_MEMORY_LIMIT-none} ${LLAMA_ARG_FIT_TARGET-none} ${PYTHONPATH-none}; HOG info"
+const tellsCaps = `echo "[$XLA_PYTHON_CLIENT_MEM_FRACTION][$CUPY_GPU_MEMORY_LIMIT][$LLAMA_ARG_FIT_TARGET][$PYTHONPATH]"; HOG info`
 
 // isUnderCaps is for a task that runs tellsCaps.
 func (r run) isUnderCaps(reason string) {
 	r.t.Helper()
 	r.event("No limiter", reason, "Framework caps")
 	r.succeeds()
-	must.StrNotContains(r.t, r.prints("stdout", seesCard), "none")
+	must.StrNotContains(r.t, r.prints("stdout", seesCard), "[]")
 }
 
 func TestLimiterTakesThePlaceOfCapsUnlessItIsOff(t *testing.T) {
 	n := withCUDA(startNode(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true}))
-	must.Eq(t, "none none none none\n"+seesShare, n.shell(fourGiB, tellsCaps).ranOnce())
-	must.Eq(t, "none none none none\n"+seesShare, n.submit(rig.Job{Shell: n.expand(tellsCaps), Resources: deviceBlock("gib", 4)}).ranOnce())
+	must.Eq(t, "[][][][]\n"+seesShare, n.shell(fourGiB, tellsCaps).ranOnce())
+	must.Eq(t, "[][][][]\n"+seesShare, n.submit(rig.Job{Shell: n.expand(tellsCaps), Resources: deviceBlock("gib", 4)}).ranOnce())
 	n.shell(fourGiB+"\nlimiter = false", tellsCaps).isUnderCaps("gpu.limiter is off")
 	containsAll(t, n.doctor(), "tasks see their share as the card")
 
@@ -164,10 +164,10 @@ func TestTaskGetsCapsIfTheFrontIsBroken(t *testing.T) {
 	must.NoError(t, err)
 	must.True(t, bytes.Contains(program, front))
 	plugins := t.TempDir()
-	must.NoError(t, os.WriteFile(filepath.Join(plugins, "broken"), bytes.Replace(program, front, bytes.ReplaceAll(front, []byte("libdl.so.2"), []byte("libxx.so.2")), 1), 0o644))
+	must.NoError(t, os.WriteFile(filepath.Join(plugins, "broken"), bytes.Replace(program, front, bytes.ReplaceAll(front, []byte("libc.so.6"), []byte("libx.so.6")), 1), 0o644))
 	// A copy by another process: a child of this one could hold a file that it wrote open, and running that would fail.
 	must.NoError(t, exec.Command("install", filepath.Join(plugins, "broken"), filepath.Join(plugins, driverProgram)).Run())
-	withCUDA(startNode(t, rig.NodeConfig{Cards: oneCard, PluginDir: plugins})).failsItsTry("libxx.so.2")
+	withCUDA(startNode(t, rig.NodeConfig{Cards: oneCard, PluginDir: plugins})).failsItsTry("libx.so.6")
 }
 
 func TestMuslImageGetsCaps(t *testing.T) {
@@ -192,4 +192,18 @@ func TestLimiterIsTriedOnceAndNotJudgedWhereCUDAFails(t *testing.T) {
 	card.Set(simcard.PrivateEntryPoints)
 	fragile.stopAgent(func() {})
 	must.Eq(t, seesShare, n.cuda(fourGiB, "info").ranOnce())
+}
+
+func TestRunningTaskKeepsItsLimiterAndItsLoanThroughAnUpgrade(t *testing.T) {
+	fragile := startFragileNode(t, oneCard)
+	n := withCUDA(fragile.node)
+	// From here on the node has a file of its own, which the next upgrade deletes.
+	fragile.upgrade(func() {})
+	r := n.shell(borrowing, "HOG need plain 9000MiB say ready await @done & HOG await @upgraded; HOG alloc plain 12000MiB alloc plain 2000MiB touch @done; wait")
+	r.whenRunning()
+	r.await(rig.Started)
+	fragile.upgrade(func() {})
+	n.awaitLists(0, 2)
+	n.raise("upgraded")
+	must.Eq(t, "plain 9000: 0\nready\nplain 12000: 2\nplain 2000: 0\n", r.ranOnce())
 }

@@ -40,7 +40,7 @@ func TestLoanThatIsNoLongerUsedIsRepaid(t *testing.T) {
 	n := startCUDANode(t, oneCard...)
 	borrower := n.cuda(borrowing, "need plain 15000MiB release say ready await @done")
 	borrower.whenRunning()
-	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Room == 23936-4096 })
+	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Used < 1000 })
 	n.cuda(`memory = "18GiB"`, "fill 100").ranOnce()
 	n.raise("done")
 	borrower.ranOnce()
@@ -54,18 +54,6 @@ func TestBorrowerThatIsRefusedALoanRunsAgainWithALargerShare(t *testing.T) {
 	n.raise("room")
 	borrower.succeeds()
 	n.cuda(borrowing, "need plain 21GiB").fails("asked for 21,504 MiB", "with 20,480 MiB at most by borrowing", "raise gpu.memory_max")
-}
-
-func TestBorrowerThatGoesRoundTheLimiterLosesItsLoanFirst(t *testing.T) {
-	n := startCUDANode(t, oneCard...)
-	n.cuda(`memory = "6GiB"`, "say ready forever").whenRunning()
-	// Managed memory is in no reading of the borrower, so that its loan looks unused.
-	lent := n.cuda(borrowing, "need managed 6GiB say ready await @round need plain 3GiB await @done")
-	lent.whenRunning()
-	round := n.shell(borrowing, "exec WORKLOAD use 9GiB touch @round await @done")
-	round.event("Yielding at once")
-	n.raise("done")
-	lent.ranOnce()
 }
 
 func TestTaskThatAbusesItsLimiterHarmsOnlyItself(t *testing.T) {

@@ -91,7 +91,7 @@ func TestMainJobSeesItsShareAsTheCard(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n := startCUDANode(t, c.cards...)
 			n.neighbour(`memory = "8GiB"`, 8000)
-			must.Eq(t, fmt.Sprintf("nvml free %[1]d total 4096 used 0\ncuda free %[1]d total %[1]d\nplain %d: 0\n", c.total, c.total*95/100),
+			must.Eq(t, fmt.Sprintf("nvml free %[1]d total 4096 used %d\ncuda free %[1]d total %[1]d\nplain %[3]d: 0\n", c.total, 4096-c.total, c.total*95/100),
 				n.cuda(fourGiB, "nvml info fill 95 kernel").ranOnce())
 			n.awaitAttribute("limit", "limiter")
 		})
@@ -135,7 +135,7 @@ func TestMainJobProcessesOfATaskShareItsShare(t *testing.T) {
 	blocks := regexp.MustCompile(` alloc (graph|captured) 3000MiB|(graph|captured) 3000: 2\n`)
 	must.Eq(t, blocks.ReplaceAllString(want, ""), n.shell(`memory = "6GiB"`, blocks.ReplaceAllString(script, "")+"touch @done; wait").ranOnce())
 	must.LessEq(t, 6144+simcard.RTX4090.Unowned, n.Sim.Card(0).MostUsed())
-	must.Eq(t, want, n.shell(`memory = "6GiB"`, "rm @held @done; "+script+"touch @done; wait").ranOnce())
+	must.Eq(t, want, n.shell(`memory = "6GiB"`, strings.ReplaceAll(script+"touch @done; wait", "@", "@again-")).ranOnce())
 	must.Zero(t, n.Sim.Card(0).FailedAllocations())
 }
 

@@ -219,3 +219,17 @@ func TestUpgradeFromReleaseKeepsATasksUserAndSoItsFiles(t *testing.T) {
 	eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
 	task.prints("stdout", "ready\nline\nline\n1\nready\n")
 }
+
+func TestUpgradeFromReleaseLeavesOldTasksUnderCaps(t *testing.T) {
+	fragile := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	n := withCUDA(fragile.node)
+	running := n.shell("fraction = 1", "echo ready; HOG await @upgraded; "+tellsCaps)
+	running.whenRunning()
+	queued := n.shell(fourGiB, tellsCaps)
+	n.awaitLoad(1, 1)
+	fragile.upgradeFromRelease(func() {}, running, queued)
+	n.raise("upgraded")
+	running.prints("stdout", seesCard)
+	queued.isUnderCaps("the task was started before an upgrade")
+	must.Eq(t, seesShare, n.cuda(fourGiB, "info").ranOnce())
+}

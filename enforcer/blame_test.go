@@ -176,3 +176,25 @@ func TestHistoryIsBoundedAndASteadyCardNeedsOneEntry(t *testing.T) {
 	must.Len(t, 1, replay(steady...))
 	must.Len(t, int(keepHistory/listGap)+1, busyCard(1000, 600))
 }
+
+func TestLimitersAccountOfAnError(t *testing.T) {
+	victim := proc(1, ann, 1000)
+	short, calm := replay(snap(60000, 21000, victim, proc(2, bob, 20000))), replay(snap(60000, 1000, victim))
+	refusal, failedWait := oomtext.Sighting{At: at(60000), Asked: 100, Source: oomtext.Refusal}, oomtext.Sighting{At: at(60000), Asked: 100, Source: oomtext.FailedWait}
+	for name, c := range map[string]struct {
+		history history
+		errors  []oomtext.Sighting
+		victim  bool
+	}{
+		"a failed wait in a shortage":              {short, []oomtext.Sighting{failedWait}, true},
+		"a failed wait that no reading bears out":  {calm, []oomtext.Sighting{failedWait}, false},
+		"a refusal in a shortage":                  {short, []oomtext.Sighting{refusal}, false},
+		"a refusal, and its text printed late":     {short, []oomtext.Sighting{refusal, {At: at(70000)}}, false},
+		"a refusal, and another process's failure": {short, []oomtext.Sighting{refusal, failedWait}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f, _ := c.history.judge(share, c.errors, true)
+			must.Eq(t, c.victim, f.Victim)
+		})
+	}
+}

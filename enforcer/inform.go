@@ -16,7 +16,8 @@ const informAtLeast = listEvery / 2
 func (s *sampler) inform(on *tenancy, claims ledger.Claims) {
 	r := limiter.Reading{
 		Card: slices.Index(on.cards, on), At: s.last.at, Processes: map[int]size.MiB{}, Lingering: on.lingering, CalmAt: on.calmAt,
-		Offer: min(on.Grant.Limit, max(on.Grant.Share+claims.Loans[on.Task], s.last.of(on.Tenant))+claims.Lendable),
+		Settled: on.lingering == 0 && s.last.fresh < jitter,
+		Offer:   min(on.Grant.Limit, max(on.Grant.Share+claims.Loans[on.Task], s.last.of(on.Tenant))+claims.Lendable),
 	}
 	for pid, p := range s.attribution.counted {
 		if p.tenant == on.Tenant && p.Used > 0 {
@@ -24,7 +25,7 @@ func (s *sampler) inform(on *tenancy, claims ledger.Claims) {
 		}
 	}
 	last := on.informed
-	if r.At.Sub(last.At) >= informAtLeast || r.Lingering != last.Lingering || r.Offer != last.Offer || r.CalmAt != last.CalmAt || !maps.Equal(r.Processes, last.Processes) {
+	if r.At.Sub(last.At) >= informAtLeast || r.Lingering != last.Lingering || r.Settled != last.Settled || r.Offer != last.Offer || r.CalmAt != last.CalmAt || !maps.Equal(r.Processes, last.Processes) {
 		on.informed = r
 		on.Inform(r)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -142,4 +143,19 @@ func TestTimeThatNVMLWasReleasedDoesNotCountAsUnreadable(t *testing.T) {
 	h.failed(at(60000), errors.New("starting"))
 	_, problem := h.problem(testConfig, at(61000))
 	must.Eq(t, "", problem)
+}
+
+func TestBorrowerThatTookMoreThanItWasLentLosesItsLoanFirst(t *testing.T) {
+	borrower := func(name string, grewAtMS int) tenantState {
+		who := tenant(name)
+		who.Grant.Limit = 4 * share
+		return tenantState{Tenant: who, used: share + 3000, grewAt: at(grewAtMS)}
+	}
+	unasked, lent := borrower("unasked", 1), borrower("lent", 2)
+	card := cardState{tenants: []tenantState{unasked, lent}, claims: ledger.Claims{Booked: 4 * share, Room: -700}}
+	orders, _ := testConfig.stops(card, at(3))
+	must.SliceEqOp(t, []*Tenant{lent.Tenant}, stopped(orders))
+	card.claims.Loans = map[model.Task]size.MiB{lent.Task: 3000}
+	orders, _ = testConfig.stops(card, at(3))
+	must.SliceEqOp(t, []*Tenant{unasked.Tenant}, stopped(orders))
 }

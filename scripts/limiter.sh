@@ -16,8 +16,9 @@ real=/real$padding shared=/shared$padding
 
 # The fronts are linked against empty libraries with the right names. They then
 # ask for no symbol versions, and load under any glibc from 2.17, whichever built them.
+# Where glibc has libdl and libpthread apart, NVIDIA's library brings them in.
 needed=()
-for name in "$real" libdl.so.2 libpthread.so.0 libc.so.6; do
+for name in "$real" libc.so.6; do
 	needed+=("empty${#needed[@]}.so")
 	"${cc[@]}" -shared -nostdlib -Wl,-soname,"$name" -o "${needed[-1]}" -x c /dev/null
 done

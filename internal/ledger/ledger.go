@@ -68,7 +68,7 @@ type entry struct {
 	grant   Grant
 	since   time.Time
 	// loans has what it may use beyond its share, by card.
-	loans map[*card]size.MiB
+	loans map[*card]loan
 	// serial tells holders that came before an earmark lapsed from later ones.
 	serial int
 

@@ -1,42 +1,65 @@
 package ledger
 
-import "github.com/gpushare/gpushare/internal/size"
+import (
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
 
 // A loan is granted before the borrower allocates, out of memory that nobody has booked.
 // From then on it takes room as an excess does, whether or not a reading shows it yet.
 
+// repaidWithin is how soon a borrower gives back a loan that it has stopped using.
+const repaidWithin = 3 * time.Second
+
+type loan struct {
+	size  size.MiB
+	since time.Time
+}
+
 // Lend raises a holder's loan on a card to most, or as near to it as there is room for.
 // If that is below least it returns 0, and soon is true if memory that is about to be free would do.
-func (l *Ledger) Lend(id, uuid string, least, most size.MiB) (loan size.MiB, soon bool) {
+func (l *Ledger) Lend(id, uuid string, least, most size.MiB, now time.Time) (lent size.MiB, soon bool) {
 	e, c := l.entries[id], l.card(uuid)
 	if e == nil || e.grant.Share+least > e.grant.Limit {
 		return 0, false
 	}
 	inTheEnd := c.beyondShare(e) + max(0, c.lendable())
-	now := max(c.beyondShare(e), inTheEnd-c.Lingering-c.spill(c.Steady+c.Fresh)+c.spill(c.Steady))
-	if now < least || !c.working() {
+	atOnce := max(c.beyondShare(e), inTheEnd-c.Lingering-c.spill(c.Steady+c.Fresh)+c.spill(c.Steady))
+	if atOnce < least || !c.working() {
 		return 0, inTheEnd >= least
 	}
-	loan = min(most, now, e.grant.Limit-e.grant.Share)
-	l.SetLoan(id, uuid, loan)
-	return loan, false
+	lent = min(most, atOnce, e.grant.Limit-e.grant.Share)
+	l.SetLoan(id, uuid, lent, now)
+	return lent, false
 }
 
 // SetLoan records a loan whether or not there is room: one that has shrunk, or that an earlier driver granted.
-func (l *Ledger) SetLoan(id, uuid string, loan size.MiB) {
+func (l *Ledger) SetLoan(id, uuid string, lent size.MiB, now time.Time) {
 	e, c := l.entries[id], l.card(uuid)
 	if e == nil || e.grant.Cards == nil {
 		return
 	}
 	if e.loans == nil {
-		e.loans = map[*card]size.MiB{}
+		e.loans = map[*card]loan{}
 	}
-	e.loans[c] = min(loan, e.grant.Limit-e.grant.Share)
+	if e.loans[c].size > 0 {
+		now = e.loans[c].since
+	}
+	e.loans[c] = loan{min(lent, e.grant.Limit-e.grant.Share), now}
 	c.countLoans()
 }
 
 // beyondShare is what a holder has, or has been promised, above its share.
-func (c *card) beyondShare(h *entry) size.MiB { return max(c.excess[h.Task], h.loans[c]) }
+func (c *card) beyondShare(h *entry) size.MiB { return max(c.excess[h.Task], h.loans[c].size) }
+
+// yieldsFor is the part of that for which it can be asked to yield. A young loan that is not in use will come back by itself.
+func (c *card) yieldsFor(h *entry, now time.Time) size.MiB {
+	if now.Sub(h.loans[c].since) < repaidWithin {
+		return c.excess[h.Task]
+	}
+	return c.beyondShare(h)
+}
 
 // lendable leaves the reserve alone, as that absorbs what holders use within the tolerance.
 func (c *card) lendable() size.MiB {

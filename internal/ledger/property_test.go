@@ -214,7 +214,7 @@ func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 			m.leave(pick(t, m.running))
 		}
 		for _, c := range m.list {
-			must.Eq(t, Claims{Room: c.Usable}, m.Claims(c.UUID))
+			must.Eq(t, Claims{Room: c.Usable, Open: c.Usable, Lendable: c.Usable}, m.Claims(c.UUID))
 		}
 	})
 }

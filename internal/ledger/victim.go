@@ -98,6 +98,8 @@ type Claims struct {
 	Booked size.MiB
 	// Room is negative when memory that is booked is not really there. A loan counts only once it is used.
 	Room size.MiB
+	// Open is what a new task could get now.
+	Open size.MiB
 	// Lendable is what could be lent, once ended processes' memory is free.
 	Lendable size.MiB
 	// Loans are those that have been granted, by task.
@@ -107,9 +109,12 @@ type Claims struct {
 // Claims describes one card.
 func (l *Ledger) Claims(uuid string) Claims {
 	c := l.card(uuid)
-	claims := Claims{Booked: c.booked, Room: c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess), Lendable: max(0, c.lendable())}
+	claims := Claims{
+		Booked: c.booked, Room: c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess),
+		Open: max(0, c.room()), Lendable: max(0, c.lendable()),
+	}
 	for _, h := range c.holders {
-		if loan := h.loans[c]; loan > 0 {
+		if loan := h.loans[c].size; loan > 0 {
 			if claims.Loans == nil {
 				claims.Loans = map[model.Task]size.MiB{}
 			}

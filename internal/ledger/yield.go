@@ -99,7 +99,7 @@ type outlook struct {
 	holders        []Holder
 }
 
-func (l *Ledger) outlookOf(c *card) *outlook {
+func (l *Ledger) outlookOf(c *card, now time.Time) *outlook {
 	if c.outlook.pass == l.pass {
 		return &c.outlook
 	}
@@ -110,7 +110,7 @@ func (l *Ledger) outlookOf(c *card) *outlook {
 			o.leavingFixed += h.grant.Share * size.MiB(one(h.fixed(lowest)))
 			continue
 		}
-		excess, borrows := c.beyondShare(h), h.grant.Limit > h.grant.Share
+		excess, borrows := c.yieldsFor(h, now), h.grant.Limit > h.grant.Share
 		o.booked, o.excess = o.booked+h.grant.Share, o.excess+excess
 		if (h.Preemptible || h.Sleeps || borrows) && h.waitingSince.IsZero() && h.keptUntil.IsZero() {
 			o.holders = append(o.holders, Holder{&h.Ticket, h.service, h.since, h.grant.Share, excess, borrows, h.fixed(lowest)})
@@ -141,7 +141,7 @@ func (l *Ledger) makeWay(e *entry, d demand, now time.Time) bool {
 		if !l.available(c, e, now) {
 			continue
 		}
-		o, needs := l.outlookOf(c), c.needs(d)
+		o, needs := l.outlookOf(c, now), c.needs(d)
 		lack := Lack{
 			Booked: needs + o.booked + c.spill(c.Steady) - c.Usable,
 			Used:   needs + o.booked + c.Steady + o.excess - c.reserved - c.Usable,

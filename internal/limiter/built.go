@@ -5,22 +5,24 @@ import (
 	"embed"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"runtime"
 	"sync"
 	"syscall"
 )
 
-// built has what scripts/limiter.sh compiled from c/. It is empty after a plain `go build`.
-//
 //go:embed all:built
-var built embed.FS
+var embedded embed.FS
+
+// built has what scripts/limiter.sh compiled from c/. It is empty after a plain `go build`.
+var built, _ = fs.Sub(embedded, "built") // the name is valid
 
 // ErrNotBuilt is for a binary that make did not build.
 var ErrNotBuilt = errors.New("this gpushare was built without the limiter: build it with `make build`")
 
-func builtFile(name string) ([]byte, error) {
-	file, err := built.ReadFile("built/" + name + "-" + runtime.GOARCH)
+func builtFile(folder fs.FS, name, arch string) ([]byte, error) {
+	file, err := fs.ReadFile(folder, name+"-"+arch)
 	if err != nil {
 		return nil, ErrNotBuilt
 	}
@@ -29,14 +31,14 @@ func builtFile(name string) ([]byte, error) {
 
 // Build differs between binaries whose fronts differ.
 var Build = sync.OnceValue(func() string {
-	cuda, _ := builtFile("libcuda")
-	nvml, _ := builtFile("libnvidia-ml")
+	cuda, _ := builtFile(built, "libcuda", runtime.GOARCH)
+	nvml, _ := builtFile(built, "libnvidia-ml", runtime.GOARCH)
 	return fmt.Sprintf("%.8x", sha256.Sum256(append(cuda, nvml...)))
 })
 
 // WriteProbe writes the program of c/probe.c, for any user to run.
 func WriteProbe(path string) error {
-	program, err := builtFile("probe")
+	program, err := builtFile(built, "probe", runtime.GOARCH)
 	if err != nil {
 		return err
 	}

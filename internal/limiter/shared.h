@@ -10,7 +10,8 @@ enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_REFUSALS = 64 };
 
 // An overhead is one word, so that it is never seen beside the wrong process.
 // From the top: the process's ticket, how many contexts it had, and the size in MiB.
-enum { TICKET_SHIFT = 32, CONTEXTS_SHIFT = 24 };
+// With GONE for its contexts, the process has ended and the card has all its memory back.
+enum { TICKET_SHIFT = 32, CONTEXTS_SHIFT = 24, MAX_CONTEXTS = 254, GONE = 255 };
 
 // The terms are what Go has decided. The task can only read them.
 struct card_terms {
@@ -63,6 +64,7 @@ struct tally {
 	// A slot counts while it has a ticket. Its process holds a record lock on the
 	// file's byte of that number, which the kernel drops at an exit or an exec.
 	uint64_t ticket[MAX_SLOTS];
+	int64_t ended_at[MAX_SLOTS];   // when the lock was first seen to be gone
 	int64_t gave_up_at[MAX_CARDS]; // when a wait last ran out
 	int64_t gave_up_on[MAX_CARDS]; // the size that it was for
 	struct refusal refusal[MAX_REFUSALS];

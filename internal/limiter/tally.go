@@ -28,6 +28,8 @@ type Reading struct {
 	// Processes has the use of each that the card gave a figure for, by the host's pid.
 	Processes map[int]size.MiB `json:"processes_mib"`
 	Lingering size.MiB         `json:"lingering_mib"`
+	// Settled is true if the card has no memory that an ended process of the attempt could have left.
+	Settled bool `json:"settled"`
 	// Offer is its share, and all that it could borrow.
 	Offer size.MiB `json:"offer_mib"`
 	// CalmAt is when others last stopped leaving it less than its share.
@@ -46,7 +48,7 @@ var layout *C.struct_tally // only for its offsets
 
 func (l *Limiter) readWord(offset uintptr) int64 { return readTally(l, offset, make([]int64, 1))[0] }
 
-// process is one that has a slot.
+// process is one that has a slot. Its pid is 0 once it has ended.
 type process struct {
 	holding   C.struct_holding
 	slot, pid int
@@ -55,19 +57,26 @@ type process struct {
 
 func (p process) amount(kind int) int64 { return min(max(0, int64(p.holding.count[kind])), largest) }
 
-// processes lists those that are alive, with what they hold on the card.
-func (l *Limiter) processes(card int) (alive []process) {
+func (p process) contexts() int64 { return min(p.amount(C.CONTEXTS), C.MAX_CONTEXTS) }
+
+// overheadWord is the form in which the terms have its overhead.
+func (p process) overheadWord(contexts int64, overhead size.MiB) uint64 {
+	return p.ticket<<C.TICKET_SHIFT | uint64(contexts)<<C.CONTEXTS_SHIFT | uint64(overhead)
+}
+
+// processes lists them with what they hold on the card.
+func (l *Limiter) processes(card int) (all []process) {
 	slots := min(max(0, l.readWord(unsafe.Offsetof(layout.slots))), C.MAX_SLOTS)
 	tickets := readTally(l, unsafe.Offsetof(layout.ticket), make([]uint64, slots))
 	holdings := readTally(l, unsafe.Offsetof(layout.holding)+uintptr(card)*unsafe.Sizeof(layout.holding[0]), make([]C.struct_holding, slots))
 	for slot, ticket := range tickets {
 		// The kernel gives the holder's pid as the host knows it.
 		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
-		if ticket != 0 && unix.FcntlFlock(l.tallyFile.Fd(), unix.F_GETLK, &lock) == nil && lock.Type != unix.F_UNLCK {
-			alive = append(alive, process{holdings[slot], slot, int(lock.Pid), ticket})
+		if ticket != 0 && unix.FcntlFlock(l.tallyFile.Fd(), unix.F_GETLK, &lock) == nil {
+			all = append(all, process{holdings[slot], slot, int(lock.Pid), ticket})
 		}
 	}
-	return alive
+	return all
 }
 
 // Observe works out each process's overhead, which is what the card shows beyond its allocations.
@@ -78,17 +87,21 @@ func (l *Limiter) Observe(r Reading) {
 		return
 	}
 	c, terms := &l.cards[r.Card], &l.terms.card[r.Card]
-	alive, counted := l.processes(r.Card), map[int]bool{}
-	for _, p := range alive {
+	counted := map[int]bool{}
+	for _, p := range l.processes(r.Card) {
 		counted[p.pid] = true
 		used, listed := r.Processes[p.pid]
-		contexts := min(p.amount(C.CONTEXTS), 255)
+		word, contexts := (*uint64)(&terms.overhead[p.slot]), p.contexts()
 		// The reading and the count agree only if no call came between them.
-		if p.holding.calls != 0 || int64(p.holding.changed_at) >= r.At.UnixNano() || !listed && contexts > 0 {
+		changed := int64(p.holding.changed_at) >= r.At.UnixNano()
+		if p.pid == 0 && r.Settled && !changed {
+			atomic.StoreUint64(word, p.overheadWord(C.GONE, 0))
+		}
+		if p.pid == 0 || changed || p.holding.calls != 0 || !listed && contexts > 0 {
 			continue
 		}
 		overhead := size.FromBytes(uint64(max(0, used.Bytes()-p.amount(C.PLAIN))))
-		atomic.StoreUint64((*uint64)(&terms.overhead[p.slot]), p.ticket<<C.TICKET_SHIFT|uint64(contexts)<<C.CONTEXTS_SHIFT|uint64(overhead))
+		atomic.StoreUint64(word, p.overheadWord(contexts, overhead))
 		if contexts > 0 && overhead > 0 {
 			c.largestContext = max(c.largestContext, overhead/size.MiB(contexts))
 			store(&terms.stand_in, min(c.largestContext, l.Allowance-l.margin()).Bytes())
@@ -122,11 +135,14 @@ func (l *Limiter) use(card int) size.MiB {
 	terms := &l.terms.card[card]
 	bytes := int64(terms.uncounted + terms.lingering)
 	for _, p := range l.processes(card) {
+		if p.pid == 0 {
+			continue
+		}
 		word := uint64(terms.overhead[p.slot])
 		if word>>C.TICKET_SHIFT != p.ticket {
 			word = 0
 		}
-		unmeasured := max(0, min(p.amount(C.CONTEXTS), 255)-int64(uint8(word>>C.CONTEXTS_SHIFT)))
+		unmeasured := max(0, p.contexts()-int64(uint8(word>>C.CONTEXTS_SHIFT)))
 		bytes += p.amount(C.PLAIN) + p.amount(C.MANAGED) + size.MiB(word%(1<<C.CONTEXTS_SHIFT)).Bytes() + unmeasured*int64(terms.stand_in)
 	}
 	return roundUp(bytes)

@@ -121,12 +121,12 @@ func (t *Task) attendLimiter() (stop func()) {
 // lend returns the size of the loan. The guard grants none, as it does not know who waits.
 func (n *Node) lend(ctx context.Context, key, uuid string, asked limiter.Loan) (loan size.MiB) {
 	if asked.Least == 0 {
-		n.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.SetLoan(key, uuid, asked.Most) })
+		n.changeLedger(func(l *ledger.Ledger, now time.Time) { l.SetLoan(key, uuid, asked.Most, now) })
 		return asked.Most
 	}
 	for began, soon := time.Now(), !n.isGuard; soon && ctx.Err() == nil && time.Since(began) < gpu.LongestLinger; {
 		n.mu.Lock()
-		loan, soon = n.ledger.Lend(key, uuid, asked.Least, asked.Most)
+		loan, soon = n.ledger.Lend(key, uuid, asked.Least, asked.Most, time.Now())
 		n.mu.Unlock()
 		if soon {
 			time.Sleep(settleEvery)

@@ -16,7 +16,7 @@ import (
 )
 
 var (
-	errJobHasNoLimiter  = errors.New("gpu.limiter is off for this task")
+	errJobHasNoLimiter  = errors.New("gpu.limiter is off, or the task was started before an upgrade")
 	errNodeHasNoLimiter = errors.New("it is off on this node")
 	errTooManyCards     = fmt.Errorf("it takes up to %d cards for one task", limiter.MaxCards)
 	errMusl             = errors.New("the image has musl, and the limiter needs glibc, as NVIDIA's libraries do")

@@ -103,7 +103,7 @@ func (n *Node) cardStatus(c model.Card) control.Card {
 	claims := n.ledger.Claims(c.UUID)
 	s := control.Card{
 		Index: c.Index, UUID: c.UUID, Model: c.Model, Pool: c.Pool.Name, Healthy: c.Problem == "", Problem: c.Problem, Drained: c.Drained,
-		Total: c.Total, Usable: c.Usable, Booked: claims.Booked, Room: max(0, claims.Room),
+		Total: c.Total, Usable: c.Usable, Booked: claims.Booked, Room: claims.Open,
 		Readable: read && !reading.Pressure.Unreadable, Used: reading.Used, Unowned: reading.Unowned, Lingering: reading.Pressure.Lingering,
 		Device: "gpushare/" + c.DeviceType(), Devices: c.Instances(), Holders: []control.Holder{}, Foreign: []control.Process{},
 		Kept: []control.Absent{}, Asleep: []control.Absent{},

@@ -21,8 +21,10 @@
 
 #define LARGEST (INT64_C(1) << 48)
 #define MILLISECOND INT64_C(1000000)
-// The watchdog reads a card at least once a second, and dead memory lingers for up to 1.5 s.
+#define LONGEST_LINGER (1500 * MILLISECOND)
+// The watchdog reads a card at least once a second.
 #define READING_WITHIN (2000 * MILLISECOND)
+#define RACE_PAUSE 100000
 #define RETRY_EVERY (20 * MILLISECOND)
 
 enum { LOAN_TIMEOUT_MS = 3000, MOST_LOANS = 64, MOST_RACES = 100 };
@@ -109,14 +111,15 @@ static int slots(void) { return within(LOAD(tally->slots), MAX_SLOTS); }
 
 static struct flock lock_of(int slot) { return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = slot, .l_len = 1}; }
 
-// Stops counting a slot whose process is gone. It returns false if the process lives.
+// Returns true if the slot is free. An ended process's slot counts on for as long as its memory can linger on the card.
 static bool vacate(int file, int slot) {
 	uint64_t ticket = LOAD(tally->ticket[slot]);
 	struct flock lock = lock_of(slot);
 	// Unlike F_GETLK, this also sees the caller's own locks.
 	if (fcntl(file, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) return false;
-	SWAP(tally->ticket[slot], ticket, 0);
-	return true;
+	if (!ticket) return true;
+	SWAP(tally->ended_at[slot], 0, now());
+	return (uint64_t)now() - (uint64_t)LOAD(tally->ended_at[slot]) >= LONGEST_LINGER && SWAP(tally->ticket[slot], ticket, 0);
 }
 
 static void forget_the_dead(void) {
@@ -130,6 +133,7 @@ static void take_slot(int file) {
 		struct flock lock = lock_of(slot);
 		if (!vacate(file, slot) || fcntl(file, F_SETLK, &lock) != 0) continue;
 		STORE(tally->ticket[slot], 0);
+		STORE(tally->ended_at[slot], 0);
 		for (int card = 0; card < terms->cards; card++) {
 			struct holding *h = &tally->holding[card][slot];
 			for (int kind = 0; kind < KINDS; kind++) STORE(h->count[kind], 0);
@@ -163,26 +167,41 @@ struct use {
 	int64_t sum;
 	int64_t tentative; // the part that a race may take back
 	int64_t doubtful;  // the part that the next reading may take back
+	int64_t lingering; // the part that ended processes have yet to give back
 };
 
 static struct use use_of(int card) {
 	const struct card_terms *on = &terms->card[card];
-	int64_t unseen = LOAD(on->uncounted) + LOAD(on->lingering), stand_in = LOAD(on->stand_in);
-	struct use use = {.sum = unseen, .doubtful = unseen};
+	int64_t uncounted = LOAD(on->uncounted), stand_in = LOAD(on->stand_in);
+	struct use use = {.sum = uncounted, .doubtful = uncounted};
 	for (int slot = 0, end = slots(); slot < end; slot++) {
 		uint64_t ticket = LOAD(tally->ticket[slot]), word = LOAD(on->overhead[slot]);
-		if (!ticket) continue;
 		if (word >> TICKET_SHIFT != ticket) word = 0;
+		int64_t measured = (uint8_t)(word >> CONTEXTS_SHIFT), overhead = (word & ((1 << CONTEXTS_SHIFT) - 1)) << 20;
+		if (!ticket || measured == GONE) continue;
 		struct holding *h = &tally->holding[card][slot];
-		int64_t contexts = within(LOAD(h->count[CONTEXTS]), UINT8_MAX), measured = (uint8_t)(word >> CONTEXTS_SHIFT);
-		int64_t overhead = (word & ((1 << CONTEXTS_SHIFT) - 1)) << 20;
+		int64_t contexts = within(LOAD(h->count[CONTEXTS]), MAX_CONTEXTS), guessed = within(contexts - measured, MAX_CONTEXTS) * stand_in;
 		if (contexts < measured) overhead = overhead / measured * contexts;
-		int64_t guessed = within(contexts - measured, UINT8_MAX) * stand_in;
-		use.sum += within(LOAD(h->count[PLAIN]), LARGEST) + within(LOAD(h->count[MANAGED]), LARGEST) + overhead + guessed;
+		int64_t held = within(LOAD(h->count[PLAIN]), LARGEST) + within(LOAD(h->count[MANAGED]), LARGEST) + overhead + guessed;
+		if (LOAD(tally->ended_at[slot])) {
+			use.lingering += held;
+			continue;
+		}
+		use.sum += held;
 		use.doubtful += guessed;
 		use.tentative += within(LOAD(h->tentative), LARGEST);
 	}
+	// The watchdog misses a process that lived between two readings, and the tally one that went round it.
+	if (LOAD(on->lingering) > use.lingering) use.lingering = LOAD(on->lingering);
+	use.sum += use.lingering;
+	use.doubtful += use.lingering;
 	return use;
+}
+
+// Lingering memory is free for a program that sizes itself, since its allocation will wait for that.
+static int64_t in_use(int card) {
+	struct use use = use_of(card);
+	return use.sum - use.lingering;
 }
 
 static bool counts(int card, enum kind kind) { return card != NO_CARD && !(kind == MANAGED && terms->oversubscribe); }
@@ -198,15 +217,14 @@ void tally_add(int card, enum kind kind, int64_t amount) {
 
 struct view tally_view(int card) {
 	forget_the_dead();
-	// Lingering memory is free for a program that sizes itself: its allocation will wait for it.
-	int64_t used = within(use_of(card).sum - LOAD(terms->card[card].lingering), terms->limit);
+	int64_t used = within(in_use(card), terms->limit);
 	return (struct view){terms->limit, terms->total, used, within(LOAD(terms->card[card].offer) - used - terms->margin, terms->total)};
 }
 
 // Refusals.
 
 static void refuse(int card, int64_t asked, bool shortage) {
-	int64_t held = use_of(card).sum - LOAD(terms->card[card].lingering);
+	int64_t held = in_use(card);
 	struct refusal *r = LOAD(self->refusal);
 	uint64_t ticket = LOAD(self->ticket);
 	if (!r || LOAD(r->ticket) != ticket) r = &tally->refusal[ADD(tally->refusals, 1) % MAX_REFUSALS];
@@ -256,16 +274,40 @@ static bool borrow(int card, int64_t ceiling) {
 }
 
 // Waits a little, and returns true, while a reading of the card may yet show that there is room.
-static bool await_reading(int card, int64_t since) {
-	const struct card_terms *on = &terms->card[card];
+static bool await_reading(int card, int64_t since, bool lingering) {
 	// On a card that gives no figures, a run of refusals must not wait each time.
-	bool answered = LOAD(on->read_at) > since || since - LOAD(self->doubted_at) < READING_WITHIN / 2;
-	if ((uint64_t)(now() - since) < READING_WITHIN && (!answered || LOAD(on->lingering))) {
+	bool doubted_lately = since - LOAD(self->doubted_at) < READING_WITHIN / 2;
+	bool answered = doubted_lately || LOAD(terms->card[card].read_at) > since;
+	if ((uint64_t)(now() - since) < READING_WITHIN && (!answered || lingering)) {
 		nap(2 * MILLISECOND);
 		return true;
 	}
-	if (since - LOAD(self->doubted_at) >= READING_WITHIN / 2) STORE(self->doubted_at, now());
+	if (!doubted_lately) STORE(self->doubted_at, now());
 	return false;
+}
+
+// Does all that can be done to fit the claim under the ceiling, and reports whether it now fits.
+static bool make_room(const struct claim *c) {
+	int64_t tidied_at = 0;
+	for (int races = 0, loans = 0;;) {
+		struct use use = use_of(c->card);
+		int64_t needed = use.sum + cost_of(c), ceiling = ceiling_of(c->card);
+		if (needed <= ceiling) return true;
+		// The races are counted only because a racer may be frozen.
+		if (needed - use.tentative <= ceiling && races++ < MOST_RACES) {
+			nap(now() % RACE_PAUSE);
+		} else if (!tidied_at) {
+			tidied_at = now();
+			forget_the_dead();
+			if (c->reclaim) c->reclaim(c);
+		} else if (loans < MOST_LOANS && borrow(c->card, needed)) {
+			loans++;
+		} else if (use.doubtful && needed - use.doubtful <= LOAD(terms->card[c->card].offer) && await_reading(c->card, tidied_at, use.lingering)) {
+			forget_the_dead();
+		} else {
+			return use_of(c->card).sum + cost_of(c) <= ceiling_of(c->card);
+		}
+	}
 }
 
 // Counts the claim and then sums, so of two that race at least one sees the other.
@@ -290,33 +332,16 @@ bool tally_book(struct claim *c) {
 		ADD(own->calls, 1);
 		return true;
 	}
-	int64_t tidied_at = 0;
-	for (int races = 0, loans = 0;;) {
-		struct use use = use_of(c->card);
-		int64_t cost = cost_of(c), needed = use.sum + cost, ceiling = ceiling_of(c->card);
-		if (needed <= ceiling && try_booking(c, own, cost)) return true;
-		// The count of tries is bounded only because a racer may be frozen.
-		if (needed <= ceiling || (needed - use.tentative <= ceiling && races++ < MOST_RACES)) {
-			nap(now() % 100000);
-		} else if (!tidied_at) {
-			tidied_at = now();
-			forget_the_dead();
-			if (c->reclaim) c->reclaim(c);
-		} else if (loans < MOST_LOANS && borrow(c->card, needed)) {
-			loans++;
-		} else if (needed - use.doubtful <= LOAD(terms->card[c->card].offer) && use.doubtful && await_reading(c->card, tidied_at)) {
-			forget_the_dead();
-		} else if (use_of(c->card).sum + cost_of(c) >= needed) {
-			refuse(c->card, cost, false);
-			return false;
-		}
-	}
+	for (; make_room(c); nap(now() % RACE_PAUSE))
+		if (try_booking(c, own, cost_of(c))) return true;
+	refuse(c->card, cost_of(c), false);
+	return false;
 }
 
 // Waits a little, and returns true, while a call within the share may wait for the card.
 static bool await_memory(struct claim *c) {
 	int64_t cost = cost_of(c);
-	bool within_share = use_of(c->card).sum + cost <= terms->share;
+	bool within_share = in_use(c->card) + cost <= terms->share;
 	// Programs retry with less. Each retry must be tried, and none sit out the same shortage again.
 	bool gave_up = LOAD(tally->gave_up_at[c->card]) > LOAD(terms->card[c->card].calm_at);
 	if (within_share && !gave_up) {
@@ -346,19 +371,16 @@ bool tally_retry(struct claim *c, int result) {
 	return result == OUT_OF_MEMORY && await_memory(c);
 }
 
-static bool has_room(int card, int64_t more) {
-	if (use_of(card).sum + more <= ceiling_of(card)) return true;
-	forget_the_dead();
-	int64_t needed = use_of(card).sum + more;
-	return needed <= ceiling_of(card) || borrow(card, needed);
+bool tally_has_room(const struct claim *c) {
+	if (!counts(c->card, c->kind)) return true;
+	int64_t needed = use_of(c->card).sum + c->amount;
+	return needed <= ceiling_of(c->card) || borrow(c->card, needed);
 }
-
-bool tally_has_room(const struct claim *c) { return !counts(c->card, c->kind) || has_room(c->card, c->amount); }
 
 bool tally_correct(struct claim *c, int64_t amount) {
 	int64_t more = amount - c->amount;
 	if (!counts(c->card, c->kind)) return true;
-	bool fits = more <= 0 || has_room(c->card, more);
+	bool fits = more <= 0 || make_room(&(struct claim){.card = c->card, .kind = c->kind, .amount = more});
 	if (!fits) {
 		tally_add(c->card, c->kind, -c->amount);
 		refuse(c->card, amount, false);
