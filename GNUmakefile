@@ -60,7 +60,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -94,7 +94,7 @@ test-quick: $(LIMITER) $(TEST_TOOLS) ## Run all that needs no Nomad agent (optio
 
 test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (options: ARGS='-run NAME')
 	@$(AS_ROOT) true # Ask for the password once, not for each package.
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck)?$$') $(ARGS)
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck|/cudabuilds)?$$') $(ARGS)
 
 # These run large programs, and so take much of a small machine's time.
 PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|TheOllama|PreemptedTraining|UI)
@@ -104,8 +104,14 @@ test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests
 test-programs: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
 
+test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated card (options: ARGS='-run NAME')
+	$(AGENT_ENV) GPUSHARE_TEST_CUDA="$(CURDIR)/$(CUDA)" $(GO_TEST) -parallel 4 ./e2e/cudabuilds $(ARGS)
+
+cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama-0.12,$(CUDA)/$(name)/.stand-ins)
+	@rm -rf $(CUDA)/packages
+
 # The last suites mostly wait, so they run side by side.
-test-all: test test-programs test-cgroup2 ## Run `test` and all the other suites
+test-all: test test-programs test-cuda test-cgroup2 ## Run `test` and all the other suites
 	$(MAKE) --jobs 3 --output-sync test-dist test-upgrade test-older
 
 test-upgrade: $(RELEASED) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commit (options: ARGS=-v)
@@ -180,13 +186,14 @@ endif
 	rm -rf $(@D) && $(call conda,$(@D),--file $<) && touch $@
 
 # The CUDA builds come without their dependencies, most of which hold only kernels. Each list names those that are needed.
+# They have a package cache of their own, so that they can be fetched while other tools are.
 .PRECIOUS: $(CUDA)/%/.fetched
 $(CUDA)/%/.fetched: scripts/tools/cuda/%.txt
-	rm -rf $(@D) && CONDA_OVERRIDE_CUDA=13.2 $(call conda,$(@D),--no-deps --file $<) && touch $@
+	rm -rf $(@D) && CONDA_OVERRIDE_CUDA=13.2 CONDA_PKGS_DIRS="$(CURDIR)/$(CUDA)/packages" $(call conda,$(@D),--no-deps --file $<) && touch $@
 
 $(CUDA)/%/.stand-ins: CUDA_HEADERS = headers-12
 $(CUDA)/ollama-0.17/.stand-ins: CUDA_HEADERS = nvidia
-$(CUDA)/%/.stand-ins: $(CUDA)/%/.fetched $(CUDA)/headers-12/.fetched $(CUDA)/nvidia/.fetched $(call sources,internal/testbed/simcudart)
+$(CUDA)/%/.stand-ins: $(CUDA)/%/.fetched $(CUDA)/headers-12/.fetched $(CUDA)/nvidia/.fetched $(wildcard internal/testbed/simcudart/*.go internal/testbed/simcudart/c/*)
 	go run ./internal/testbed/simcudart $(CUDA)/$(CUDA_HEADERS)/targets/x86_64-linux/include $(@D) && touch $@
 
 .tools/frameworks/.ready: internal/caps/testdata/frameworks.txt
