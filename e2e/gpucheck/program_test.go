@@ -260,7 +260,7 @@ func TestGPUCheckRunsCUDAFromADriverInUsrLocalNvidia(t *testing.T) {
 	test.StrContains(t, strings.Join(fact[[]string](t, r, "machine", "driver"), "\n"), "libcuda.so.1")
 }
 
-// cudahog's stand-in for libcuda lacks calls that the limiter needs.
+// cudahog's stand-in for libcuda gives no UUID, so the limiter cannot tell which card it is.
 func TestGPUCheckSaysWhyTheLimitersTryFailed(t *testing.T) {
 	tr, _ := inContainerDriver(t, asItIs, "-only", "limiter-kernel")
 	r := tr.finish(t, 1)
