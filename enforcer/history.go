@@ -27,6 +27,8 @@ type period struct {
 	own, left, unowned size.MiB
 	// alive: it had a process on the card. over: above share + tolerance.
 	alive, over bool
+	// sampled is false for a period that another watchdog handed over.
+	sampled bool
 	// shortage is nil unless less than its share was left.
 	shortage *shortage
 }
@@ -58,7 +60,7 @@ func (t breakdown) periodOf(on *tenancy, capacity, tolerance size.MiB) period {
 	}
 	others := t.used - t.of(tenant) - t.presumed[tenant]
 	p := period{
-		from: t.at, until: t.at, own: t.inUse[tenant], left: capacity - others + drift, unowned: t.unowned,
+		sampled: true, from: t.at, until: t.at, own: t.inUse[tenant], left: capacity - others + drift, unowned: t.unowned,
 		alive: t.inUse[tenant] > 0, over: t.inUse[tenant] > tenant.Grant.Limit+tolerance,
 	}
 	if p.left >= tenant.Grant.Share {
@@ -97,7 +99,7 @@ type history []period
 func (h history) with(p period) history {
 	if len(h) > 0 {
 		last := &h[len(h)-1]
-		if p.from.Sub(last.until) < unreadGap && p.alive == last.alive && p.over == last.over &&
+		if last.sampled && p.from.Sub(last.until) < unreadGap && p.alive == last.alive && p.over == last.over &&
 			gpu.Near(p.own, last.own) && gpu.Near(p.unowned, last.unowned) && p.shortage.equal(last.shortage) {
 			last.until, last.own, last.left = p.until, min(last.own, p.own), min(last.left, p.left)
 			return h
@@ -116,16 +118,11 @@ func (h history) last() period {
 	return h[len(h)-1]
 }
 
-// grewAfter reports whether the tenant's use has since been above what it was at that time, and all through the second before.
+// grewAfter reports whether the tenant's use was seen to rise after that time. A rise across a gap in the readings may have come before it.
 func (h history) grewAfter(at time.Time) bool {
-	var then size.MiB
-	for _, p := range h {
-		switch {
-		case p.from.Before(at.Add(-lookAhead)):
-			then = p.own
-		case !p.from.After(at):
-			then = max(then, p.own)
-		case p.own >= then+jitter:
+	for i := 1; i < len(h); i++ {
+		before, p := h[i-1], h[i]
+		if p.from.After(at) && before.sampled && p.from.Sub(before.until) <= listEvery+listGap && p.own >= before.own+jitter {
 			return true
 		}
 	}

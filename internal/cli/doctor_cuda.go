@@ -67,7 +67,9 @@ func (e *exam) checkLimiter(probe launch.Probe, library *gpu.Library, cards []gp
 	case spare < 0:
 		e.warn(topic, "it has not been tried, and no card has room for a try now", "the driver tries it before its next task")
 	default:
-		if err := probe.TryLimiter(cards[spare]); err != nil {
+		if err := probe.TryLimiter(cards[spare]); errors.Is(err, launch.ErrUntried) {
+			e.warn(topic, err.Error(), "check nvidia-smi and the kernel log")
+		} else if err != nil {
 			e.warn(topic, fmt.Sprintf("it does not work here (%v), so %s", err, without), "install gpushare again; if that does not help, report it with this text")
 		} else {
 			e.ok(topic, works)

@@ -98,10 +98,11 @@ func (m machine) configure(more string) {
 		    nvml_library  = %q
 		    dev_root      = %q
 		    cdi_spec_dirs = [%q]
+		    host_paths    = [%q]
 		    pool { name = "class", cards = ["1"] }
 		    %s
 		  }
-		}`, driverPlugin, m.path("state"), m.Library(), m.DevRoot(), m.path("cdi"), more))
+		}`, driverPlugin, m.path("state"), m.Library(), m.DevRoot(), m.path("cdi"), m.Dir()+":rw", more))
 }
 
 func (m machine) doctor(args ...string) (code int, output string) {
@@ -130,7 +131,7 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 		spoil func(machine)
 		want  string
 	}{
-		"nothing":             {func(machine) {}, `ok +root.*\nok +cgroups.*\nwarn +driver +no driver.*\nok +agent.*\nok +plugins.*\nok +NVML.*\nok +device nodes.*\nok +CUDA.*\nwarn +hard limit.*\n.*615.*\nok +reserved_memory.*\nok +CDI`},
+		"nothing":             {func(machine) {}, `ok +root.*\nok +cgroups.*\nwarn +driver +no driver.*\nok +agent.*\nok +plugins.*\nok +NVML.*\nok +device nodes.*\nok +CUDA.*\nok +limiter.*\nwarn +hard limit.*\n.*615.*\nok +reserved_memory.*\nok +CDI`},
 		"a syntax error":      {func(m machine) { m.write("etc/c.hcl", "client {") }, `FAIL +agent config .*c\.hcl`},
 		"a denied driver":     {func(m machine) { m.write("etc/c.hcl", `client { options = { "driver.denylist" = "qemu, gpushare" } }`) }, `FAIL +agent config .*denylist`},
 		"an unlisted driver":  {func(m machine) { m.write("etc/c.hcl", `client { options { "driver.allowlist" = "exec" } }`) }, `FAIL +agent config .*allowlist`},
@@ -241,8 +242,8 @@ func TestDoctorFindsNVMLThroughTheAgentsLibraryPath(t *testing.T) {
 func TestDoctorPassesANodeWhateverTheUmaskAndItsOwnMode(t *testing.T) {
 	m := newMachine(t, buildKit(t), simcard.RTX4090)
 	for name, c := range map[string]struct{ setUp, want string }{
-		"umask": {`umask 077 && install -m 755 "$0" "$1"`, `ok +CUDA`},
-		"mode":  {`install -m 700 "$0" "$1"`, `warn +CUDA .*not tried.*\n.*mode 755`},
+		"umask": {`umask 077 && install -m 755 "$0" "$1"`, `ok +CUDA.*\nok +limiter`},
+		"mode":  {`install -m 700 "$0" "$1"`, `ok +CUDA.*\nok +limiter`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cli := exec.CommandContext(t.Context(), "sh", "-c", c.setUp+` && exec "$1" doctor -config "$2"`, os.Args[0], m.path(name), m.path("etc"))

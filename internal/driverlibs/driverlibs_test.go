@@ -50,7 +50,7 @@ func TestOnlyTheDriversFilesAreGiven(t *testing.T) {
 		"nvidia/lib64/libnvidia-folder.so/file", "nvidia/bin/nvidia-smi", "nvidia/bin/nvidia-persistenced")
 	must.Eq(t, map[string]string{
 		"libnvidia-ml.so.1": "nvidia/lib64/libnvidia-ml.so.1", "nvidia-smi": "nvidia/bin/nvidia-smi",
-		"libcuda.so.1": "nvidia/lib64/libcuda.so.570.1", "libcuda.so.570.1": "nvidia/lib64/libcuda.so.570.1",
+		"libcuda.so.1": "nvidia/lib64/libcuda.so.570.1", "libcuda.so.570.1": "nvidia/lib64/libcuda.so.570.1", "libcuda.so": "nvidia/lib64/libcuda.so.570.1",
 	}, given(t, root, "nvidia/lib64/libnvidia-ml.so.1", "570.1"))
 }
 
@@ -75,5 +75,5 @@ func TestLibrariesThatTheHostFindsByItselfGoOnlyToImages(t *testing.T) {
 	files.Give(&sandbox.Launch{}, env)
 	must.MapEmpty(t, env)
 	files.Give(&sandbox.Launch{Image: "image"}, env)
-	must.Eq(t, map[string]string{"LD_LIBRARY_PATH": libDir}, env)
+	must.Eq(t, map[string]string{"LD_LIBRARY_PATH": libDir, "LIBRARY_PATH": libDir}, env)
 }

@@ -30,16 +30,6 @@ func errTryFailed(cause error) error {
 	return fmt.Errorf("it failed the node's try: %w", cause)
 }
 
-func noLimiter(cause error, share caps.Share) string {
-	instead := "Framework caps and the watchdog hold the task to its share. " + share.Uncapped()
-	if share.HardLimit {
-		instead = "The NVIDIA driver's hard limit holds the task to its share."
-	} else if !share.FrameworkCaps {
-		instead = "The task sees the whole card, and is stopped if it outgrows its share."
-	}
-	return fmt.Sprintf("No limiter: %s. %s", printable(cause.Error()), instead)
-}
-
 func nodeHasNoLimiter(cause error) string {
 	return fmt.Sprintf("tasks get framework caps and no limiter, as %s; a restart of the agent tries it again", printable(cause.Error()))
 }
@@ -48,7 +38,13 @@ func tasksUnderCaps(tasks int) string {
 	return fmt.Sprintf("The limiter could not be given to %s, such as one whose image has musl. The event 'No limiter' of each says why.", count(tasks, "running task"))
 }
 
-const wentRoundLimiter = " The limiter could not refuse that memory, which was taken without CUDA's allocation calls or through another libcuda."
+// Events.
+
+func noLimiter(cause error, share caps.Share) string {
+	return fmt.Sprintf("No limiter: %s. %s", printable(cause.Error()), inPlaceOfLimiter(share))
+}
+
+// Exit messages.
 
 func allocationRefused(refusal oomtext.Sighting, g ledger.Grant, j Job, canHaveMore bool) string {
 	limit, fix := "its share is "+g.Share.String(), ", or "+wayToMore(g, j)
@@ -65,4 +61,18 @@ func allocationRefused(refusal oomtext.Sighting, g ledger.Grant, j Job, canHaveM
 func waitRanOut(asked, share size.MiB, wait time.Duration) string {
 	return fmt.Sprintf("GPU out of memory within its share: the card had no %s to give for %s, though no reading showed the share of %s taken by others. "+
 		"Run it again; if it fails again, use less, or tell the node's operator.", max(1, asked), wait, share)
+}
+
+// Parts of messages.
+
+const wentRoundLimiter = " The limiter could not refuse that memory, which was taken without CUDA's allocation calls or through another libcuda."
+
+func inPlaceOfLimiter(share caps.Share) string {
+	switch {
+	case share.HardLimit:
+		return "The NVIDIA driver's hard limit holds the task to its share."
+	case share.FrameworkCaps:
+		return "Framework caps and the watchdog hold the task to its share. " + share.Uncapped()
+	}
+	return "The task sees the whole card, and is stopped if it outgrows its share."
 }

@@ -126,11 +126,10 @@ func noHardLimit(cause error) string {
 }
 
 func nearShare(used, share size.MiB, hasLimiter bool) string {
-	past := "A task that outgrows its share is stopped"
 	if hasLimiter {
-		past = "An allocation past the share gets CUDA's out-of-memory error"
+		return fmt.Sprintf("Near GPU share: using %s of %s. An allocation past the share gets CUDA's out-of-memory error; if the task needs more, raise the share in the job.", used, share)
 	}
-	return fmt.Sprintf("Near GPU share: using %s of %s. %s; if this task needs more, raise the share in the job.", used, share, past)
+	return fmt.Sprintf("Near GPU share: using %s of %s. A task that outgrows its share is stopped; if this one needs more, raise the share in the job.", used, share)
 }
 
 func retrying(blame string, attempt, attempts int) string {
