@@ -87,11 +87,13 @@ func (d *demo) nomad() *api.Client {
 }
 
 // runCopy runs a copy of the user's own job that computes for ever, with these lines in its gpu block.
+// The copy runs the static workload, since the simulated card counts no kernel as work.
 func (d *demo) runCopy(name, gpu string) {
 	own, err := os.ReadFile(regexp.MustCompile(`\S+/mine.nomad.hcl`).FindString(d.printed.String()))
 	must.NoError(d.t, err)
 	jobs := d.nomad().Jobs()
-	job, err := jobs.ParseHCL(strings.NewReplacer(`"mine"`, `"`+name+`"`, `"sleep", "30s"`, `"busy", "50", "forever"`, `memory = "2GiB"`, gpu).Replace(string(own)), false)
+	changes := strings.NewReplacer(`"mine"`, `"`+name+`"`, "workload/cudahog", "simcard/workload", `"sleep", "30s"`, `"busy", "50", "forever"`, `memory = "2GiB"`, gpu)
+	job, err := jobs.ParseHCL(changes.Replace(string(own)), false)
 	must.NoError(d.t, err)
 	_, _, err = jobs.Register(job, nil)
 	must.NoError(d.t, err)
@@ -156,8 +158,12 @@ func TestDemoTellsItsStoryAndTakesTheUsersOwnJob(t *testing.T) {
 	d := startDemo(t, "-stay", "-metrics", demoMetrics)
 	d.reach("What happened")
 	containsAll(t, d.printed.String(), "two simulated RTX 4090s", "http://127.0.0.1:4646/ui", "GPU share granted: "+quarterText,
+		"greedy     Failed with exit code 1. GPU out of memory: the task asked for 8,976 MiB", "the card has 5,216 MiB, of which 5,216 MiB were free",
 		"latecomer  Waiting for GPU", "hog        Failed with exit code 137. GPU share exceeded", "trainer    "+retrying, "trainer    Succeeded",
 		"chatbot    Asleep: no request", `200 OK after`, "Hello from start 2 of the chatbot")
+	must.RegexMatch(t, regexp.MustCompile(`server     Its allocation waited (\d{3}ms|[\d.]+s) and succeeded`), d.printed.String())
+	must.StrNotContains(t, d.printed.String(), "server     "+retrying)
+	d.reach("The greedy job was refused")
 	d.reach("gpushare reran it")
 	trainersLink := d.reach("trainer    succeeded")
 	must.True(t, slices.ContainsFunc(d.allocIDs(), func(id string) bool { return strings.Contains(trainersLink, "/ui/allocations/"+id) }))
@@ -169,7 +175,7 @@ func TestDemoTellsItsStoryAndTakesTheUsersOwnJob(t *testing.T) {
 	status := d.reach("gpushare status")
 	eventually(t, func() error {
 		out, err := exec.Command("/bin/sh", "-c", status).CombinedOutput()
-		return expect(err == nil && strings.Contains(string(out), "share_exceeded  mine/work"), "%v: %s", err, out)
+		return expect(err == nil && regexp.MustCompile(`out_of_memory +mine/work`).Match(out), "%v: %s", err, out)
 	})
 	d.reach("until you press Ctrl-C")
 
@@ -191,7 +197,7 @@ func TestDemoTellsItsStoryAndTakesTheUsersOwnJob(t *testing.T) {
 func TestDemoLeavesNothingAfterTwoInterruptsAmongRunningJobs(t *testing.T) {
 	t.Parallel()
 	d := startDemo(t, "-port=0")
-	d.reach("2. One job")
+	d.reach("3. One job")
 	allocIDs := d.allocIDs()
 	must.MapContainsKeys(t, d.traces(allocIDs), []string{"process", "cgroup", "mount", "file"})
 	must.NoError(t, d.ctrlC())

@@ -33,10 +33,11 @@ func newFollower(s *stage) *follower {
 	return &follower{stage: s, runs: map[string]*rig.Run{}, allocs: map[string]rig.Alloc{}, heard: map[string]int64{}}
 }
 
-func (f *follower) submit(ctx context.Context, name string, fraction float64, steps ...string) error {
+// submit runs the workload with these lines in its gpu block.
+func (f *follower) submit(ctx context.Context, name, gpu string, steps ...string) error {
 	return f.follow(ctx, rig.Job{
 		Name:   name,
-		Config: fmt.Sprintf("command = %s\nargs = %s\ngpu {\nfraction = %v\n}", rig.Quote(f.workload), rig.List(steps...), fraction),
+		Config: fmt.Sprintf("command = %s\nargs = %s\ngpu {\n%s\n}", rig.Quote(f.workload), rig.List(steps...), gpu),
 	})
 }
 
@@ -116,6 +117,12 @@ func (f *follower) printNews() {
 func worthTelling(e *api.TaskEvent) bool {
 	return slices.Contains([]string{api.TaskDriverMessage, api.TaskDriverFailure, api.TaskTerminated}, e.Type) &&
 		!strings.HasPrefix(e.DisplayMessage, "GPU peak")
+}
+
+// output is what the job has printed so far.
+func (f *follower) output(ctx context.Context, job string) string {
+	stdout, _ := f.allocs[job].Logs(ctx, "stdout") // a task that has not started has none
+	return stdout
 }
 
 func (f *follower) heardFrom(jobs ...string) bool {

@@ -1,5 +1,6 @@
 // Command demo is `make demo`: a throwaway Nomad cluster on this machine, in
-// which jobs share a card, one bursts and is stopped, its victim is rerun, and a service sleeps and wakes.
+// which jobs share a card, one is refused and one waits, one goes round the
+// limiter and is stopped, its victim is rerun, and a service sleeps and wakes.
 package main
 
 import (

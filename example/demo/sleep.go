@@ -38,7 +38,7 @@ func serve(workload []string) error {
 }
 
 func (s *story) wake(ctx context.Context) error {
-	heading("5. A service sleeps, and a request wakes it")
+	heading("6. A service sleeps, and a request wakes it")
 	say("It has `sleep { port = \"http\", after = \"2s\" }`.")
 	program := filepath.Join(filepath.Dir(s.workload), "chatbot")
 	if err := rig.CopySelf(program); err != nil {

@@ -25,7 +25,7 @@ type stage struct {
 }
 
 func (s *stage) open(ctx context.Context, o options) (err error) {
-	config := rig.NodeConfig{DevicePlugin: true}
+	config := rig.NodeConfig{DevicePlugin: true, Prepare: s.buildCUDAWorkload}
 	if o.metrics != "" {
 		config.Plugin = "metrics_address = " + rig.Quote(o.metrics)
 	}
@@ -33,13 +33,12 @@ func (s *stage) open(ctx context.Context, o options) (err error) {
 		say("%s, so the demo uses two simulated RTX 4090s. Nomad, gpushare and its sandbox are real; "+
 			"the cards and every figure from them are simulated.", why)
 		card := simcard.RTX4090
-		// The slow end of real cards, so that a busy machine still runs the victim into the burst.
+		// The slow end of real cards, so that a busy machine still runs the victims into the burst.
 		card.Linger = 1500 * time.Millisecond
 		config.Cards = []simcard.Spec{card, card}
 	} else {
 		say("The demo uses this machine's real cards, and for a moment takes nearly all the free memory of one. " +
 			"If other work is using them, press Ctrl-C and run: make demo ARGS=-simulated")
-		config.Prepare = s.buildCUDAWorkload
 	}
 
 	say("\nStarting a Nomad server and client on loopback...")
@@ -51,9 +50,6 @@ func (s *stage) open(ctx context.Context, o options) (err error) {
 	defer cancel()
 	if s.node, err = s.cluster.StartNode(starting, config); err != nil {
 		return err
-	}
-	if sim := s.node.Sim; sim != nil {
-		s.workload, s.signals = sim.Workload(), sim.Signal("")
 	}
 	say("Nomad's UI is at %s/ui", s.cluster.Address)
 	return s.node.WaitDriver(ctx, "gpushare")
