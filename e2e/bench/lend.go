@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -20,6 +21,12 @@ const (
 	auto = `memory = "auto"`
 	// usable is a simulated RTX 4090's.
 	usable size.MiB = 23936
+
+	borrowerGPU   = "memory = \"2GiB\"\nmemory_max = \"16GiB\""
+	borrowerSteps = "use 1GiB sleep %dms try 4GiB sleep 100ms try 8GiB sleep 100ms try 12GiB sleep 100ms try 16GiB sleep 2s"
+
+	// variedHold is how long a run of variedJobs lasts.
+	variedHold = 4 * time.Second
 )
 
 func isEmpty(s control.Status) bool {
@@ -40,15 +47,29 @@ type series struct {
 type outcome struct {
 	took           time.Duration
 	failed, reruns int
+	// granted is the sum of the shares of all attempts.
+	granted size.MiB
 }
 
+// A program returns the command that takes a run's steps on that node.
+type program func(*rig.Node) (string, error)
+
+func staticWorkload(n *rig.Node) (string, error) { return n.Sim.Workload(), nil }
+
+func autoShare(series) string    { return auto }
+func fixedShare(s series) string { return fmt.Sprintf("memory = %q", s.typical*5/2) }
+
 // runSeries holds all runs in the node's queue before any starts, so that Nomad's own pace is no part of the time.
-func (b *bench) runSeries(ctx context.Context, cardCount int, all []series, hold time.Duration, gpu func(series) string) (o outcome, err error) {
+func (b *bench) runSeries(ctx context.Context, p program, cardCount int, all []series, hold time.Duration, gpu func(series) string) (o outcome, err error) {
 	err = b.onNode(ctx, rig.NodeConfig{Cards: cards(cardCount)}, func(n *rig.Node) error {
 		drain := func(drained bool) (err error) {
 			for card := range cardCount {
 				err = errors.Join(err, n.Control.SetDrained(fmt.Sprint(card), drained))
 			}
+			return err
+		}
+		command, err := p(n)
+		if err != nil {
 			return err
 		}
 		if err := drain(true); err != nil {
@@ -62,7 +83,7 @@ func (b *bench) runSeries(ctx context.Context, cardCount int, all []series, hold
 			for _, peak := range s.peaks {
 				j.Shell += fmt.Sprintf(" %dMiB", int64(peak))
 			}
-			j.Shell += fmt.Sprintf("; shift $NOMAD_ALLOC_INDEX; exec %s stamp start use $1 sleep %s stamp end", n.Sim.Workload(), hold)
+			j.Shell += fmt.Sprintf("; shift $NOMAD_ALLOC_INDEX; echo share $GPUSHARE_MEMORY_MIB; exec %s stamp start use $1 sleep %s stamp end", command, hold)
 			job, err := lab.Submit(ctx, n, j)
 			if jobs, runs = append(jobs, job), runs+j.Count; err != nil {
 				return err
@@ -82,6 +103,13 @@ func (b *bench) runSeries(ctx context.Context, cardCount int, all []series, hold
 			}
 			for _, a := range allocs {
 				o.reruns += len(lab.Labelled(job.Output(a), "start")) - 1
+				for _, share := range lab.Labelled(job.Output(a), "share") {
+					mib, err := strconv.Atoi(share)
+					if err != nil {
+						return err
+					}
+					o.granted += size.MiB(mib)
+				}
 				if end, err := lab.Stamp(job.Output(a), "end"); lab.Failed(a) {
 					o.failed++
 				} else if err == nil {
@@ -96,11 +124,11 @@ func (b *bench) runSeries(ctx context.Context, cardCount int, all []series, hold
 
 func (b *bench) learn(ctx context.Context) ([]figure, error) {
 	same := []series{{1200, slices.Repeat([]size.MiB{1200}, 48)}}
-	learned, err := b.runSeries(ctx, 1, same, 2*time.Second, func(series) string { return auto })
+	learned, err := b.runSeries(ctx, staticWorkload, 1, same, 2*time.Second, autoShare)
 	if err != nil {
 		return nil, err
 	}
-	plain, err := b.runSeries(ctx, 1, same, 2*time.Second, func(series) string { return "" })
+	plain, err := b.runSeries(ctx, staticWorkload, 1, same, 2*time.Second, func(series) string { return "" })
 	ratio := float64(plain.took) / float64(learned.took)
 	return []figure{{
 		"48 runs of 1,200 MiB for 2 s, `auto` with no history", fmt.Sprintf("%s (%.2f x as fast)", lab.Brief(learned.took), ratio),
@@ -125,7 +153,6 @@ func variedJobs(runs int) (all []series) {
 }
 
 func (b *bench) auto(ctx context.Context) ([]figure, error) {
-	const hold = 4 * time.Second
 	var (
 		all                   = variedJobs(b.honestTasks)
 		learned, fixed, whole outcome
@@ -133,26 +160,20 @@ func (b *bench) auto(ctx context.Context) ([]figure, error) {
 	)
 	// Two tasks at a time leave the machine idle, and take far the longest.
 	group.Go(func() (err error) {
-		whole, err = b.runSeries(ctx, 2, all, hold, func(series) string { return "fraction = 1" })
+		whole, err = b.runSeries(ctx, staticWorkload, 2, all, variedHold, func(series) string { return "fraction = 1" })
 		return err
 	})
 	group.Go(func() (err error) {
-		if fixed, err = b.runSeries(ctx, 2, all, hold, func(s series) string { return fmt.Sprintf("memory = %q", s.typical*5/2) }); err != nil {
+		if fixed, err = b.runSeries(ctx, staticWorkload, 2, all, variedHold, fixedShare); err != nil {
 			return err
 		}
-		learned, err = b.runSeries(ctx, 2, all, hold, func(series) string { return auto })
+		learned, err = b.runSeries(ctx, staticWorkload, 2, all, variedHold, autoShare)
 		return err
 	})
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	var needed size.MiB
-	for _, s := range all {
-		for _, peak := range s.peaks {
-			needed += peak
-		}
-	}
-	oracle := time.Duration(float64(hold) * float64(needed) / float64(2*usable))
+	oracle := packed(sumOfPeaks(all))
 	faster := func(than outcome) float64 { return float64(than.took) / float64(learned.took) }
 	return []figure{{
 		fmt.Sprintf("%d runs of 10 jobs on 2 cards, `auto` against fixed shares", b.honestTasks),
@@ -167,13 +188,51 @@ func (b *bench) auto(ctx context.Context) ([]figure, error) {
 	}}, nil
 }
 
-func (b *bench) borrowers(ctx context.Context) ([]figure, error) {
-	const steps = "use 1GiB sleep %dms try 4GiB sleep 100ms try 8GiB sleep 100ms try 12GiB sleep 100ms try 16GiB sleep 2s"
-	ours, err := b.amongTakers(ctx, "stop", "", "memory = \"2GiB\"\nmemory_max = \"16GiB\"", steps)
+func sumOfPeaks(all []series) (sum size.MiB) {
+	for _, s := range all {
+		for _, peak := range s.peaks {
+			sum += peak
+		}
+	}
+	return sum
+}
+
+// packed is the time that two cards need for runs of so much memory in all, with no gap and no time between runs.
+func packed(memory size.MiB) time.Duration {
+	return time.Duration(float64(variedHold) * float64(memory) / float64(2*usable))
+}
+
+// mixed is the load of auto, through the limiter.
+func (b *bench) mixed(ctx context.Context) ([]figure, error) {
+	all := variedJobs(b.honestTasks)
+	fixed, err := b.runSeries(ctx, buildHog, 2, all, variedHold, fixedShare)
 	if err != nil {
 		return nil, err
 	}
-	unguarded, err := b.amongTakers(ctx, "report", "retries = 0", "memory = \"2GiB\"", steps)
+	learned, err := b.runSeries(ctx, buildHog, 2, all, variedHold, autoShare)
+	if err != nil {
+		return nil, err
+	}
+	faster, peaks := float64(fixed.took)/float64(learned.took), sumOfPeaks(all)
+	oracles := func(o outcome) string {
+		return fmt.Sprintf("%.2f x = %.2f for shares over peaks x %.2f for idle room", float64(o.took)/float64(packed(peaks)),
+			float64(o.granted)/float64(peaks), float64(o.took)/float64(packed(o.granted)))
+	}
+	return []figure{{
+		fmt.Sprintf("%d runs of 10 jobs through the limiter, `auto` against fixed shares", b.honestTasks),
+		fmt.Sprintf("%s (%.2f x as fast; %d failed, %d reruns)", lab.Brief(learned.took), faster, learned.failed, learned.reruns),
+		fmt.Sprintf("fixed shares: %s (%d failed)", lab.Brief(fixed.took), fixed.failed), "2 x as fast", faster >= 2 && learned.failed == 0,
+	}, {
+		name: fmt.Sprintf("The same runs, against an oracle's %s", lab.Brief(packed(peaks))), value: oracles(learned), baseline: "fixed shares: " + oracles(fixed),
+	}}, nil
+}
+
+func (b *bench) borrowers(ctx context.Context) ([]figure, error) {
+	ours, err := b.amongTakers(ctx, "stop", "", borrowerGPU, borrowerSteps)
+	if err != nil {
+		return nil, err
+	}
+	unguarded, err := b.amongTakers(ctx, "report", "retries = 0", "memory = \"2GiB\"", borrowerSteps)
 	return []figure{{
 		fmt.Sprintf("Guaranteed tasks stopped or failed, of %d among %d borrowers", b.honestTasks, b.honestTasks/honestPerBurster),
 		fmt.Sprintf("%d (%d were rerun)", ours.failed, ours.hit), fmt.Sprint("the same use, unpoliced: ", unguarded.failed), "0", ours.failed == 0,

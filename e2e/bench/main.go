@@ -37,9 +37,15 @@ var rows = []row{
 	{"supervisor", (*bench).supervisor},
 	{"honest", (*bench).honest},
 	{"borrowers", (*bench).borrowers},
+	{"crowd", (*bench).crowd},
 	{"load", (*bench).load},
 	{"learn", (*bench).learn},
 	{"auto", (*bench).auto},
+	{"mixed", (*bench).mixed},
+	{"allocation", (*bench).allocation},
+	{"loan", (*bench).loan},
+	{"kernel", (*bench).kernel},
+	{"start", (*bench).start},
 	{"relay", (*bench).relay},
 	{"wake", (*bench).wake},
 	{"awake", (*bench).awake},
@@ -53,12 +59,13 @@ type sizes struct {
 	bursts, reruns, launches, relays int
 	honestTasks, manyTasks, churn    int
 	relayedMiB, largeImageMB         int
+	allocations                      int
 	steadyFor                        time.Duration
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, steadyFor: 30 * time.Second}
-	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, steadyFor: 5 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, steadyFor: 30 * time.Second}
+	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, steadyFor: 5 * time.Second}
 )
 
 func main() {
