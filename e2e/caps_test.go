@@ -34,7 +34,7 @@ func hardLimitCard(t *testing.T) []simcard.Spec {
 }
 
 func TestHardLimitMakesBurstsImpossible(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: hardLimitCard(t)})
+	n := startNode(t, rig.NodeConfig{Cards: hardLimitCard(t), Plugin: `watchdog { limiter = false }`})
 	n.awaitAttribute("hard_limit", "true")
 	const steps = "total env GPUSHARE_FRAMEWORK_FRACTION env XLA_PYTHON_CLIENT_MEM_FRACTION use 10GiB forever"
 	held := n.share("", steps)
@@ -53,7 +53,7 @@ func TestFrameworksAreToldTheShare(t *testing.T) {
 	if python == "" {
 		testenv.Missing(t, "a Python with CatBoost, in GPUSHARE_TEST_PYTHON")
 	}
-	n := startNode(t, rig.NodeConfig{
+	n := startNode(t, rig.NodeConfig{Plugin: `watchdog { limiter = false }`, 
 		Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(python))}, Plugin: `watchdog { context_allowance = "1GiB" }`,
 	})
 	expanded := n.submit(rig.Job{

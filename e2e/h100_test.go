@@ -27,7 +27,7 @@ func (n node) fillCap(outside, cards int, then string) string {
 func TestMainJobOnAnH100WithRealErrorTexts(t *testing.T) {
 	card := simcard.H100
 	card.Linger = longLinger
-	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{card}})
+	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{card}, Plugin: `watchdog { limiter = false }`})
 	var victims []run
 	for i, text := range []string{
 		"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 17.50 GiB. GPU 0 has a total capacity of 79.15 GiB",
@@ -50,7 +50,7 @@ func TestMainJobOnAnH100WithRealErrorTexts(t *testing.T) {
 }
 
 func TestTasksThatFillTheirCapsFitOnFullyBookedH100s(t *testing.T) {
-	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{simcard.H100, simcard.H100}, Plugin: `watchdog { grace = "0s" }`})
+	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{simcard.H100, simcard.H100}, Plugin: "watchdog {\ngrace = \"0s\"\nlimiter = false\n}"})
 	for _, c := range []struct {
 		name, gpu             string
 		tasks, cards, outside int

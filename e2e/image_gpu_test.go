@@ -35,7 +35,7 @@ func TestImageSharesACard(t *testing.T) {
 	})
 
 	t.Run("with PyTorch capped", func(t *testing.T) {
-		n.in(t).fromImage(registry.Push(t, "python:1", pythonImage(t)).Ref, `args = ["-c", "import torch"]`, gpuBlock("")).
+		n.in(t).fromImage(registry.Push(t, "python:1", pythonImage(t)).Ref, `args = ["-c", "import torch"]`, gpuBlock("limiter = false")).
 			outputIs("capped at 5216 MiB\n")
 	})
 

@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -141,10 +143,11 @@ func TestMainJobProcessesOfATaskShareItsShare(t *testing.T) {
 
 func TestLimiterHoldsThreadsAndProcessesThatRace(t *testing.T) {
 	n := startCUDANode(t, simcard.T4)
-	const share, block = 6144, 16
+	// Until they are measured, the contexts count as twice the share.
+	const share, block = 3072, 16
 	script := "for i in $(seq 16); do HOG info touch @ready$i await @go race 64 16MiB touch @raced$i await @done & done; " +
 		"for i in $(seq 16); do HOG await @ready$i; done; touch @go; for i in $(seq 16); do HOG await @raced$i; done; touch @done; wait"
-	out := n.submit(rig.Job{Shell: n.expand(script), Config: gpuBlock(`memory = "6GiB"`), RAM: 512}).ranOnce()
+	out := n.submit(rig.Job{Shell: n.expand(script), Config: gpuBlock(`memory = "3GiB"`), RAM: 512}).ranOnce()
 	must.Eq(t, 16, strings.Count(out, "raced"))
 	// The racers got all of the share that their contexts left, and no more.
 	must.Between(t, share-16*simcard.T4.Context-block, sumOf(t, `raced (\d+)`, out), share-16*simcard.T4.Context)
@@ -160,6 +163,7 @@ func TestLimiterKeepsNoCountOrLockOfAProcessThatIsGone(t *testing.T) {
 		"a child's end":         {"HOG need plain 3000MiB fork exit 0 end wait alloc plain 1000MiB", "plain 3000: 0\nplain 1000: 2\n"},
 		"a child that outlives": {"HOG need plain 3000MiB fork forever end; HOG need plain 3001MiB", "plain 3000: 0\nplain 3001: 0\n"},
 		"a context's end":       {"HOG need plain 3000MiB reset need plain 3001MiB", "plain 3000: 0\nreset\nplain 3001: 0\n"},
+		"a large context's end": {"HOG stack 2000MiB sleep 1500ms reset need plain 2500MiB", "stack 2000: 0\nreset\nplain 2500: 0\n"},
 		"frozen in mid-call": {"HOG info touch @c churn 1h >/dev/null & HOG await @c; for i in $(seq 10); do kill -STOP $!; " +
 			"HOG alloc plain 9000MiB alloc plain 2000MiB reset; kill -CONT $!; done | sort -u; kill $!", "plain 2000: 0\nplain 9000: 2\nreset\n"},
 	} {
@@ -234,6 +238,33 @@ func TestMainJobHogIsRefusedAndToldWhatWouldWork(t *testing.T) {
 
 	n.cuda(fourGiB, "need vmm 400GiB").fails("asked for 409,600 MiB", "no share that large")
 	n.cuda(`memory = "auto"`, "need async 400GiB").fails("asked for 409,600 MiB", "no share that large")
+}
+
+func TestGraphPastTheShareOfAFullCardIsNoShortage(t *testing.T) {
+	n := startCUDANode(t, oneCard...)
+	n.neighbour(`memory = "19GiB"`, 19000)
+	n.cuda(fourGiB+"\nallocation_wait = \"1h\"", "need plain 3000MiB need graph 3000MiB").fails("asked for more than it had left", "not rerun")
+}
+
+func TestVictimThatItsLauncherEndsInTheWaitIsRerun(t *testing.T) {
+	n := startCUDANode(t, oneCard...)
+	r := n.shell(fourGiB, "HOG "+honest+" & [ $GPUSHARE_ATTEMPT = 1 ] && WORKLOAD await @impatient && kill $!; wait $!")
+	end := n.burstAgainst(r)
+	eventually(t, func() error { return expect(n.Sim.Card(0).FailedAllocations() > 1, "it is not waiting") })
+	n.raise("impatient")
+	r.event(retrying, "outside gpushare")
+	end()
+	r.succeeds()
+}
+
+func TestReuseInAPoolTakesNothingFromOthers(t *testing.T) {
+	n := startCUDANode(t, oneCard...)
+	reuse := filepath.Join(n.Sim.Dir(), "reuse")
+	out, err := exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-o", reuse, "testdata/reuse.c", "-L"+n.Sim.LibraryDir(), "-lcuda").CombinedOutput()
+	must.NoError(t, err, must.Sprint(string(out)))
+	// The share has room for the pool's block and one more, but not for a third.
+	script := reuse + " @reusing & WORKLOAD await @reusing; HOG " + strings.Repeat("need plain 2000MiB release ", 300) + ">/dev/null && kill $! && echo done"
+	must.Eq(t, "done\n", n.shell(`memory = "6GiB"`, script).ranOnce())
 }
 
 func TestLimiterRefusalThatIsHandledIsNoFailure(t *testing.T) {

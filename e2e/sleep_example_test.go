@@ -12,8 +12,8 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 	"github.com/gpushare/gpushare/internal/testbed/gguf"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )

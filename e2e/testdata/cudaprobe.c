@@ -15,9 +15,11 @@ int main(void) {
 	int (*count)(int *) = find("libcuda.so.1", "cuDeviceGetCount");
 	int (*start_nvml)(void) = find("libnvidia-ml.so.1", "nvmlInit_v2");
 	int (*version)(char *, unsigned) = find("libnvidia-ml.so.1", "nvmlSystemGetDriverVersion");
+	// The limiter wraps this one, so it is in the file that the program asked for.
+	void *allocate = find("libcuda.so.1", "cuMemAlloc_v2");
 	int cards;
 	char driver[80];
 	Dl_info cuda;
-	if (start(0) || count(&cards) || start_nvml() || version(driver, sizeof driver) || !dladdr(start, &cuda)) errx(1, "a call failed");
+	if (start(0) || count(&cards) || start_nvml() || version(driver, sizeof driver) || !dladdr(allocate, &cuda)) errx(1, "a call failed");
 	printf("%d card, driver %s, %s\n", cards, driver, cuda.dli_fname);
 }

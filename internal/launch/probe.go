@@ -63,7 +63,7 @@ func (p Probe) CountCards(cards []gpu.Card) (int, error) {
 
 // TryLimiter is nil if the limiter works on the card. It takes a context and 32 MiB for a moment.
 func (p Probe) TryLimiter(card gpu.Card) error {
-	const share = 128
+	const share = 1024
 	cards := []gpu.Card{card}
 	_, err := p.run(cards, &limiter.Terms{Cards: []string{card.UUID}, Share: share, Limit: share, Total: share, Wait: 5 * time.Second}, "limit", strconv.Itoa(share))
 	if failure, ran := errors.AsType[Failure](err); err == nil {

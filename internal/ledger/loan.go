@@ -24,8 +24,9 @@ func (l *Ledger) Lend(id, uuid string, least, most size.MiB, now time.Time) (len
 	if e == nil || e.grant.Share+least > e.grant.Limit {
 		return 0, false
 	}
-	inTheEnd := c.beyondShare(e) + max(0, c.lendable())
-	atOnce := max(c.beyondShare(e), inTheEnd-c.Lingering-c.spill(c.Steady+c.Fresh)+c.spill(c.Steady))
+	// What it has taken unasked is lent to it only if there is room for that too.
+	inTheEnd := max(e.loans[c].size, c.beyondShare(e)+c.lendable())
+	atOnce := max(e.loans[c].size, inTheEnd-c.Lingering-c.spill(c.Steady+c.Fresh)+c.spill(c.Steady))
 	if atOnce < least || !c.working() {
 		return 0, inTheEnd >= least
 	}

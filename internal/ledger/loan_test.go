@@ -66,3 +66,11 @@ func TestLentMemoryIsNotBookedUntilItIsBack(t *testing.T) {
 	n.pass(0)
 	must.MapContainsKey(t, n.running, "waiter")
 }
+
+func TestMemoryTakenUnaskedIsNotLentOverAnothersLoan(t *testing.T) {
+	n := lending()
+	n.lends(t, "a", 8000, 8000, 8000, false)
+	n.Observe("A", Pressure{Excess: 8000})
+	n.ObserveExcess("A", map[model.Task]size.MiB{{Alloc: "b"}: 8000})
+	n.lends(t, "b", 8000, 8000, 0, false)
+}

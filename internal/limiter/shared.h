@@ -45,7 +45,8 @@ struct holding {
 	int64_t tentative; // the part of the counts that a race may yet take back
 	int64_t calls;     // those under way, whose memory may not be on the card yet
 	int64_t changed_at;
-	int64_t unused[2];
+	int64_t starting;   // the calls under way that make a context
+	int64_t started_at; // when the last of those returned
 };
 
 // A refusal stays until its process is granted something.

@@ -5,7 +5,6 @@ package node
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/gpushare/gpushare/internal/caps"
 	"github.com/gpushare/gpushare/internal/launch"
@@ -51,16 +50,20 @@ func allocationRefused(refusal oomtext.Sighting, g ledger.Grant, j Job, canHaveM
 	if g.Limit > g.Share {
 		limit += fmt.Sprintf(", with %s at most by borrowing", g.Limit)
 	}
+	asked := refusal.Asked.String()
+	if refusal.Asked == 0 {
+		asked = "more than it had left, for a graph, code or a stack,"
+	}
 	if !canHaveMore {
 		fix = ": this node can give no share that large"
 	}
 	return fmt.Sprintf("GPU out of memory: the task asked for %s while it held %s, and %s. No neighbour was to blame, so it is not rerun. "+
-		"Use less, such as a smaller batch%s.", refusal.Asked, refusal.Held, limit, fix)
+		"Use less, such as a smaller batch%s.", asked, refusal.Held, limit, fix)
 }
 
-func waitRanOut(asked, share size.MiB, wait time.Duration) string {
-	return fmt.Sprintf("GPU out of memory within its share: the card had no %s to give for %s, though no reading showed the share of %s taken by others. "+
-		"Run it again; if it fails again, use less, or tell the node's operator.", max(1, asked), wait, share)
+func waitRanOut(share size.MiB) string {
+	return fmt.Sprintf("GPU out of memory within its share: the card could not meet an allocation, though no reading showed the share of %s taken by others. "+
+		"Run it again; if it fails again, use less, or tell the node's operator.", share)
 }
 
 // Parts of messages.

@@ -158,7 +158,7 @@ func (t *Task) explain(exit sandbox.Exit, f enforcer.Finding) string {
 	case ofGPUError && f.Unwatched:
 		return t.verdict(control.OutOfMemory, outOfMemoryUnread(t.Grant.Share))
 	case ofGPUError && refusal.Source == oomtext.FailedWait:
-		return t.verdict(control.OutOfMemory, waitRanOut(refusal.Asked, t.Grant.Share, t.Job.AllocationWait))
+		return t.verdict(control.OutOfMemory, waitRanOut(t.Grant.Share))
 	case ofGPUError:
 		mend := t.mend(max(t.neededAt(exit), t.Grant.Limit))
 		return t.endWith(news{Verdict: control.OutOfMemory, Message: shareTooSmall(t.Grant, t.Peak, t.Job) + seeMend(mend, t.who()), Mend: mend})

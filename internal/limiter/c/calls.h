@@ -14,7 +14,7 @@ struct array_3d { size_t width, height, depth; int format; unsigned channels, fl
 struct memory_node { struct properties pool; char rest[72]; void *access; size_t accesses, bytes; };
 struct node { int type, reserved[3]; struct memory_node memory; };
 
-enum { ON_DEVICE = 1, MANAGED_TYPE = 2, MEMORY_NODE = 10, RELAXED_CAPTURE = 2 };
+enum { NOWHERE = 0, ON_DEVICE = 1, MANAGED_TYPE = 2, MEMORY_NODE = 10, RELAXED_CAPTURE = 2 };
 enum { POOL_RESERVED = 5, POOL_USED = 7, GRAPH_RESERVED = 2 };
 enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 
@@ -47,6 +47,12 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 	X(cuModuleLoadDataEx, (void **m, const void *code, unsigned count, int *options, void **values), LOAD_CODE(REAL(m, code, count, options, values))) \
 	X(cuModuleLoadFatBinary, (void **m, const void *code), LOAD_CODE(REAL(m, code))) \
 	X(cuModuleGetFunction, (void **f, void *m, const char *name), LOAD_CODE(REAL(f, m, name))) \
+	X(cuLibraryLoadData, (void **l, const void *code, int *a, void **b, unsigned m, int *c, void **d, unsigned n), LOAD_CODE(REAL(l, code, a, b, m, c, d, n))) \
+	X(cuLibraryLoadFromFile, (void **l, const char *file, int *a, void **b, unsigned m, int *c, void **d, unsigned n), LOAD_CODE(REAL(l, file, a, b, m, c, d, n))) \
+	X(cuLibraryGetModule, (void **m, void *l), LOAD_CODE(REAL(m, l))) \
+	X(cuKernelGetFunction, (void **f, void *kernel), LOAD_CODE(REAL(f, kernel))) \
+	X(cuFuncLoad, (void *f), LOAD_CODE(REAL(f))) \
+	X(cuCtxSetLimit, (int limit, size_t value), LOAD_CODE(REAL(limit, value))) \
 	\
 	X(cuMemAlloc, (unsigned *at, unsigned bytes), NEW_BLOCK(blocks, PLAIN, bytes, *at, REAL(at, bytes))) \
 	X(cuMemAlloc_v2, (address *at, size_t bytes), NEW_BLOCK(blocks, PLAIN, bytes, *at, REAL(at, bytes))) \
@@ -67,6 +73,8 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 	X(cuMemUnmap, (address at, size_t bytes), virtual_unmapped(REAL(at, bytes), at, bytes)) \
 	\
 	X(cuMemPoolCreate, (void **pool, const struct properties *p), pool_created(REAL(pool, p), pool, p)) \
+	X(cuMemGetDefaultMemPool, (void **pool, struct location *where, int type), pool_named(REAL(pool, where, type), pool, where, type)) \
+	X(cuMemGetMemPool, (void **pool, struct location *where, int type), pool_named(REAL(pool, where, type), pool, where, type)) \
 	X(cuMemPoolDestroy, (void *pool), destroy_pool(pool)) \
 	X(cuMemPoolTrimTo, (void *pool, size_t keep), pools_may_have_shrunk(REAL(pool, keep))) \
 	PER_THREAD_TOO(X, cuMemAllocAsync, (address *at, size_t bytes, void *s), FROM_POOL(at, bytes, NULL, STREAM(s), REAL(at, bytes, s))) \

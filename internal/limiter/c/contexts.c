@@ -18,6 +18,13 @@ int current_device(void) {
 	return ASK(cuCtxGetDevice, &device) ? device : NO_DEVICE;
 }
 
+static int64_t card_free(void) {
+	size_t left, total;
+	return ASK(cuMemGetInfo_v2, &left, &total) ? tally_size(left, 1) : 0;
+}
+
+struct claim unsized_claim(void) { return (struct claim){.card = card_of(current_device()), .card_free = card_free}; }
+
 // Returns whether that is a change.
 static bool set_primary(int device, bool has) {
 	bool *flag = &process->devices[device].has_primary;
@@ -41,7 +48,7 @@ static void drop_context(void *context) {
 	struct entry *e = table_find(&process->contexts, (uint64_t)context);
 	if (!e) return;
 	drop_blocks_of(context);
-	tally_add(e->card, CONTEXTS, -1);
+	tally_end_context(e->card);
 	table_remove(&process->contexts, e);
 }
 
@@ -80,7 +87,7 @@ int primary_ended(int result, int device) {
 	lock();
 	drop_blocks_of(&process->devices[device]);
 	unlock();
-	tally_add(card_of(device), CONTEXTS, -1);
+	tally_end_context(card_of(device));
 	return result;
 }
 

@@ -38,11 +38,15 @@ static int show_32(int result, int device, unsigned *left, unsigned *total) {
 		context_made(WITHIN(&claim, call), context, &claim); \
 	})
 
-// Code has no size that could be booked, but it must wait out a shortage too.
+// Code has no size that could be booked, but it must wait out a shortage too. A call that succeeds pays nothing for that.
 #define LOAD_CODE(call) \
 	({ \
-		struct claim claim = {.card = card_of(current_device())}; \
-		WITHIN(&claim, call); \
+		int result = call; \
+		if (result == OUT_OF_MEMORY) { \
+			struct claim claim = unsized_claim(); \
+			result = WITHIN(&claim, call); \
+		} \
+		result; \
 	})
 
 #define NEW_BLOCK(table, kind, bytes, key, call) \

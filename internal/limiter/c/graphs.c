@@ -56,7 +56,7 @@ void trim_graphs(int card) {
 
 int upload_graph(void *graph, void *stream) {
 	if (!has_graph_memory()) return real.cuGraphUpload(graph, stream);
-	struct claim upload = {.card = card_of(current_device())};
+	struct claim upload = unsized_claim();
 	int result = WITHIN(&upload, real.cuGraphUpload(graph, stream));
 	for (int device = count_devices(); device-- > 0;) {
 		struct claim claim = {.card = card_of(device)};

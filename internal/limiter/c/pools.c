@@ -86,13 +86,17 @@ static struct pool *adopt_pool(void *handle) {
 
 // These take the lock.
 
-int pool_created(int result, void **handle, const struct properties *p) {
-	if (result != SUCCESS) return result;
+// A managed pool need name no card, and its memory then goes to the one that uses it.
+int pool_named(int result, void **handle, const struct location *where, int type) {
+	if (result != SUCCESS || !where) return result;
+	int card = type == MANAGED_TYPE && where->type == NOWHERE ? card_of(current_device()) : card_at(&(struct properties){.location = *where});
 	lock();
-	add_pool(*handle, card_at(p), p->type == MANAGED_TYPE ? MANAGED : PLAIN);
+	if (!find_pool(*handle)) add_pool(*handle, card, type == MANAGED_TYPE ? MANAGED : PLAIN);
 	unlock();
 	return result;
 }
+
+int pool_created(int result, void **handle, const struct properties *p) { return p ? pool_named(result, handle, &p->location, p->type) : result; }
 
 int destroy_pool(void *handle) {
 	lock();
@@ -151,14 +155,11 @@ struct pooled plan_pooled(size_t bytes, void *handle, void *stream) {
 	if (capturing || card == NO_CARD) return plan;
 
 	plan.pool = p;
-	plan.claim = (struct claim){card, p->kind, tally_size(bytes, POOL_STEP), reclaim, p, 0};
-	if (!tally_has_room(&plan.claim)) {
-		// It fits only if the pool reuses what is idle, so book the least by which the pool must grow.
-		lock();
-		int64_t idle = p->counted - attribute_of(p, POOL_USED, p->counted), lacking = tally_size(bytes, 1) - idle;
-		unlock();
-		plan.claim.amount = lacking > 0 ? tally_size(lacking, POOL_STEP) : 0;
-	}
+	// The pool reuses what is idle, so book the least by which it must grow.
+	lock();
+	int64_t idle = p->counted - attribute_of(p, POOL_USED, p->counted), lacking = tally_size(bytes, 1) - (idle > 0 ? idle : 0);
+	unlock();
+	plan.claim = (struct claim){.card = card, .kind = p->kind, .amount = lacking > 0 ? tally_size(lacking, POOL_STEP) : 0, .reclaim = reclaim, .pool = p};
 	return plan;
 }
 

@@ -85,13 +85,14 @@ static void try_kind(const struct kind *k, size_t share) {
 	if (answer != exported) FAIL("cuGetProcAddress gives a %s that goes round the limiter", k->name);
 
 	uint64_t first, second;
-	int result = k->take(&first, share / 4);
+	int result = k->take(&first, 32 * MIB);
 	// Some cards have no virtual memory or no pools.
 	if (result != 0 && result != OUT_OF_MEMORY && k != kinds) return;
 	check(k->symbol, result);
 	if ((result = k->take(&second, share)) != OUT_OF_MEMORY) FAIL("%s answers %d past the share, and not out of memory", k->symbol, result);
 	k->give_back(first);
-	expect_free(share, share, k->symbol);
+	// What a pool keeps is for CUDA to decide.
+	if (k->take != take_pooled) expect_free(share, share, k->symbol);
 }
 
 static void try_nvml(size_t share) {

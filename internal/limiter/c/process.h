@@ -34,6 +34,7 @@ static inline void unlock(void) { pthread_mutex_unlock(&process->lock); }
 
 int card_of(int device);
 int current_device(void);
+struct claim unsized_claim(void); // for a call that takes an unknown amount on the current device
 void *current_owner(int device); // counts the context, if the front did not see it made
 int context_made(int result, void **context, struct claim *);
 int context_ended(int result, void *context);
@@ -76,6 +77,7 @@ struct pooled plan_pooled(size_t bytes, void *pool, void *stream);
 int pooled_made(int result, address *at, void *stream, struct pooled *);
 void pooled_freed(struct pool *); // needs the lock
 int pool_created(int result, void **pool, const struct properties *);
+int pool_named(int result, void **pool, const struct location *, int type);
 int destroy_pool(void *pool);
 int pools_may_have_shrunk(int result);
 void reclaim(const struct claim *);

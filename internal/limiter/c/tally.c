@@ -24,6 +24,8 @@
 #define LONGEST_LINGER (1500 * MILLISECOND)
 // The watchdog reads a card at least once a second.
 #define READING_WITHIN (2000 * MILLISECOND)
+// Many processes that start at once make their contexts one after another.
+#define CONTEXT_WITHIN (10000 * MILLISECOND)
 #define RACE_PAUSE 100000
 #define RETRY_EVERY (20 * MILLISECOND)
 
@@ -39,6 +41,7 @@ static struct process {
 	int slot;
 	uint64_t ticket; // 0 until the process has a slot
 	struct refusal *refusal;
+	uint64_t refused_ticket; // the ticket that it had then
 	int64_t doubted_at; // when a wait for a reading last ended
 } *self;
 
@@ -118,7 +121,9 @@ static bool vacate(int file, int slot) {
 	// Unlike F_GETLK, this also sees the caller's own locks.
 	if (fcntl(file, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) return false;
 	if (!ticket) return true;
-	SWAP(tally->ended_at[slot], 0, now());
+	int64_t at = now();
+	// Another process may have taken the slot since the lock was asked about.
+	if (SWAP(tally->ended_at[slot], 0, at) && LOAD(tally->ticket[slot]) != ticket) SWAP(tally->ended_at[slot], at, 0);
 	return (uint64_t)now() - (uint64_t)LOAD(tally->ended_at[slot]) >= LONGEST_LINGER && SWAP(tally->ticket[slot], ticket, 0);
 }
 
@@ -126,6 +131,12 @@ static void forget_the_dead(void) {
 	int file = tally_file();
 	for (int slot = 0, end = slots(); file && slot < end; slot++)
 		if (LOAD(tally->ticket[slot])) vacate(file, slot);
+}
+
+static void take_ticket(void) {
+	uint64_t ticket = ADD(tally->tickets, 1) % UINT32_MAX + 1;
+	STORE(tally->ticket[self->slot], ticket);
+	STORE(self->ticket, ticket);
 }
 
 static void take_slot(int file) {
@@ -139,13 +150,12 @@ static void take_slot(int file) {
 			for (int kind = 0; kind < KINDS; kind++) STORE(h->count[kind], 0);
 			STORE(h->tentative, 0);
 			STORE(h->calls, 0);
+			STORE(h->starting, 0);
 			STORE(h->changed_at, now());
 		}
 		for (int64_t seen; (seen = LOAD(tally->slots)) <= slot;) SWAP(tally->slots, seen, slot + 1);
-		uint64_t ticket = ADD(tally->tickets, 1) % UINT32_MAX + 1;
-		STORE(tally->ticket[slot], ticket);
 		self->slot = slot;
-		STORE(self->ticket, ticket);
+		take_ticket();
 		return;
 	}
 }
@@ -168,6 +178,7 @@ struct use {
 	int64_t tentative; // the part that a race may take back
 	int64_t doubtful;  // the part that the next reading may take back
 	int64_t lingering; // the part that ended processes have yet to give back
+	int64_t started_at; // when a context that is not measured yet was made, or INT64_MAX if one is being made
 };
 
 static struct use use_of(int card) {
@@ -181,14 +192,16 @@ static struct use use_of(int card) {
 		if (!ticket || measured == GONE) continue;
 		struct holding *h = &tally->holding[card][slot];
 		int64_t contexts = within(LOAD(h->count[CONTEXTS]), MAX_CONTEXTS), guessed = within(contexts - measured, MAX_CONTEXTS) * stand_in;
-		if (contexts < measured) overhead = overhead / measured * contexts;
 		int64_t held = within(LOAD(h->count[PLAIN]), LARGEST) + within(LOAD(h->count[MANAGED]), LARGEST) + overhead + guessed;
 		if (LOAD(tally->ended_at[slot])) {
 			use.lingering += held;
 			continue;
 		}
 		use.sum += held;
-		use.doubtful += guessed;
+		// What a process has beyond a plain context, it may have freed since the reading.
+		use.doubtful += guessed + within(overhead - measured * stand_in, LARGEST);
+		int64_t started_at = !guessed ? 0 : LOAD(h->starting) ? INT64_MAX : LOAD(h->started_at);
+		if (started_at > use.started_at) use.started_at = started_at;
 		use.tentative += within(LOAD(h->tentative), LARGEST);
 	}
 	// The watchdog misses a process that lived between two readings, and the tally one that went round it.
@@ -215,6 +228,14 @@ void tally_add(int card, enum kind kind, int64_t amount) {
 	ADD(own->count[kind], amount);
 }
 
+// An overhead holds only for the ticket with which it was measured.
+void tally_end_context(int card) {
+	tally_add(card, CONTEXTS, -1);
+	pthread_mutex_lock(&self->lock);
+	if (card != NO_CARD && self->ticket) take_ticket();
+	pthread_mutex_unlock(&self->lock);
+}
+
 struct view tally_view(int card) {
 	forget_the_dead();
 	int64_t used = within(in_use(card), terms->limit);
@@ -227,19 +248,20 @@ static void refuse(int card, int64_t asked, bool shortage) {
 	int64_t held = in_use(card);
 	struct refusal *r = LOAD(self->refusal);
 	uint64_t ticket = LOAD(self->ticket);
-	if (!r || LOAD(r->ticket) != ticket) r = &tally->refusal[ADD(tally->refusals, 1) % MAX_REFUSALS];
+	if (!r || LOAD(r->ticket) != LOAD(self->refused_ticket)) r = &tally->refusal[ADD(tally->refusals, 1) % MAX_REFUSALS];
 	STORE(r->at, now());
 	STORE(r->asked, asked);
 	STORE(r->held, held);
 	STORE(r->shortage, shortage);
 	STORE(r->ticket, ticket);
+	STORE(self->refused_ticket, ticket);
 	STORE(self->refusal, r);
 }
 
 static void grant(const struct claim *c) {
 	struct refusal *r = LOAD(self->refusal);
 	if (r) {
-		SWAP(r->ticket, LOAD(self->ticket), 0);
+		SWAP(r->ticket, LOAD(self->refused_ticket), 0);
 		STORE(self->refusal, NULL);
 		STORE(tally->handled_at, now());
 	}
@@ -274,11 +296,12 @@ static bool borrow(int card, int64_t ceiling) {
 }
 
 // Waits a little, and returns true, while a reading of the card may yet show that there is room.
-static bool await_reading(int card, int64_t since, bool lingering) {
+static bool await_reading(int card, int64_t since, const struct use *use) {
 	// On a card that gives no figures, a run of refusals must not wait each time.
 	bool doubted_lately = since - LOAD(self->doubted_at) < READING_WITHIN / 2;
-	bool answered = doubted_lately || LOAD(terms->card[card].read_at) > since;
-	if ((uint64_t)(now() - since) < READING_WITHIN && (!answered || lingering)) {
+	int64_t read_at = LOAD(terms->card[card].read_at), waited = now() - since;
+	bool unread = !doubted_lately && read_at <= since, starting = !doubted_lately && read_at && read_at <= use->started_at;
+	if (waited >= 0 && (starting ? waited < CONTEXT_WITHIN : (unread || use->lingering) && waited < READING_WITHIN)) {
 		nap(2 * MILLISECOND);
 		return true;
 	}
@@ -302,7 +325,7 @@ static bool make_room(const struct claim *c) {
 			if (c->reclaim) c->reclaim(c);
 		} else if (loans < MOST_LOANS && borrow(c->card, needed)) {
 			loans++;
-		} else if (use.doubtful && needed - use.doubtful <= LOAD(terms->card[c->card].offer) && await_reading(c->card, tidied_at, use.lingering)) {
+		} else if (use.doubtful && needed - use.doubtful <= LOAD(terms->card[c->card].offer) && await_reading(c->card, tidied_at, &use)) {
 			forget_the_dead();
 		} else {
 			return use_of(c->card).sum + cost_of(c) <= ceiling_of(c->card);
@@ -310,15 +333,30 @@ static bool make_room(const struct claim *c) {
 	}
 }
 
+static bool makes_context(const struct claim *c) { return c->kind == CONTEXTS && c->amount; }
+
+static void begin_call(const struct claim *c, struct holding *own) {
+	ADD(own->calls, 1);
+	if (makes_context(c)) ADD(own->starting, 1);
+}
+
+static void end_call(const struct claim *c, struct holding *own) {
+	if (makes_context(c)) {
+		STORE(own->started_at, now());
+		ADD(own->starting, -1);
+	}
+	ADD(own->calls, -1);
+}
+
 // Counts the claim and then sums, so of two that race at least one sees the other.
 static bool try_booking(const struct claim *c, struct holding *own, int64_t cost) {
-	ADD(own->calls, 1);
+	begin_call(c, own);
 	ADD(own->tentative, cost);
 	ADD(own->count[c->kind], c->amount);
 	bool fits = use_of(c->card).sum <= ceiling_of(c->card);
 	if (!fits) {
 		ADD(own->count[c->kind], -c->amount);
-		ADD(own->calls, -1);
+		end_call(c, own);
 	}
 	ADD(own->tentative, -cost);
 	return fits;
@@ -329,32 +367,38 @@ bool tally_book(struct claim *c) {
 	struct holding *own = own_holding(c->card);
 	if (!own) return false;
 	if (c->amount == 0) {
-		ADD(own->calls, 1);
+		begin_call(c, own);
 		return true;
 	}
-	for (; make_room(c); nap(now() % RACE_PAUSE))
+	for (int races = 0; races < 10 * MOST_RACES && make_room(c); races++) {
 		if (try_booking(c, own, cost_of(c))) return true;
+		nap(now() % RACE_PAUSE);
+	}
 	refuse(c->card, cost_of(c), false);
 	return false;
 }
 
 // Waits a little, and returns true, while a call within the share may wait for the card.
 static bool await_memory(struct claim *c) {
-	int64_t cost = cost_of(c);
-	bool within_share = in_use(c->card) + cost <= terms->share;
-	// Programs retry with less. Each retry must be tried, and none sit out the same shortage again.
-	bool gave_up = LOAD(tally->gave_up_at[c->card]) > LOAD(terms->card[c->card].calm_at);
-	if (within_share && !gave_up) {
-		if (!c->wait_until) c->wait_until = steady_now() + terms->wait;
-		int64_t left = c->wait_until - steady_now();
-		if (left > 0) {
-			nap(least(left, RETRY_EVERY));
-			return true;
-		}
-		STORE(tally->gave_up_on[c->card], cost ? cost : LARGEST);
-		STORE(tally->gave_up_at[c->card], now());
+	int64_t cost = c->amount ? cost_of(c) : 0, unused = terms->share - in_use(c->card);
+	bool shortage = cost <= unused;
+	// If the card has the rest of the share, a call of unknown size wanted more than that, or a shortage has just ended.
+	if (c->card_free && !c->amount && c->card_free() >= unused) {
+		if (!c->tried_again) return c->tried_again = true;
+		shortage = false;
 	}
-	refuse(c->card, cost, within_share);
+	// It is noted before the wait, as a launcher with a timeout may end the process meanwhile.
+	refuse(c->card, cost, shortage);
+	// Programs retry with less. Each retry must be tried, and none sit out the same shortage again.
+	if (!shortage || LOAD(tally->gave_up_at[c->card]) > LOAD(terms->card[c->card].calm_at)) return false;
+	if (!c->wait_until) c->wait_until = steady_now() + terms->wait;
+	int64_t left = c->wait_until - steady_now();
+	if (left > 0) {
+		nap(least(left, RETRY_EVERY));
+		return true;
+	}
+	STORE(tally->gave_up_on[c->card], cost ? cost : LARGEST);
+	STORE(tally->gave_up_at[c->card], now());
 	return false;
 }
 
@@ -363,18 +407,12 @@ bool tally_retry(struct claim *c, int result) {
 	struct holding *own = own_holding(c->card);
 	if (result != SUCCESS) {
 		ADD(own->count[c->kind], -c->amount);
-	} else if (c->amount) {
+	} else if (c->amount || c->wait_until) {
 		STORE(own->changed_at, now());
 		grant(c);
 	}
-	ADD(own->calls, -1);
+	end_call(c, own);
 	return result == OUT_OF_MEMORY && await_memory(c);
-}
-
-bool tally_has_room(const struct claim *c) {
-	if (!counts(c->card, c->kind)) return true;
-	int64_t needed = use_of(c->card).sum + c->amount;
-	return needed <= ceiling_of(c->card) || borrow(c->card, needed);
 }
 
 bool tally_correct(struct claim *c, int64_t amount) {

@@ -19,7 +19,10 @@ struct claim {
 	// reclaim, if set, frees what the process keeps idle on the card.
 	void (*reclaim)(const struct claim *);
 	const void *pool;
+	// card_free, if set, asks CUDA what the whole card has free. It is for a call whose size is not known, and so is 0.
+	int64_t (*card_free)(void);
 	int64_t wait_until;
+	bool tried_again;
 };
 
 // Makes the call once its memory is booked, and again while the card lacks it. After a success the booking stays.
@@ -36,10 +39,12 @@ int64_t tally_size(uint64_t bytes, int64_t step); // rounded up, and small enoug
 
 bool tally_book(struct claim *);
 bool tally_retry(struct claim *, int result);
-bool tally_has_room(const struct claim *); // books nothing, but may take a loan
 
 // Counts what is on the card already, or has left it.
 void tally_add(int card, enum kind, int64_t amount);
+
+// Counts one context less. What was measured of the process's overhead no longer holds.
+void tally_end_context(int card);
 
 // Replaces a claim's booking with its true size. If that passes the limit, it
 // notes a refusal and returns false, and the caller undoes the call.
