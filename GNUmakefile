@@ -131,7 +131,7 @@ test-cgroup2: build build/programs/e2e.test $(NOMAD) $(NVIDIA_CTK) $(DOCKER)/.re
 
 test-dist: build/programs/e2e.test $(NOMAD) $(NFPM) ## Run the main job from the deb and from a fresh clone
 	$(DIST) $$(go env GOARCH)
-	cd e2e && $(AGENT_ENV) ../scripts/test-dist.sh $(E2E) -test.parallel 4 -test.run '^TestMainJob(Cards|Victim|HoldsWhile)'
+	cd e2e && $(AGENT_ENV) ../scripts/test-dist.sh $(E2E) -test.parallel 4 -test.run '^TestMainJob(Cards|SeesItsShare|Victim|HoldsWhile)'
 
 # The cache holds absolute paths, so one that checkouts share reports another checkout's files.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint/cache

@@ -53,8 +53,8 @@ func TestFrameworksAreToldTheShare(t *testing.T) {
 	if python == "" {
 		testenv.Missing(t, "a Python with CatBoost, in GPUSHARE_TEST_PYTHON")
 	}
-	n := startNode(t, rig.NodeConfig{Plugin: `watchdog { limiter = false }`, 
-		Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(python))}, Plugin: `watchdog { context_allowance = "1GiB" }`,
+	n := startNode(t, rig.NodeConfig{
+		Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(python))}, Plugin: "watchdog {\nlimiter = false\ncontext_allowance = \"1GiB\"\n}",
 	})
 	expanded := n.submit(rig.Job{
 		Steps: "say --share=$GPUSHARE_MEMORY_MIB env CARDS env CUDA_VISIBLE_DEVICES env CUPY_GPU_MEMORY_LIMIT env XLA_PYTHON_CLIENT_MEM_FRACTION", Config: gpuBlock(""),

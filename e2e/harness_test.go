@@ -11,7 +11,6 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,7 +20,6 @@ import (
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
-	"github.com/gpushare/gpushare/internal/testbed/rig/devagent"
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
@@ -34,30 +32,9 @@ const (
 var (
 	oneCard  = []simcard.Spec{simcard.RTX4090}
 	twoCards = []simcard.Spec{simcard.RTX4090, simcard.RTX4090}
-
-	// All tests share one server, and each has nodes of its own.
-	started atomic.Pointer[rig.Cluster]
-	cluster = sync.OnceValues(func() (*rig.Cluster, error) {
-		c, err := rig.Start(context.Background(), rig.Config{})
-		started.Store(c)
-		return c, err
-	})
 )
 
-func TestMain(m *testing.M) {
-	if err := devagent.Isolate(); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	code := m.Run()
-	if c := started.Load(); c != nil {
-		if err := c.Close(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			code = 1
-		}
-	}
-	os.Exit(code)
-}
+func TestMain(m *testing.M) { os.Exit(rig.RunTests(m.Run)) }
 
 // slowness stretches what a test allows for a busy machine. Under emulation, a process can go without the CPU for seconds.
 var slowness = func() time.Duration {
@@ -108,7 +85,7 @@ func startNode(t *testing.T, config rig.NodeConfig) node {
 func anotherNode(t *testing.T, config rig.NodeConfig) node {
 	t.Helper()
 	needsAgents(t)
-	c, err := cluster()
+	c, err := rig.Shared()
 	must.NoError(t, err)
 	n := nodeOf(t, c, config)
 	if config.DevicePlugin {

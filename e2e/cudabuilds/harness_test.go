@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,35 +16,11 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
-	"github.com/gpushare/gpushare/internal/testbed/rig/devagent"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
-// All tests share one server, and each has nodes of its own.
-var (
-	started atomic.Pointer[rig.Cluster]
-	cluster = sync.OnceValues(func() (*rig.Cluster, error) {
-		c, err := rig.Start(context.Background(), rig.Config{})
-		started.Store(c)
-		return c, err
-	})
-)
-
-func TestMain(m *testing.M) {
-	if err := devagent.Isolate(); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	code := m.Run()
-	if c := started.Load(); c != nil {
-		if err := c.Close(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			code = 1
-		}
-	}
-	os.Exit(code)
-}
+func TestMain(m *testing.M) { os.Exit(rig.RunTests(m.Run)) }
 
 // installed is a path among the conda environments, each of which is named after its list in scripts/tools/cuda.
 func installed(t *testing.T, path string) string {
@@ -74,7 +48,7 @@ func startNode(t *testing.T, linger time.Duration) node {
 	t.Helper()
 	builds := installed(t, "")
 	testenv.Root(t)
-	c, err := cluster()
+	c, err := rig.Shared()
 	must.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	t.Cleanup(cancel)
