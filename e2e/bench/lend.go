@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strconv"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -49,6 +48,25 @@ type outcome struct {
 	failed, reruns int
 	// granted is the sum of the shares of all attempts.
 	granted size.MiB
+	// unlearned counts the attempts that had the default share.
+	unlearned int
+	// learnedShares and learnedPeaks are sums over the other attempts.
+	learnedShares, learnedPeaks size.MiB
+}
+
+// addAttempt takes the share and the peak that an attempt printed.
+func (o *outcome) addAttempt(line string) error {
+	var share, peak size.MiB
+	if _, err := fmt.Sscanf(line, "%d %dMiB", &share, &peak); err != nil {
+		return fmt.Errorf("reading the share in %q: %w", line, err)
+	}
+	o.granted += share
+	if share == usable/4 {
+		o.unlearned++
+	} else {
+		o.learnedShares, o.learnedPeaks = o.learnedShares+share, o.learnedPeaks+peak
+	}
+	return nil
 }
 
 // A program returns the command that takes a run's steps on that node.
@@ -83,7 +101,7 @@ func (b *bench) runSeries(ctx context.Context, p program, cardCount int, all []s
 			for _, peak := range s.peaks {
 				j.Shell += fmt.Sprintf(" %dMiB", int64(peak))
 			}
-			j.Shell += fmt.Sprintf("; shift $NOMAD_ALLOC_INDEX; echo share $GPUSHARE_MEMORY_MIB; exec %s stamp start use $1 sleep %s stamp end", command, hold)
+			j.Shell += fmt.Sprintf("; shift $NOMAD_ALLOC_INDEX; echo share $GPUSHARE_MEMORY_MIB $1; exec %s stamp start use $1 sleep %s stamp end", command, hold)
 			job, err := lab.Submit(ctx, n, j)
 			if jobs, runs = append(jobs, job), runs+j.Count; err != nil {
 				return err
@@ -103,12 +121,10 @@ func (b *bench) runSeries(ctx context.Context, p program, cardCount int, all []s
 			}
 			for _, a := range allocs {
 				o.reruns += len(lab.Labelled(job.Output(a), "start")) - 1
-				for _, share := range lab.Labelled(job.Output(a), "share") {
-					mib, err := strconv.Atoi(share)
-					if err != nil {
+				for _, line := range lab.Labelled(job.Output(a), "share") {
+					if err := o.addAttempt(line); err != nil {
 						return err
 					}
-					o.granted += size.MiB(mib)
 				}
 				if end, err := lab.Stamp(job.Output(a), "end"); lab.Failed(a) {
 					o.failed++
@@ -224,6 +240,9 @@ func (b *bench) mixed(ctx context.Context) ([]figure, error) {
 		fmt.Sprintf("fixed shares: %s (%d failed)", lab.Brief(fixed.took), fixed.failed), "2 x as fast", faster >= 2 && learned.failed == 0,
 	}, {
 		name: fmt.Sprintf("The same runs, against an oracle's %s", lab.Brief(packed(peaks))), value: oracles(learned), baseline: "fixed shares: " + oracles(fixed),
+	}, {
+		name:  "The same runs: attempts on the default share, with no history yet",
+		value: fmt.Sprintf("%d; the others' shares were %.2f x their peaks", learned.unlearned, float64(learned.learnedShares)/float64(learned.learnedPeaks)),
 	}}, nil
 }
 
