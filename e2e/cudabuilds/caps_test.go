@@ -20,7 +20,7 @@ func TestUnderCapsOldPyTorchOnTwoCardsIsRefusedItsFirstTensor(t *testing.T) {
 	t.Parallel()
 	builds := installed(t, "")
 	testenv.Root(t)
-	c, err := cluster()
+	c, err := rig.Shared()
 	must.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	t.Cleanup(cancel)
