@@ -71,7 +71,8 @@ func (s *story) refuse(ctx context.Context) error {
 	}
 	var free, total size.MiB
 	err = s.until(ctx, "the greedy job to end", func() bool {
-		if !s.ended("greedy") || s.cardNow().Booked+s.cardNow().Lingering > 0 {
+		// The burst is sized by what is in use, so the job's memory must be gone, also if no reading saw whose it was.
+		if !s.ended("greedy") || s.cardNow().Room < s.card.Room-cudahog.Context/2 {
 			return false
 		}
 		_, err := fmt.Sscanf(s.output(ctx, "greedy"), "cuda free %d total %d", &free, &total)
