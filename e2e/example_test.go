@@ -113,7 +113,7 @@ func TestExampleJobs(t *testing.T) {
 	must.StrContains(t, trace, "traceEvents")
 
 	// (8,192 - 512) / (24,564 - 372)
-	service.prints("stdout", "--gpu-memory-utilization=0.306878")
+	service.prints("stdout", "--gpu-memory-utilization=1 ")
 	n.awaitDeployment(service, 0)
 	service.prints("stdout", "--kv-cache-memory-bytes=2147483648 ")
 	n.example("vllm", vllmImage+"model = \"another\"\nshare_gib = 10\ncache_gib = 3.5")

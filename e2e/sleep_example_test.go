@@ -107,5 +107,5 @@ func TestTheOllamaAndVLLMExamplesSleepAndWakeWithStandIns(t *testing.T) {
 	ollama.answers("/api/tags", http.StatusOK, "['serve'] 2")
 	vllm.answers("/v1/models", http.StatusOK)
 	vllm.prints("stderr", "GET /v1/models")
-	vllm.prints("stdout", "--gpu-memory-utilization=0.3")
+	vllm.prints("stdout", "--gpu-memory-utilization=1 ")
 }

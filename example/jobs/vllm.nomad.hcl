@@ -71,11 +71,11 @@ job "vllm" {
           "--port=${NOMAD_PORT_http}",
           "--max-model-len=8192",
 
-          # Left to itself, vLLM sizes its cache from how the whole card's free
-          # memory changes as it starts, which any busy neighbour spoils.
+          # On a node without the limiter, vLLM would size its cache from how the
+          # whole card's free memory changes as it starts, which any busy neighbour spoils.
           "--kv-cache-memory-bytes=${floor(var.cache_gib * 1024 * 1024 * 1024)}",
 
-          # It still refuses to start unless this part of the card is free.
+          # It still refuses to start unless this part of what it sees is free.
           "--gpu-memory-utilization=$GPUSHARE_FRAMEWORK_FRACTION", # no braces: the driver fills it in
 
           # These grow with the card by default, and the activations with them.
