@@ -223,7 +223,8 @@ func TestUpgradeFromReleaseKeepsATasksUserAndSoItsFiles(t *testing.T) {
 func TestUpgradeFromReleaseLeavesOldTasksUnderCaps(t *testing.T) {
 	fragile := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
 	n := withCUDA(fragile.node)
-	running := n.shell("fraction = 1", "echo ready; HOG await @upgraded; "+tellsCaps)
+	// The release may have given a host program no libraries.
+	running := n.shell("fraction = 1", "echo ready; HOG await @upgraded; export LD_LIBRARY_PATH="+n.Sim.LibraryDir()+"; "+tellsCaps)
 	running.whenRunning()
 	queued := n.shell(fourGiB, tellsCaps)
 	n.awaitLoad(1, 1)
