@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "shared.h"
+#include "layout.h"
 
 static _Noreturn void flood(void) {
 	struct sockaddr_un address = {AF_UNIX, "/.gpushare/limiter/loans"};

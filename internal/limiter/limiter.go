@@ -7,7 +7,7 @@
 // The task can write the tally, so nothing in it may decide anything about another task.
 package limiter
 
-// #include "shared.h"
+// #include "layout.h"
 import "C"
 
 import (

@@ -1,6 +1,6 @@
 package limiter
 
-// #include "shared.h"
+// #include "layout.h"
 import "C"
 
 import (

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "../shared.h"
+#include "../layout.h"
 
 enum { NO_CARD = -1 };
 
