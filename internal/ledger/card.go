@@ -64,8 +64,11 @@ func (c *card) taken() bool {
 // spill is the part of some unbooked memory that the reserve does not absorb.
 func (c *card) spill(outside size.MiB) size.MiB { return max(0, outside-c.reserved) }
 
-func (c *card) room() size.MiB {
-	return c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess+c.unusedLoans)
+func (c *card) room() size.MiB { return c.roomBeside(c.unusedLoans) }
+
+// roomBeside is the room that the last reading leaves, if this much more is promised outside the shares.
+func (c *card) roomBeside(promised size.MiB) size.MiB {
+	return c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess+promised)
 }
 
 // serves reports whether the request may use this card at all.

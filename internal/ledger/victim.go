@@ -109,10 +109,7 @@ type Claims struct {
 // Claims describes one card.
 func (l *Ledger) Claims(uuid string) Claims {
 	c := l.card(uuid)
-	claims := Claims{
-		Booked: c.booked, Room: c.Usable - c.booked - c.Lingering - c.spill(c.Steady+c.Fresh+c.Excess),
-		Open: max(0, c.room()), Lendable: max(0, c.lendable()),
-	}
+	claims := Claims{Booked: c.booked, Room: c.roomBeside(0), Open: max(0, c.room()), Lendable: max(0, c.lendable())}
 	for _, h := range c.holders {
 		if loan := h.loans[c].size; loan > 0 {
 			if claims.Loans == nil {

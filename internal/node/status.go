@@ -55,7 +55,11 @@ func (n *Node) snapshot() control.Status {
 		s.Notes = append(s.Notes, tasksUnderCaps(lacking))
 	}
 	for _, m := range n.config.HostPaths {
-		s.Setup.HostPaths = append(s.Setup.HostPaths, m.Source+map[bool]string{false: ":rw"}[m.ReadOnly])
+		typed := m.Source
+		if !m.ReadOnly {
+			typed += ":rw"
+		}
+		s.Setup.HostPaths = append(s.Setup.HostPaths, typed)
 	}
 	for _, p := range n.layout.Pools {
 		_, overridden := n.settings.Runs[p.Name]

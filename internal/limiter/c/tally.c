@@ -48,17 +48,14 @@ static struct process {
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t within(int64_t value, int64_t most) { return value < 0 ? 0 : least(value, most); }
 
-static int64_t now(void) {
+static int64_t read_clock(clockid_t clock) {
 	struct timespec t;
-	clock_gettime(CLOCK_REALTIME, &t);
+	clock_gettime(clock, &t);
 	return t.tv_sec * 1000 * MILLISECOND + t.tv_nsec;
 }
 
-static int64_t steady_now(void) {
-	struct timespec t;
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec * 1000 * MILLISECOND + t.tv_nsec;
-}
+static int64_t now(void) { return read_clock(CLOCK_REALTIME); }
+static int64_t steady_now(void) { return read_clock(CLOCK_MONOTONIC); }
 
 static void nap(int64_t nanoseconds) { nanosleep(&(struct timespec){.tv_nsec = nanoseconds}, NULL); }
 
@@ -68,21 +65,18 @@ static int open_shared(const char *name, int flags) {
 	return open(path, flags | O_CLOEXEC);
 }
 
-// Takes the process's descriptor of the tally, or 0. A forked child opens its own.
+// Returns the process's descriptor of the tally, or 0. A forked child opens its own.
 static int tally_file(void) {
 	if (LOAD(self->file)) return self->file;
 	pthread_mutex_lock(&self->lock);
+	int file = self->file ?: open_shared("tally", O_RDWR);
 	// A program that has closed its standard streams must not find the tally in their place.
-	while (self->file < 3) {
-		int file = open_shared("tally", O_RDWR);
-		if (file < 0) break;
-		if (file < 3) {
-			int moved = fcntl(file, F_DUPFD_CLOEXEC, 3);
-			close(file);
-			if ((file = moved) < 0) break;
-		}
-		STORE(self->file, file);
+	if (file >= 0 && file < 3) {
+		int moved = fcntl(file, F_DUPFD_CLOEXEC, 3);
+		close(file);
+		file = moved;
 	}
+	if (file >= 0) STORE(self->file, file);
 	pthread_mutex_unlock(&self->lock);
 	return self->file;
 }
