@@ -14,6 +14,7 @@ import (
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -69,6 +70,7 @@ func (p *process) host() Host {
 		},
 		Identify:   func(int) enforcer.Identity { return enforcer.Identity{Name: "program", Started: "1"} },
 		OpenReport: func(report.Subject) Report { return noReport{} },
+		OpenImages: func(image.Options) (Images, error) { return nil, errors.ErrUnsupported },
 	}
 }
 

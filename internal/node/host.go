@@ -10,8 +10,10 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/guest"
+	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/nomadstate"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -35,6 +37,9 @@ type Host struct {
 	// FreePort picks the one on which a service that sleeps will listen.
 	FreePort   func(sandbox.Service) (int, error)
 	TryLimiter func(launch.Probe, gpu.Card) error
+	OpenImages func(image.Options) (Images, error)
+	// JobTypes says which of these allocations are of batch jobs. allocDir is the folder of any of them.
+	JobTypes func(allocDir string, allocs []string) (batch map[string]bool, err error)
 	// WriteFile replaces a JSON file in state_dir.
 	WriteFile func(path string, value any) error
 }
@@ -92,6 +97,13 @@ type Guests interface {
 	Kill(guest.Task) error
 }
 
+// Images is the cache of images, as image.Store keeps it.
+type Images interface {
+	Get(context.Context, image.Request) (image.Image, error)
+	Hold(holder, id string) (image.Image, error)
+	Release(holder string)
+}
+
 // Report is a task's files in gpu-reports, as report.Recorder keeps them.
 type Report interface {
 	Attempt(number int, at time.Time, cards []report.Card)
@@ -115,6 +127,10 @@ func ThisHost(c Config) Host {
 		NoCgroups:  sandbox.CheckCgroups(), HasCgroup2: sandbox.HasCgroup2(), Identify: enforcer.Identify,
 		OpenReport: func(s report.Subject) Report { return report.Open(s) },
 		WriteFile:  statefile.Write, FreePort: sandbox.Service.FreePort, TryLimiter: launch.Probe.TryLimiter,
+		OpenImages: func(o image.Options) (Images, error) { return image.Open(o) },
+		JobTypes: func(allocDir string, allocs []string) (map[string]bool, error) {
+			return nomadstate.Batches(nomadstate.Path(allocDir), allocs)
+		},
 	}
 }
 

@@ -17,7 +17,6 @@ import (
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/metrics"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
@@ -43,7 +42,7 @@ type Node struct {
 	// usage is nil in the guard.
 	usage *usage.Store
 	// images is nil if the cache could not be opened, and noImages says why.
-	images   *image.Store
+	images   Images
 	noImages error
 	bootID   string
 	// tasksDir holds a folder for each task of this boot.
@@ -150,8 +149,11 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	n.dropEarlierBoots()
 	n.usage.Open(ctx)
 	n.learnAll()
-	n.images, n.noImages = image.Open(config.Images)
-	n.note("tasks cannot use images", n.noImages)
+	images, err := host.OpenImages(config.Images)
+	if n.noImages = err; err == nil {
+		n.images = images
+	}
+	n.note("tasks cannot use images", err)
 	<-patience.Done()
 	n.resumeTasks()
 	go n.keepQueueSaved()

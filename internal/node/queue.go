@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/nomadstate"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -75,9 +74,9 @@ func (n *Node) findBatches() {
 	asked := map[string]int{}
 	_ = nomadplugin.Every(n.ctx, deadlockEvery, func() error {
 		var (
-			waited  bool
-			path    string
-			holders = map[string][]string{}
+			waited   bool
+			allocDir string
+			holders  = map[string][]string{}
 		)
 		tasks := n.allTasks()
 		maps.DeleteFunc(asked, func(key string, _ int) bool {
@@ -88,13 +87,13 @@ func (n *Node) findBatches() {
 			waited = waited || v.wantsCard() && (v.Phase == waiting || v.Phase == rerunning) && time.Since(v.Since) >= askTypesAfter
 			// A card on which tasks come and go needs no answer.
 			if v.Phase == running && v.wantsCard() && !v.ticket().Ends && asked[t.key] != v.Attempt && time.Since(v.Since) >= askTypesAfter && v.Task.AllocDir != "" {
-				holders[v.Task.AllocID], path = append(holders[v.Task.AllocID], t.key), nomadstate.Path(v.Task.AllocDir)
+				holders[v.Task.AllocID], allocDir = append(holders[v.Task.AllocID], t.key), v.Task.AllocDir
 			}
 		}
 		if !waited || len(holders) == 0 {
 			return nil
 		}
-		batch, err := nomadstate.Batches(path, slices.Collect(maps.Keys(holders)))
+		batch, err := n.host.JobTypes(allocDir, slices.Collect(maps.Keys(holders)))
 		if err != nil {
 			n.log.Debug("could not tell batch jobs from services", "error", err)
 			return nil
