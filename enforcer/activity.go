@@ -7,12 +7,6 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 )
 
-// ActivityReader is what Cards may also be. Without it, no tenant's compute is measured.
-type ActivityReader interface {
-	// Activity covers the time since the last call for that card.
-	Activity(uuid string) (gpu.Activity, error)
-}
-
 // compute is how busy a tenant keeps one card.
 type compute struct {
 	// percent is from the last reading, and nil if there was none or it failed.
@@ -68,7 +62,6 @@ func (o *pidOwners) shareOut(activity gpu.Activity) map[*Tenant]int {
 
 // runActivity has a goroutine of its own, so that no stop ever waits for it.
 func (s *sampler) runActivity() {
-	// Without a reader it still runs, as it is what makes pidOwners forget.
 	for s.ctx.Err() == nil {
 		s.readActivity()
 		select {
@@ -83,9 +76,9 @@ func (s *sampler) runActivity() {
 func (s *sampler) readActivity() {
 	var activity gpu.Activity
 	read := false
-	if reader, can := s.cards.(ActivityReader); can && len(s.present()) > 0 {
+	if len(s.present()) > 0 {
 		var err error
-		activity, err = reader.Activity(s.uuid)
+		activity, err = s.cards.Activity(s.uuid)
 		read = err == nil
 	}
 	now := time.Now()

@@ -29,6 +29,12 @@ func (c *workingCards) Used(string) (used size.MiB, _ error) {
 func (c *workingCards) Processes(string) ([]gpu.Process, error)    { return c.processes, nil }
 func (c *workingCards) Activity(uuid string) (gpu.Activity, error) { return c.activity(uuid) }
 
+func (*workingCards) WatchTotal(string, gpu.Band) <-chan struct{} { return nil }
+
+func (c *workingCards) List(uuid string, quick bool) (gpu.Listing, error) {
+	return plainCard{c}.List(uuid, quick)
+}
+
 func processesOf(pids ...int) (all []gpu.Process) {
 	for _, pid := range pids {
 		all = append(all, gpu.Process{PID: pid, Used: 500, Known: true})
@@ -49,7 +55,7 @@ func healthyWatchdog(t *testing.T, cards Cards) *Watchdog {
 func tenantOn(cards []string, pids ...int) Tenant {
 	return Tenant{
 		Grant: ledger.Grant{Cards: cards, Share: share}, Pids: func() ([]int, error) { return pids, nil },
-		Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+		Kill: func() {},
 	}
 }
 
@@ -109,12 +115,6 @@ func TestComputeThatIsNotMeasuredIsNeverZero(t *testing.T) {
 		must.Nil(t, both.Usage("").Busy)
 		must.Eq(t, 0, len(both.Notices))
 	}
-
-	w = healthyWatchdog(t, struct{ Cards }{cards})
-	without := w.Watch(tenantOn([]string{"A"}, 1))
-	readOnce(w, "A")
-	must.True(t, without.Usage("").Measured)
-	must.Nil(t, without.Usage("").Busy)
 }
 
 func TestABurstIsStoppedWhileAReadingOfActivityHangs(t *testing.T) {

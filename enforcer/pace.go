@@ -35,13 +35,6 @@ const (
 	jitter = gpu.Jitter
 )
 
-// TotalWatcher is what Cards may also be, to spare the watchdog a wake-up for each reading of a total.
-type TotalWatcher interface {
-	// WatchTotal returns a channel that is closed when the total has left the band, or
-	// cannot be read. It is nil if the card cannot be watched. The zero Band ends a card's watch.
-	WatchTotal(uuid string, band gpu.Band) <-chan struct{}
-}
-
 // ration spaces out the lists of a card that keeps moving.
 type ration struct{ paidUntil time.Time }
 
@@ -58,7 +51,7 @@ func latest(a, b time.Time) time.Time {
 }
 
 func (s *sampler) run() {
-	defer s.watchTotal(gpu.Band{})
+	defer s.cards.WatchTotal(s.uuid, gpu.Band{})
 	for s.ctx.Err() == nil {
 		s.poll()
 		s.pause()
@@ -117,7 +110,7 @@ func (s *sampler) pause() {
 	if overdue {
 		// The lists will be read whatever the total does.
 		until = latest(until, tick)
-	} else if moved = s.watchTotal(band); moved == nil && tick.Before(until) {
+	} else if moved = s.cards.WatchTotal(s.uuid, band); moved == nil && tick.Before(until) {
 		until = tick
 	}
 	timer := time.NewTimer(time.Until(until))
@@ -128,13 +121,6 @@ func (s *sampler) pause() {
 	case <-s.nudged:
 	case <-s.ctx.Done():
 	}
-}
-
-func (s *sampler) watchTotal(band gpu.Band) <-chan struct{} {
-	if watcher, can := s.cards.(TotalWatcher); can {
-		return watcher.WatchTotal(s.uuid, band)
-	}
-	return nil
 }
 
 // nudge ends a pause, after a change to anything that it goes by.

@@ -18,6 +18,7 @@ import (
 
 // pacedCard is fully booked, and counts how it is read.
 type pacedCard struct {
+	plainCard
 	mu     sync.Mutex
 	listed listedCard
 	// unlisted is added to the total.
@@ -35,8 +36,6 @@ func (c *pacedCard) Used(string) (size.MiB, error) {
 	used, _ := c.listed.Used("")
 	return used + c.unlisted, c.err
 }
-
-func (*pacedCard) Processes(string) ([]gpu.Process, error) { return nil, errors.ErrUnsupported }
 
 func (c *pacedCard) List(_ string, quick bool) (l gpu.Listing, _ error) {
 	l.Before, _ = c.Used("")
@@ -85,7 +84,7 @@ func pace(t *testing.T, config Config, cards Cards, booked size.MiB, limits ...s
 	for i, limit := range limits {
 		watches = append(watches, w.Watch(Tenant{
 			Grant: ledger.Grant{Cards: []string{"A"}, Share: share, Limit: limit}, Pids: func() ([]int, error) { return []int{i + 1}, nil },
-			Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+			Kill: func() {},
 		}))
 	}
 	return watches

@@ -149,15 +149,8 @@ func (s *sampler) measure(on *tenancy, t breakdown) {
 		}
 	}
 	s.record(on, t)
-	card, others := slices.Index(on.cards, on), t.used-t.of(on.Tenant)
-	if !on.measured || on.unknown {
-		return
-	}
-	if on.Chart != nil && card == 0 {
-		on.Chart(t.at, used, others)
-	}
-	if on.ChartEach != nil {
-		on.ChartEach(card, t.at, used, others)
+	if on.ChartEach != nil && on.measured && !on.unknown {
+		on.ChartEach(slices.Index(on.cards, on), t.at, used, t.used-t.of(on.Tenant))
 	}
 }
 

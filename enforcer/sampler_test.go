@@ -14,6 +14,24 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
+// memory is the part of a card that most tests need.
+type memory interface {
+	Used(uuid string) (size.MiB, error)
+	Processes(uuid string) ([]gpu.Process, error)
+}
+
+// plainCard cannot watch its own total, and does not measure compute.
+type plainCard struct{ memory }
+
+func (c plainCard) List(uuid string, _ bool) (gpu.Listing, error) {
+	used, usedErr := c.Used(uuid)
+	processes, err := c.Processes(uuid)
+	return gpu.Listing{Before: used, After: used, Processes: processes}, errors.Join(usedErr, err)
+}
+
+func (plainCard) WatchTotal(string, gpu.Band) <-chan struct{} { return nil }
+func (plainCard) Activity(string) (gpu.Activity, error)       { return nil, errors.ErrUnsupported }
+
 // fakeCard has this process on it.
 type fakeCard struct{ used size.MiB }
 
@@ -25,14 +43,14 @@ func (c *fakeCard) Processes(string) ([]gpu.Process, error) {
 
 func TestATaskWhoseProcessesCannotBeListedCostsItsNeighboursNothing(t *testing.T) {
 	card := &fakeCard{used: 1000}
-	w := New(t.Context(), Config{Tolerance: 256}, card, func(r Reading) ledger.Claims {
+	w := New(t.Context(), Config{Tolerance: 256}, plainCard{card}, func(r Reading) ledger.Claims {
 		must.Eq(t, "", r.Problem)
 		return ledger.Claims{}
 	})
 	watch := func(err error, pids ...int) *Watch {
 		return w.Watch(Tenant{
 			Grant: ledger.Grant{Cards: []string{"A"}, Share: share}, Pids: func() ([]int, error) { return pids, err },
-			Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+			Kill: func() {},
 		})
 	}
 	unlisted, neighbour := watch(errors.New("boom")), watch(nil, os.Getpid())
@@ -69,7 +87,7 @@ func TestNoLoanIsRecalledForThatOfATaskThatEndsDuringTheSample(t *testing.T) {
 		w      *Watchdog
 		ending *Watch
 	)
-	w = New(t.Context(), Config{Tolerance: 256}, listedCard{1: share + 1000, 2: share + 9000}, func(r Reading) ledger.Claims {
+	w = New(t.Context(), Config{Tolerance: 256}, plainCard{listedCard{1: share + 1000, 2: share + 9000}}, func(r Reading) ledger.Claims {
 		delete(w.sampler("A").tenants, ending.Tenant)
 		return ledger.Claims{Booked: 3 * share, Room: 5000 - r.Pressure.Excess}
 	})
@@ -77,7 +95,7 @@ func TestNoLoanIsRecalledForThatOfATaskThatEndsDuringTheSample(t *testing.T) {
 	borrower := func(pid int) *Watch {
 		return w.Watch(Tenant{
 			Grant: ledger.Grant{Cards: []string{"A"}, Share: share, Limit: 4 * share}, Pids: func() ([]int, error) { return []int{pid}, nil },
-			Kill: func() {}, Chart: func(time.Time, size.MiB, size.MiB) {},
+			Kill: func() {},
 		})
 	}
 	staying := borrower(1)
@@ -111,7 +129,7 @@ func TestAUseThatCannotBeToldIsNotZero(t *testing.T) {
 				cgroup  error
 				charted []size.MiB
 			)
-			w := New(t.Context(), Config{Tolerance: 256}, card, func(Reading) ledger.Claims { return ledger.Claims{} })
+			w := New(t.Context(), Config{Tolerance: 256}, plainCard{card}, func(Reading) ledger.Claims { return ledger.Claims{} })
 			w.Identify = func(int) Identity { return Identity{Started: "1"} }
 			watch := w.Watch(Tenant{
 				Grant: ledger.Grant{Cards: []string{"A"}, Share: share}, Kill: func() {},
@@ -121,7 +139,7 @@ func TestAUseThatCannotBeToldIsNotZero(t *testing.T) {
 					}
 					return []int{1}, nil
 				},
-				Chart: func(_ time.Time, own, _ size.MiB) { charted = append(charted, own) },
+				ChartEach: func(_ int, _ time.Time, own, _ size.MiB) { charted = append(charted, own) },
 			})
 			w.sampler("A").refresh()
 			must.Eq(t, Usage{Used: 1000, Peak: 1000, Measured: true, Current: true}, watch.Usage(""))

@@ -41,7 +41,12 @@ type process struct {
 
 func (s *sampler) read() (snap snapshot, err error) {
 	snap.at = time.Now()
-	listing, err := s.list(snap.at)
+	// Every list is read once in listEvery, since one change can hide another from the total.
+	quick := snap.at.Sub(s.fullyListedAt) < listEvery
+	if !quick {
+		s.fullyListedAt = snap.at
+	}
+	listing, err := s.cards.List(s.uuid, quick)
 	if err != nil {
 		return snap, err
 	}
@@ -63,31 +68,6 @@ func (s *sampler) read() (snap snapshot, err error) {
 		snap.processes = append(snap.processes, p)
 	}
 	return snap, nil
-}
-
-// Lister is what Cards may also be, to shorten the samples between a burst and its stop.
-type Lister interface {
-	// List, if quick, may skip lists that were empty, where the others account for every change in the total.
-	List(uuid string, quick bool) (gpu.Listing, error)
-}
-
-func (s *sampler) list(now time.Time) (l gpu.Listing, err error) {
-	if lister, can := s.cards.(Lister); can {
-		// Every list is read once in listEvery, since one change can hide another from the total.
-		quick := now.Sub(s.fullyListedAt) < listEvery
-		if !quick {
-			s.fullyListedAt = now
-		}
-		return lister.List(s.uuid, quick)
-	}
-	if l.Before, err = s.cards.Used(s.uuid); err != nil {
-		return l, err
-	}
-	if l.Processes, err = s.cards.Processes(s.uuid); err != nil {
-		return l, err
-	}
-	l.After, err = s.cards.Used(s.uuid)
-	return l, err
 }
 
 // owners goes by the cgroups' side. On v1, /proc/<pid>/cgroup forgets a process

@@ -24,9 +24,7 @@ type Tenant struct {
 	// Pids lists its processes, and Kill ends them all.
 	Pids func() ([]int, error)
 	Kill func()
-	// Chart, if set, gets each reading of its first card, and must not block.
-	Chart func(at time.Time, own, others size.MiB)
-	// ChartEach is Chart for all of its cards, each by its place in Grant.Cards.
+	// ChartEach, if set, gets each reading of its cards, each by its place in Grant.Cards. It must not block.
 	ChartEach func(card int, at time.Time, own, others size.MiB)
 	// ChartBusy, if set, gets each reading of how busy it keeps its first card, with the time that it covers.
 	ChartBusy func(covered time.Duration, percent int)
@@ -46,10 +44,7 @@ const (
 	// Near is 90% of the share.
 	Near NoticeKind = iota
 	Exceeded
-	// Crowding is never given: nobody is stopped for an excess within the tolerance.
-	//
-	// Deprecated: the name stays only for code that refers to it.
-	Crowding
+	_
 	Unreadable
 	Faulty
 	// Recalled: its loan has reached into booked memory.
@@ -244,12 +239,6 @@ func (w *Watch) stands(e oomtext.Sighting) bool {
 		defer on.sampler.mu.Unlock()
 		return on.history.grewAfter(e.At.Add(lookAhead))
 	})
-}
-
-// Blame is Judge for one error of unknown size.
-func (w *Watch) Blame(ctx context.Context, errorAt time.Time) (Culprit, bool) {
-	f := w.Judge(ctx, []oomtext.Sighting{{At: errorAt}})
-	return f.Culprit, f.Victim
 }
 
 // End stops the watch. When it returns, what the attempt left on its cards has

@@ -29,7 +29,13 @@ type Config struct {
 // Cards reads the cards. Each call must return within a deadline.
 type Cards interface {
 	Used(uuid string) (size.MiB, error)
-	Processes(uuid string) ([]gpu.Process, error)
+	// List, if quick, may skip lists that were empty, where the others account for every change in the total.
+	List(uuid string, quick bool) (gpu.Listing, error)
+	// WatchTotal returns a channel that is closed when the total has left the band, or
+	// cannot be read. It is nil if the card cannot be watched. The zero Band ends a card's watch.
+	WatchTotal(uuid string, band gpu.Band) <-chan struct{}
+	// Activity covers the time since the last call for that card.
+	Activity(uuid string) (gpu.Activity, error)
 }
 
 // Reading is one card's state.

@@ -1,10 +1,25 @@
 package node
 
 import (
+	"errors"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
 )
+
+// List is three calls, so the card can change and the driver can die between them.
+func (c fakeCards) List(uuid string, _ bool) (l gpu.Listing, err error) {
+	if l.Before, err = c.Used(uuid); err != nil {
+		return l, err
+	}
+	if l.Processes, err = c.Processes(uuid); err != nil {
+		return l, err
+	}
+	l.After, err = c.Used(uuid)
+	return l, err
+}
+
+func (fakeCards) Activity(string) (gpu.Activity, error) { return nil, errors.ErrUnsupported }
 
 // fakeWatch is one process's watch of a card's total.
 type fakeWatch struct {

@@ -92,8 +92,8 @@ func (g *Guest) book() {
 	for i, grant := range grants {
 		g.watches = append(g.watches, n.watchdog.Watch(enforcer.Tenant{
 			Task: task.Task, Grant: grant, Guest: true, ChartBusy: chartBusy,
-			Chart: func(at time.Time, own, others size.MiB) { g.report.Sample(i, at, own, others) },
-			Pids:  func() ([]int, error) { return n.host.Guests.Pids(task) }, Kill: g.onOrder,
+			ChartEach: func(_ int, at time.Time, own, others size.MiB) { g.report.Sample(i, at, own, others) },
+			Pids:      func() ([]int, error) { return n.host.Guests.Pids(task) }, Kill: g.onOrder,
 		}))
 		chartBusy = nil // only the first card's is kept
 	}

@@ -133,9 +133,3 @@ func ThisHost(c Config) Host {
 		},
 	}
 }
-
-// The watchdog would do without these, and only be slower.
-var _ interface {
-	enforcer.TotalWatcher
-	enforcer.Lister
-} = (*gpu.Library)(nil)
