@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/oomtext"
 )
 
 // attempt is one container, inside the supervisor.
@@ -32,7 +33,8 @@ type attempt struct {
 	main      *libcontainer.Process
 	mainChild child
 	// relays are stdout's and stderr's.
-	relays []*relay
+	relays   []*relay
+	gpuError *latestError
 	// root and mounts keep the container's files in reach after its last process has ended.
 	root, mounts *os.File
 	// running ends when the main process has, and with it all that serves the attempt.
@@ -68,7 +70,7 @@ func (a *attempt) start(logs [2]*os.File) (err error) {
 	var pipes []*os.File
 	defer func() { closeAll(pipes...) }()
 	for i, notice := range []string{"", a.Notice} {
-		r, pipe, err := startRelay(logs[i], notice, a.OOMPatterns)
+		r, pipe, err := startRelay(logs[i], notice, a.OOMPatterns, a.gpuError)
 		if err != nil {
 			return err
 		}
@@ -149,8 +151,8 @@ func (a *attempt) kill() {
 	}
 }
 
-// wait returns once every process of the attempt is gone.
-func (a *attempt) wait() *Exit {
+// wait returns once every process of the attempt is gone. Until then it publishes the attempt's out-of-memory texts.
+func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
 	var timedOut atomic.Bool
 	if a.TimeLimit > 0 {
 		defer time.AfterFunc(a.TimeLimit, func() {
@@ -160,6 +162,7 @@ func (a *attempt) wait() *Exit {
 	}
 	var watching sync.WaitGroup
 	watching.Go(func() { a.disk.watch(a.running, a.kill) })
+	watching.Go(func() { a.gpuError.report(a.running, publish) })
 	exit := <-a.mainChild.exit
 	a.mainChild = child{}
 	a.end()

@@ -1,12 +1,44 @@
 package sandbox
 
 import (
+	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/oomtext"
 )
+
+// latestError hands an attempt's latest out-of-memory text from its relays to its status. The relays never wait for it.
+type latestError struct {
+	seen    atomic.Pointer[oomtext.Sighting]
+	changed chan struct{}
+}
+
+func newLatestError() *latestError { return &latestError{changed: make(chan struct{}, 1)} }
+
+func (l *latestError) set(seen oomtext.Sighting) {
+	l.seen.Store(&seen)
+	nudge.Send(l.changed)
+}
+
+// report passes on the latest text at most once a second, until the context ends.
+func (l *latestError) report(ctx context.Context, publish func(oomtext.Sighting)) {
+	var rested <-chan time.Time
+	for changed := l.changed; ; {
+		select {
+		case <-changed:
+			publish(*l.seen.Load())
+			changed, rested = nil, time.After(time.Second)
+		case <-rested:
+			changed = l.changed
+		case <-ctx.Done():
+			return
+		}
+	}
+}
 
 // withSighting adds a text seen now. It keeps at most two a second, the first
 // and the last, so a task that prints them without end costs a bounded list.

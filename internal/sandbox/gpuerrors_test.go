@@ -2,11 +2,13 @@ package sandbox
 
 import (
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/oomtext"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 func TestEndlessErrorsLeaveABoundedListWithNoGap(t *testing.T) {
@@ -21,6 +23,20 @@ func TestEndlessErrorsLeaveABoundedListWithNoGap(t *testing.T) {
 	for i := range len(seen) - 1 {
 		must.LessEq(t, time.Second, seen[i+1].At.Sub(seen[i].At))
 	}
+}
+
+func TestTheLatestErrorIsPublishedOnceASecondAndTheLastIsNotLost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		latest, published := newLatestError(), make(chan size.MiB, 10)
+		go latest.report(t.Context(), func(s oomtext.Sighting) { published <- s.Asked })
+		for asked := range size.MiB(6) {
+			latest.set(oomtext.Sighting{Asked: asked})
+			time.Sleep(300 * time.Millisecond)
+		}
+		time.Sleep(time.Minute)
+		must.Eq(t, 3, len(published))
+		must.Eq(t, []size.MiB{0, 3, 5}, []size.MiB{<-published, <-published, <-published})
+	})
 }
 
 func TestAnEarlierSupervisorsOneErrorCountsForFiveMinutes(t *testing.T) {

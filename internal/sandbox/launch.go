@@ -175,6 +175,8 @@ type Status struct {
 	// Exit is set once the attempt's cgroup is empty and its output relayed.
 	Exit    *Exit       `json:"exit"`
 	Service proxy.State `json:"service,omitzero"`
+	// LastGPUError is the latest GPU out-of-memory text that the attempt printed while it ran. It changes at most once a second.
+	LastGPUError oomtext.Sighting `json:"last_gpu_error,omitzero"`
 }
 
 // Exit is how an attempt, or a command run inside one, ended.

@@ -27,6 +27,7 @@ const (
 type relay struct {
 	from, to *os.File
 	done     chan struct{}
+	latest   *latestError
 	// These may be read after drain. first is the start of the stream, and last its end.
 	errors      []oomtext.Sighting
 	first, last []byte
@@ -34,7 +35,7 @@ type relay struct {
 }
 
 // startRelay returns the pipe for the task to write to. The notice goes to the log first.
-func startRelay(log *os.File, notice string, patterns []string) (*relay, *os.File, error) {
+func startRelay(log *os.File, notice string, patterns []string, latest *latestError) (*relay, *os.File, error) {
 	// Fd would make a file from os.Pipe blocking, and so deaf to deadlines.
 	var ends [2]int
 	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
@@ -44,7 +45,7 @@ func startRelay(log *os.File, notice string, patterns []string) (*relay, *os.Fil
 	from, pipe := os.NewFile(uintptr(ends[0]), "relay"), os.NewFile(uintptr(ends[1]), "output")
 	growPipe(pipe)
 	_ = pipe.Chmod(0o666) // so that /dev/stdout opens for any user that the task becomes
-	r := &relay{from: from, to: log, done: make(chan struct{})}
+	r := &relay{from: from, to: log, done: make(chan struct{}), latest: latest}
 	go r.copy(notice, oomtext.New(patterns))
 	return r, pipe, nil
 }
@@ -69,12 +70,14 @@ func (r *relay) copy(notice string, scanner *oomtext.Scanner) {
 		r.lines += bytes.Count(buffer[:n], []byte{'\n'})
 		fresh := buffer[max(0, n-keptEnd):n]
 		r.last = append(slices.Delete(r.last, 0, max(0, len(r.last)+len(fresh)-keptEnd)), fresh...)
-		if scanner.Scan(buffer[:n]) {
+		found := scanner.Scan(buffer[:n])
+		if found {
 			r.errors = withSighting(r.errors, time.Now())
 		}
-		if len(r.errors) > 0 {
-			// The size can come later than the text.
-			r.errors[len(r.errors)-1].Asked = scanner.Asked()
+		// The size can come later than the text.
+		if last := len(r.errors) - 1; found || last >= 0 && r.errors[last].Asked != scanner.Asked() {
+			r.errors[last].Asked = scanner.Asked()
+			r.latest.set(r.errors[last])
 		}
 		if teed == 0 {
 			_, _ = r.to.Write(buffer[:n]) // fails only past drainTimeout

@@ -10,6 +10,8 @@ import (
 
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // relayToPipe starts a relay on a log that is opened as a supervisor's is.
@@ -18,7 +20,7 @@ func relayToPipe(t *testing.T) (r *relay, task, collector *os.File) {
 	var ends [2]int
 	must.NoError(t, unix.Pipe2(ends[:], unix.O_CLOEXEC|unix.O_NONBLOCK))
 	collector, log := os.NewFile(uintptr(ends[0]), "collector"), os.NewFile(uintptr(ends[1]), "log")
-	r, task, err := startRelay(log, "", nil)
+	r, task, err := startRelay(log, "", nil, newLatestError())
 	must.NoError(t, err)
 	t.Cleanup(func() { closeAll(task, log, collector) })
 	return r, task, collector
@@ -45,6 +47,19 @@ func TestRelayDeliversEveryByteOnceAndSeesAnErrorAmongThem(t *testing.T) {
 	must.True(t, bytes.Equal(output, got), must.Sprintf("got %d bytes of %d, or other ones", len(got), len(output)))
 	<-r.done
 	must.Len(t, 1, r.errors)
+}
+
+func TestRelayTellsOfAnErrorAtOnceAndOfItsSizeWhenThatComes(t *testing.T) {
+	r, task, _ := relayToPipe(t)
+	for _, step := range []struct {
+		text  string
+		asked size.MiB
+	}{{"CUDA out of memory.", 0}, {" Tried to allocate 5000.00 MiB.\n", 4999}, {"CUDA out of memory\n", 0}} {
+		_, err := task.WriteString(step.text)
+		must.NoError(t, err)
+		<-r.latest.changed
+		must.Eq(t, step.asked, r.latest.seen.Load().Asked)
+	}
 }
 
 func TestRelayObeysADeadlineWhileThePipeStaysOpen(t *testing.T) {

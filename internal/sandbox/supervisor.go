@@ -22,6 +22,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
@@ -197,6 +198,10 @@ func (s *supervisor) publish(attempt int, exit *Exit) {
 	s.update(func(now *Status) { now.Attempt, now.Exit = attempt, exit })
 }
 
+func (s *supervisor) publishGPUError(seen oomtext.Sighting) {
+	s.update(func(now *Status) { now.LastGPUError = seen })
+}
+
 // update tells those who watch.
 func (s *supervisor) update(change func(*Status)) {
 	s.mu.Lock()
@@ -221,11 +226,12 @@ func (s *supervisor) launch(l Launch) error {
 	if s.running != nil {
 		return errors.New("the last attempt is still running")
 	}
-	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName)}
+	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError()}
 	a.running, a.end = context.WithCancel(context.Background())
 	if p := s.proxy.Load(); p != nil {
 		p.Started(a.running, l.ServicePort)
 	}
+	s.publishGPUError(oomtext.Sighting{})
 	s.publish(l.Attempt, nil)
 	if l.User.Inside != nil {
 		a.dir = openRunDir
@@ -241,7 +247,7 @@ func (s *supervisor) launch(l Launch) error {
 		// Launching is the only busy moment in what may be a month.
 		trim := time.AfterFunc(time.Second, trimMemory)
 		defer trim.Stop()
-		exit := a.wait()
+		exit := a.wait(s.publishGPUError)
 		s.launching.Lock()
 		defer s.launching.Unlock()
 		s.running = nil
