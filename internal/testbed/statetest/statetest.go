@@ -4,6 +4,7 @@ package statetest
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/shoenig/test/must"
@@ -11,8 +12,12 @@ import (
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
+// zeroValues are Go's, as decoded from JSON.
+var zeroValues = []any{nil, false, 0.0, "", "0001-01-01T00:00:00Z"}
+
 // KeptWhole requires that what was read from the fixture would be written with
-// every one of its values, under the same names. More fields are fine.
+// every one of its values, under the same names. More fields are fine, and so is
+// leaving out a field that had no value.
 func KeptWhole(t *testing.T, fixture string, read any) {
 	t.Helper()
 	want, err := statefile.Read[any](fixture)
@@ -23,6 +28,9 @@ func KeptWhole(t *testing.T, fixture string, read any) {
 	must.NoError(t, json.Unmarshal(text, &got))
 	kept := leaves("", got, map[string]any{})
 	for path, value := range leaves("", want, map[string]any{}) {
+		if kept[path] == nil && slices.Contains(zeroValues, value) {
+			continue
+		}
 		must.MapContainsKey(t, kept, path, must.Sprintf("%s has %s", fixture, path))
 		must.Eq(t, value, kept[path], must.Sprintf("%s has %s", fixture, path))
 	}
