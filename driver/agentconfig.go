@@ -9,10 +9,11 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/inventory"
 	"github.com/gpushare/gpushare/internal/launch"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
@@ -35,6 +36,7 @@ type agentBlock struct {
 	UsageRetention   string   `json:"usage_retention"`
 	FairHalfLife     string   `json:"fair_half_life"`
 	MaxYieldTimeout  string   `json:"max_yield_timeout"`
+	MaxKeep          string   `json:"max_keep"`
 	CDISpecDirs      []string `json:"cdi_spec_dirs"`
 
 	sharingKeys
@@ -91,6 +93,7 @@ func (b agentBlock) read() (node.Config, error) {
 		UsageRetention:   r.duration("usage_retention", b.UsageRetention, usage.DefaultRetention),
 		FairHalfLife:     r.duration("fair_half_life", b.FairHalfLife, time.Hour),
 		MaxYieldTimeout:  r.duration("max_yield_timeout", b.MaxYieldTimeout, 2*time.Minute),
+		MaxKeep:          r.duration("max_keep", b.MaxKeep, 10*time.Minute),
 		Pools:            b.readPools(&r),
 		Watchdog: enforcer.Config{
 			Interval:        r.duration("watchdog.interval", b.Watchdog.Interval, enforcer.DefaultInterval),
@@ -150,17 +153,17 @@ func (r *reader) absolute(key, path string) string {
 
 var poolName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 
-func (b agentBlock) readPools(r *reader) []fingerprint.Pool {
-	defaults := b.over(r, "", fingerprint.Pool{Name: fingerprint.DefaultPool, RunsPerCard: 4, Unit: fingerprint.UnitGiB, Placement: "spread"})
-	pools := []fingerprint.Pool{defaults}
+func (b agentBlock) readPools(r *reader) []model.Pool {
+	defaults := b.over(r, "", model.Pool{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB, Placement: "spread"})
+	pools := []model.Pool{defaults}
 	for _, block := range b.Pools {
 		pool := block.over(r, "pool.", defaults)
 		pool.Name, pool.Cards = block.Name, block.Cards
 		switch {
 		case !poolName.MatchString(pool.Name):
 			r.failf(`pool.name = %q must be up to 63 letters, digits, "-" and "_", as it becomes part of a device's name`, pool.Name)
-		case slices.ContainsFunc(pools, func(p fingerprint.Pool) bool { return p.Name == pool.Name }):
-			r.failf("pool.name = %q is taken: the pools so far are %s", pool.Name, node.PoolNames(pools))
+		case slices.ContainsFunc(pools, func(p model.Pool) bool { return p.Name == pool.Name }):
+			r.failf("pool.name = %q is taken: the pools so far are %s", pool.Name, model.PoolNames(pools))
 		case len(pool.Cards) == 0:
 			r.failf(`pool %q has no cards: list them by index or UUID, such as cards = ["1"]`, pool.Name)
 		}
@@ -170,9 +173,9 @@ func (b agentBlock) readPools(r *reader) []fingerprint.Pool {
 }
 
 // over applies the keys that are set to a pool.
-func (k sharingKeys) over(r *reader, prefix string, pool fingerprint.Pool) fingerprint.Pool {
-	pool.RunsPerCard = r.whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, node.MaxRunsPerCard)
-	pool.Unit = r.choice(prefix+"unit", k.Unit, pool.Unit, fingerprint.UnitGiB, fingerprint.UnitShare)
+func (k sharingKeys) over(r *reader, prefix string, pool model.Pool) model.Pool {
+	pool.RunsPerCard = r.whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, inventory.MaxRunsPerCard)
+	pool.Unit = r.choice(prefix+"unit", k.Unit, pool.Unit, model.UnitGiB, model.UnitShare)
 	pool.Placement = r.choice(prefix+"placement", k.Placement, pool.Placement, "spread", "pack")
 	pool.MaxPerOwner = r.size(prefix+"max_per_owner", k.MaxPerOwner, pool.MaxPerOwner)
 	pool.DevicesOnly, pool.NoLending = *cmp.Or(k.DevicesOnly, &pool.DevicesOnly), !*cmp.Or(k.Lending, new(!pool.NoLending))

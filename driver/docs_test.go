@@ -11,6 +11,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 func readFile(t *testing.T, path string) string {
@@ -48,7 +49,7 @@ func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
 
 func TestJobReferenceListsEveryAttribute(t *testing.T) {
 	documented := firstColumn(t, "job-reference.md", "Attribute")
-	for name := range (fingerprint.Node{Cards: []fingerprint.Card{{}}}).Attributes() {
+	for name := range (fingerprint.Node{Cards: []model.Card{{}}}).Attributes() {
 		name = strings.Replace(name, ".0.", ".<index>.", 1)
 		short := strings.TrimPrefix(name, "driver.gpushare.card.<index>")
 		must.True(t, slices.Contains(documented, name) || slices.Contains(documented, short), must.Sprint(name))

@@ -9,6 +9,7 @@ import (
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/oomtext"
@@ -190,7 +191,7 @@ func (g gpuBlock) request(r *reader) ledger.Request {
 		g.Memory = ""
 	}
 	return ledger.Request{
-		Pool:     cmp.Or(g.Pool, fingerprint.DefaultPool),
+		Pool:     cmp.Or(g.Pool, model.DefaultPool),
 		Count:    r.whole("gpu.count", g.Count, 1, 0, maxCards),
 		Memory:   r.positiveSize("gpu.memory", g.Memory, 0),
 		Fraction: r.fraction("gpu.fraction", g.Fraction),

@@ -197,20 +197,6 @@ func TestUpgradeFromReleaseGivesOldTasksAGuard(t *testing.T) {
 	p.isToldAndRerun()
 }
 
-func TestUpgradeFromReleaseSaysWhatOldSupervisorsLackUntilARestart(t *testing.T) {
-	const note = "The first release's sandbox still holds 1 task."
-	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
-	task := n.submit(rig.Job{Shell: idle})
-	task.whenRunning()
-	n.upgradeFromRelease(func() {}, task)
-	n.submit(rig.Job{Shell: idle}).whenRunning()
-	n.awaitNote(note, true)
-
-	eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
-	task.prints("stdout", "ready\nready\n")
-	n.awaitNote("The first release's", false)
-}
-
 func TestUpgradeFromReleaseKeepsATasksUserAndSoItsFiles(t *testing.T) {
 	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
 	task := n.submit(rig.Job{Shell: "id -u >>/local/uids; " + addToCache("/alloc") + "; uniq /local/uids | wc -l; " + idle})

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/caps"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
@@ -38,11 +39,11 @@ func PublishUsage(stateDir string, usage []nomadplugin.DeviceUsage) error {
 	return statefile.Write(filepath.Join(stateDir, usageName), usage)
 }
 
-func instancePrefix(c Card) string { return c.UUID + "/" }
+func instancePrefix(c model.Card) string { return c.UUID + "/" }
 
 // group is one card, since Nomad meets a request from one group. Its name must
 // never change: Nomad would hand out the instances a second time.
-func (n Node) group(c Card) nomadplugin.DeviceGroup {
+func (n Node) group(c model.Card) nomadplugin.DeviceGroup {
 	g := nomadplugin.DeviceGroup{Type: c.DeviceType(), Name: c.UUID, Problem: c.Problem, PCIBusID: c.PCIBusID}
 	if c.Drained && g.Problem == "" {
 		g.Problem = "drained by `gpushare drain`"
@@ -78,7 +79,7 @@ const ReservationPrefix = "GPUSHARE_DEVICE_"
 
 // reserve returns the environment of a task that holds these instances, and the entry that its token stands for.
 func (n Node) reserve(ids []string) (map[string]string, reservation.Entry, error) {
-	i := slices.IndexFunc(n.Cards, func(c Card) bool {
+	i := slices.IndexFunc(n.Cards, func(c model.Card) bool {
 		return len(ids) > 0 && !slices.ContainsFunc(ids, func(id string) bool { return !strings.HasPrefix(id, instancePrefix(c)) })
 	})
 	if i < 0 {
@@ -86,7 +87,7 @@ func (n Node) reserve(ids []string) (map[string]string, reservation.Entry, error
 	}
 	c := n.Cards[i]
 	r := Reservation{Card: c.UUID, Pool: c.Pool.Name, Type: c.DeviceType(), Instance: slices.Min(ids), Count: len(ids)}
-	if c.Pool.Unit == UnitGiB && r.Count < c.Instances() {
+	if c.Pool.Unit == model.UnitGiB && r.Count < c.Instances() {
 		r.Memory = size.MiB(r.Count) * size.GiB
 	} else {
 		r.Fraction = min(1, float64(r.Count)/float64(c.Instances()))
@@ -105,9 +106,9 @@ func (n Node) reserve(ids []string) (map[string]string, reservation.Entry, error
 // capsOf gives the frameworks' variables for a reservation. The Python hook cannot
 // go with them: Nomad puts a reservation's mounts in place of the task's volumes.
 func (n Node) capsOf(e reservation.Entry, figures bool) map[string]string {
-	c := n.Cards[slices.IndexFunc(n.Cards, func(c Card) bool { return c.UUID == e.Card })]
+	c := n.Cards[slices.IndexFunc(n.Cards, func(c model.Card) bool { return c.UUID == e.Card })]
 	return caps.Variables(caps.Share{
-		Size: e.Share, CardTotal: c.Total - c.Reserve, Allowance: caps.Allowance(n.ContextAllowance, []Card{c}, e.Share), FrameworkCaps: figures,
+		Size: e.Share, CardTotal: c.Total - c.Reserve, Allowance: caps.Allowance(n.ContextAllowance, []model.Card{c}, e.Share), FrameworkCaps: figures,
 	})
 }
 

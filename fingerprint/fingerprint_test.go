@@ -11,19 +11,20 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 var (
-	byGiB   = Pool{Name: DefaultPool, RunsPerCard: 4, Unit: UnitGiB}
-	byShare = Pool{Name: "class", RunsPerCard: 3, Unit: UnitShare, Cards: []string{" gpu-B"}}
+	byGiB   = model.Pool{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB}
+	byShare = model.Pool{Name: "class", RunsPerCard: 3, Unit: model.UnitShare, Cards: []string{" gpu-B"}}
 	found   = []gpu.Card{{UUID: "GPU-a", Total: 15360, Reserve: 450}, {UUID: "GPU-b", Index: 1, Total: 24256}}
 )
 
 func twoPools(t *testing.T) Node {
-	cards, err := Assign(found, []Pool{byGiB, byShare}, 256)
+	cards, err := Assign(found, []model.Pool{byGiB, byShare}, 256)
 	must.NoError(t, err)
 	return Node{Cards: cards}
 }
@@ -36,18 +37,18 @@ func TestCardsJoinAPoolByUUIDInAnyCase(t *testing.T) {
 }
 
 func TestOneCardByIndexAndByUUIDIsInTwoPools(t *testing.T) {
-	_, err := Assign(found, []Pool{byGiB, byShare, {Name: "lab", Cards: []string{"1"}}}, 256)
+	_, err := Assign(found, []model.Pool{byGiB, byShare, {Name: "lab", Cards: []string{"1"}}}, 256)
 	must.ErrorContains(t, err, `card 1 is in pools "class" and "lab"`)
 }
 
 func TestReserveThatLeavesNothingIsRefused(t *testing.T) {
-	_, err := Assign(found, []Pool{byGiB}, 15*size.GiB)
+	_, err := Assign(found, []model.Pool{byGiB}, 15*size.GiB)
 	must.ErrorContains(t, err, "leaves nothing of card 0")
 }
 
 func TestEveryCardOffersAnInstanceAndAnExclusiveCardOneShare(t *testing.T) {
-	must.Eq(t, 1, Card{Pool: byGiB, Usable: 700}.Instances())
-	must.Eq(t, 1, Card{Pool: byShare, Card: gpu.Card{Exclusive: true}}.Instances())
+	must.Eq(t, 1, model.Card{Pool: byGiB, Usable: 700}.Instances())
+	must.Eq(t, 1, model.Card{Pool: byShare, Card: gpu.Card{Exclusive: true}}.Instances())
 }
 
 func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
@@ -61,7 +62,7 @@ func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
 	got, err := Reservations(env)
 	must.NoError(t, err)
 	must.Eq(t, []Reservation{
-		{Card: "GPU-a", Pool: DefaultPool, Type: "gib", Instance: "GPU-a/3", Count: 2, Memory: 2048},
+		{Card: "GPU-a", Pool: model.DefaultPool, Type: "gib", Instance: "GPU-a/3", Count: 2, Memory: 2048},
 		{Card: "GPU-b", Pool: "class", Type: "class-share", Instance: "GPU-b/0", Count: 2, Fraction: 2.0 / 3},
 	}, got)
 }

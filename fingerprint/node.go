@@ -16,25 +16,11 @@ import (
 	"github.com/gpushare/gpushare/internal/version"
 )
 
-// The default pool's name, and the units in which a pool offers its cards.
-const (
-	DefaultPool = model.DefaultPool
-	UnitGiB     = model.UnitGiB
-	UnitShare   = model.UnitShare
-)
-
-type (
-	// Pool is a set of cards with one way of sharing.
-	Pool = model.Pool
-	// Card is a card in its pool.
-	Card = model.Card
-)
-
 // Node is what the cluster is told about one machine.
 type Node struct {
 	DriverVersion, CUDAVersion string
-	Cards                      []Card
-	Pools                      []Pool
+	Cards                      []model.Card
+	Pools                      []model.Pool
 	// ContextAllowance is the agent's, and nil where it goes by the card.
 	ContextAllowance *size.MiB
 	// Limiter is true unless the limiter is off, or has failed its try.
@@ -57,10 +43,10 @@ func List(cards []gpu.Card) string {
 }
 
 // Assign puts each card in its pool. The first pool is the default.
-func Assign(cards []gpu.Card, pools []Pool, reserved size.MiB) ([]Card, error) {
-	assigned := make([]Card, len(cards))
+func Assign(cards []gpu.Card, pools []model.Pool, reserved size.MiB) ([]model.Card, error) {
+	assigned := make([]model.Card, len(cards))
 	for i, c := range cards {
-		assigned[i] = Card{Card: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
+		assigned[i] = model.Card{Card: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
 		if assigned[i].Usable <= 0 {
 			return nil, fmt.Errorf("reserved_memory (%s) leaves nothing of card %d (%s): lower it, or list the card in ignored_gpu_ids", reserved, c.Index, c.Total)
 		}
@@ -71,7 +57,7 @@ func Assign(cards []gpu.Card, pools []Pool, reserved size.MiB) ([]Card, error) {
 			if i < 0 {
 				return nil, fmt.Errorf("pool %q names card %q, which this node does not have; its cards are %s", pool.Name, typed, List(cards))
 			}
-			if other := assigned[i].Pool.Name; other != DefaultPool && other != pool.Name {
+			if other := assigned[i].Pool.Name; other != model.DefaultPool && other != pool.Name {
 				return nil, fmt.Errorf("card %d is in pools %q and %q: keep it in one; this node's cards are %s", cards[i].Index, other, pool.Name, List(cards))
 			}
 			assigned[i].Pool = pool
@@ -82,7 +68,7 @@ func Assign(cards []gpu.Card, pools []Pool, reserved size.MiB) ([]Card, error) {
 
 // HardLimit reports whether every card can hold a task to its share.
 func (n Node) HardLimit() bool {
-	return len(n.Cards) > 0 && !slices.ContainsFunc(n.Cards, func(c Card) bool { return !c.HardLimit })
+	return len(n.Cards) > 0 && !slices.ContainsFunc(n.Cards, func(c model.Card) bool { return !c.HardLimit })
 }
 
 // Limit is the weakest on the node's cards.

@@ -9,18 +9,18 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
 // poolOf is the line of a gpu block that asks for this one of the session's cards.
 func poolOf(card int) string {
-	return fmt.Sprintf("pool = %q", []string{fingerprint.DefaultPool, secondPool}[card])
+	return fmt.Sprintf("pool = %q", []string{model.DefaultPool, secondPool}[card])
 }
 
 func (s *session) raise(ctx context.Context) (string, error) {
-	if err := s.node.Control.SetRunsPerCard(fingerprint.DefaultPool, 1); err != nil {
+	if err := s.node.Control.SetRunsPerCard(model.DefaultPool, 1); err != nil {
 		return "", err
 	}
 	leave, finish := s.signal(), s.signal()
@@ -28,7 +28,7 @@ func (s *session) raise(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := s.node.Control.SetRunsPerCard(fingerprint.DefaultPool, runsPerCard); err != nil {
+	if err := s.node.Control.SetRunsPerCard(model.DefaultPool, runsPerCard); err != nil {
 		return "", err
 	}
 	quarters, err := s.start(ctx, runsPerCard, underCaps+"retries = 0", "use %dMiB stamp ready await %s", s.share()-slack, finish)

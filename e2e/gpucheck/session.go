@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/example/simcard"
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
@@ -120,7 +120,7 @@ func copyProgram(from, dir string) (string, error) {
 func (s *session) reset(ctx context.Context) error {
 	s.endProcesses()
 	if s.node != nil {
-		if err := errors.Join(s.node.Purge(ctx), s.node.Control.SetRunsPerCard(fingerprint.DefaultPool, runsPerCard)); err != nil {
+		if err := errors.Join(s.node.Purge(ctx), s.node.Control.SetRunsPerCard(model.DefaultPool, runsPerCard)); err != nil {
 			return err
 		}
 		s.jobs = nil

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/plural"
 )
 
 // Notes on the whole view.
@@ -64,15 +66,15 @@ func exhausted(dimension string, nodes int) string {
 	if strings.HasPrefix(dimension, "devices") {
 		dimension = "devices"
 	}
-	return fmt.Sprintf("%s exhausted on %s", dimension, count(nodes, "node"))
+	return fmt.Sprintf("%s exhausted on %s", dimension, plural.Count(nodes, "node"))
 }
 
 func ruledOut(constraint string, nodes int) string {
 	// Nomad says this of a node that is like one which it has already ruled out.
 	if constraint == "computed class ineligible" {
-		return "its requirements rule out " + count(nodes, "node")
+		return "its requirements rule out " + plural.Count(nodes, "node")
 	}
-	return fmt.Sprintf("%q rules out %s", constraint, count(nodes, "node"))
+	return fmt.Sprintf("%q rules out %s", constraint, plural.Count(nodes, "node"))
 }
 
 func fitsOn(nodes []string) string {
@@ -113,13 +115,6 @@ func largerThanAnyCard(name string, asked, largest int) string {
 }
 
 // Parts of messages.
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
 
 // some names the first three.
 func some(names []string) string {

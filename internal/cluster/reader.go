@@ -10,6 +10,8 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/gpushare/gpushare/internal/plural"
 )
 
 // parallel stays well below the 100 connections that an agent takes from one address.
@@ -132,6 +134,6 @@ func (s *survey) loadJobs(ctx context.Context, sources []jobSource) {
 // noteUnreadJobs passes over jobs that were purged since they were listed.
 func (s *survey) noteUnreadJobs(errs []error) {
 	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil || notFound(err) }); len(errs) > 0 {
-		s.lacks(fmt.Sprintf("%s could not be read, so tasks may be missing: %s.", count(len(errs), "job"), cause(errs[0])))
+		s.lacks(fmt.Sprintf("%s could not be read, so tasks may be missing: %s.", plural.Count(len(errs), "job"), cause(errs[0])))
 	}
 }

@@ -2,6 +2,9 @@
 package model
 
 import (
+	"fmt"
+	"strings"
+
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -42,6 +45,25 @@ type Pool struct {
 	// MaxPerOwner is 0 for no limit.
 	MaxPerOwner size.MiB
 	NoLending   bool
+}
+
+// FindPool returns the pool of that name.
+func FindPool(pools []Pool, name string) (Pool, error) {
+	for _, p := range pools {
+		if p.Name == name {
+			return p, nil
+		}
+	}
+	return Pool{}, fmt.Errorf("this node has no pool %q; its pools are %s", name, PoolNames(pools))
+}
+
+// PoolNames lists the pools for a message.
+func PoolNames(pools []Pool) string {
+	names := make([]string, len(pools))
+	for i, p := range pools {
+		names[i] = `"` + p.Name + `"`
+	}
+	return strings.Join(names, ", ")
 }
 
 // Card is what NVML says of a card, and what the node has made of it. The

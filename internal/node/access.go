@@ -8,18 +8,11 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-func poolNamed(pools []model.Pool, name string) (_ model.Pool, found bool) {
-	if i := slices.IndexFunc(pools, func(p model.Pool) bool { return p.Name == name }); i >= 0 {
-		return pools[i], true
-	}
-	return model.Pool{}, false
-}
-
 // underPoolRules refuses a task that its pool does not allow, and otherwise returns the job as the pool runs it.
 func (c Config) underPoolRules(namespace string, j Job) (Job, error) {
 	r := &j.Request
-	pool, found := poolNamed(c.Pools, r.Pool)
-	if !found || r.Count == 0 {
+	pool, err := model.FindPool(c.Pools, r.Pool)
+	if err != nil || r.Count == 0 {
 		return j, nil
 	}
 	if pool.MaxPerOwner > 0 {
@@ -45,11 +38,11 @@ func checkOwnersLimit(pool model.Pool, r ledger.Request, smallest size.MiB) erro
 }
 
 // sparesFor lists the cards that can stand in where Nomad has put two `device` blocks on one: those
-// of the same pool that no constraint but one on the index or the UUID could tell from it. It needs n.mu.
+// of the same pool that no constraint but one on the index or the UUID could tell from it.
 func (n *Node) sparesFor(j Job) (spares []string, err error) {
 	r := j.Request
 	var pool []model.Card
-	for _, c := range n.layout.Cards {
+	for _, c := range n.layout.Load().Cards {
 		if c.Pool.Name == r.Pool {
 			pool = append(pool, c)
 		}

@@ -33,7 +33,7 @@ func (t *Task) await() {
 	)
 	for {
 		if t.Unchecked {
-			_, rearranged = t.node.currentLayout()
+			rearranged = t.node.layout.Load().Replaced
 			if err := t.checkRequest(); err != nil {
 				t.fail(couldNotStart(err.Error()))
 				return

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -104,12 +105,12 @@ var errCardsMissing = errors.New("some cards have not answered")
 func (n *Node) fit(j Job) (ledger.Request, string, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	r := j.Request
-	if _, found := poolNamed(n.layout.Pools, r.Pool); !found && r.Count > 0 && r.Cards == nil {
-		return r, "", errNoSuchPool(r.Pool, n.layout.Pools)
+	r, layout := j.Request, n.layout.Load()
+	if _, err := model.FindPool(layout.Pools, r.Pool); err != nil && r.Count > 0 && r.Cards == nil {
+		return r, "", err
 	}
 	fitted, clamped, err := n.fitKnownCards(j)
-	if err != nil && (n.found.Incomplete || n.missing[r.Pool] != nil) {
+	if err != nil && layout.MayGrow(r.Pool) {
 		return r, "", errCardsMissing
 	}
 	return fitted, clamped, err
@@ -127,12 +128,12 @@ func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error
 	switch {
 	case r.Count == 0:
 		return r, "", nil
-	case len(n.layout.Cards) == 0:
-		return r, "", errNoCards(n.allNotes())
+	case len(n.layout.Load().Cards) == 0:
+		return r, "", errNoCards(n.layout.Load().Notes)
 	case r.Cards != nil && len(sizes) < r.Count:
 		return r, "", errDeviceGone
 	case len(sizes) == 0:
-		return r, "", errEmptyPool(r.Pool, n.layout.Pools)
+		return r, "", errEmptyPool(r.Pool, n.layout.Load().Pools)
 	}
 	r.Count = min(r.Count, len(sizes))
 	if card := sizes[r.Count-1]; j.BooksMax {

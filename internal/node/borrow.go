@@ -71,9 +71,8 @@ func (n *Node) relearn(ended *record) {
 	}
 }
 
-// poolOf needs n.mu.
 func (n *Node) poolOf(r ledger.Request) model.Pool {
-	if pool, found := poolNamed(n.layout.Pools, r.Pool); found {
+	if pool, err := model.FindPool(n.layout.Load().Pools, r.Pool); err == nil {
 		return pool
 	}
 	return model.Pool{RunsPerCard: 1}

@@ -13,12 +13,8 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-const (
-	// MaxRunsPerCard is far past the point where CUDA contexts alone fill a card.
-	MaxRunsPerCard = 256
-	// DefaultPriority is Nomad's too.
-	DefaultPriority = 50
-)
+// DefaultPriority is Nomad's too.
+const DefaultPriority = 50
 
 // Config is the agent's config, checked and with its defaults. docs/agent-reference.md has the keys.
 type Config struct {
@@ -34,6 +30,8 @@ type Config struct {
 	MetricsAddress                string
 	UsageRetention                time.Duration
 	FairHalfLife, MaxYieldTimeout time.Duration
+	// MaxKeep is the longest that a share is kept.
+	MaxKeep time.Duration
 	// Pools starts with the default pool.
 	Pools    []model.Pool
 	Watchdog enforcer.Config

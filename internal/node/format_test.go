@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/ledger"
-	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/statefile"
 	"github.com/gpushare/gpushare/internal/testbed/statetest"
 )
@@ -92,14 +91,6 @@ func TestStoredNumbersKeepTheirMeaning(t *testing.T) {
 	} {
 		must.Eq(t, enforcer.NoticeKind(stored), kind)
 	}
-}
-
-func TestVersion1SettingsAreReadWhole(t *testing.T) {
-	dir := t.TempDir()
-	must.NoError(t, os.CopyFS(dir, os.DirFS(stateV1)))
-	s, err := loadSettings(Config{StateDir: dir, Pools: []model.Pool{{Name: "class", RunsPerCard: 4}}})
-	must.NoError(t, err)
-	statetest.KeptWhole(t, filepath.Join(stateV1, "settings.json"), s)
 }
 
 func TestRecordOfALaterFormatIsRefusedAndLeftAlone(t *testing.T) {

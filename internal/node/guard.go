@@ -48,7 +48,7 @@ func watchWithoutDriver(ctx context.Context, config Config, host Host, log hclog
 	if err := n.takeOver(true); err != nil {
 		return err
 	}
-	go n.keepLooking(func() {})
+	go n.inventory.KeepLooking(ctx, func() {})
 	var attempts sync.WaitGroup
 	for _, t := range n.allTasks() {
 		if t.Phase == running && t.wantsCard() {
@@ -72,7 +72,7 @@ func (n *Node) adjustGuard() {
 		v := t.view.Load()
 		return v.wantsCard() && v.Phase != ended
 	})
-	wanted := busy && !n.released.Load()
+	wanted := busy && !n.layout.Load().Released
 	var err error
 	if wanted {
 		err = n.host.Guard.Keep(n.config)
@@ -80,5 +80,5 @@ func (n *Node) adjustGuard() {
 		_, err = n.host.Guard.Dismiss()
 	}
 	n.hasGuard = wanted
-	n.note("no guard would watch the cards if the agent stopped", err)
+	n.inventory.Note("no guard would watch the cards if the agent stopped", err)
 }

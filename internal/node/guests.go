@@ -141,14 +141,14 @@ func (n *Node) lookForGuests() {
 	n.lookout.began.Store(new(time.Now()))
 	noted := make(chan struct{})
 	stuck := time.AfterFunc(lookStuckAfter, func() {
-		n.note(what, errLookStuck)
+		n.inventory.Note(what, errLookStuck)
 		close(noted)
 	})
 	n.findGuests()
 	n.lookout.began.Store(nil)
 	if !stuck.Stop() {
 		<-noted
-		n.note(what, nil)
+		n.inventory.Note(what, nil)
 	}
 }
 

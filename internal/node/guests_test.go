@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/guest"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/report"
@@ -78,7 +79,9 @@ func nodeWithGuest(t *testing.T) (*Node, *oneGuest) {
 
 type unreadableCards struct{ Cards }
 
-func (unreadableCards) Used(string) (size.MiB, error) { return 0, errors.ErrUnsupported }
+func (unreadableCards) List(string, bool) (gpu.Listing, error) {
+	return gpu.Listing{}, errors.ErrUnsupported
+}
 
 func TestGuestsNextStartIsBookedAsSoonAsTheLastHasEnded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/guest"
 	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/inventory"
 	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/nomadstate"
@@ -47,13 +48,9 @@ type Host struct {
 // Cards is NVML, as gpu.Library has it.
 type Cards interface {
 	enforcer.Cards
-	Discover() (gpu.Inventory, error)
-	Faults(context.Context) <-chan gpu.Fault
-	RecoveryAction(uuid string) (gpu.Action, error)
+	inventory.Cards
 	Utilization(uuid string) (int, error)
 	SetLimit(uuid, cgroupDir string, limit size.MiB) error
-	Release() error
-	Resume()
 }
 
 // Supervisor runs one task's attempts, as sandbox.Supervisor does.

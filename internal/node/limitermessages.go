@@ -11,6 +11,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/oomtext"
+	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -29,12 +30,16 @@ func errTryFailed(cause error) error {
 	return fmt.Errorf("it failed the node's try: %w", cause)
 }
 
-func nodeHasNoLimiter(cause error) string {
-	return fmt.Sprintf("tasks get framework caps and no limiter, as %s; a restart of the agent tries it again", printable(cause.Error()))
+// errNoLimiterForTasks is nil with no cause.
+func errNoLimiterForTasks(cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("tasks get framework caps and no limiter, as %s; a restart of the agent tries it again", printable(cause.Error()))
 }
 
 func tasksUnderCaps(tasks int) string {
-	return fmt.Sprintf("The limiter could not be given to %s, such as one whose image has musl. The event 'No limiter' of each says why.", count(tasks, "running task"))
+	return fmt.Sprintf("The limiter could not be given to %s, such as one whose image has musl. The event 'No limiter' of each says why.", plural.Count(tasks, "running task"))
 }
 
 // Events.

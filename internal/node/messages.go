@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/enforcer"
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/inventory"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -30,15 +30,9 @@ import (
 var (
 	errHostNetwork = errors.New(`this node keeps tasks off the host's network: set network = "none" in the task's config, ` +
 		`or give the group a network block with mode = "bridge"`)
-	errDeviceGone   = errors.New("the card that Nomad reserved for this task is no longer on the node: stop the allocation to have it placed again")
-	errStillLooking = errors.New("NVML has not finished starting: if this lasts, check nvidia-smi and the kernel log for a hung card")
-	errImageGone    = errors.New("its image has gone from the node's cache; restart the task to pull it again")
+	errDeviceGone = errors.New("the card that Nomad reserved for this task is no longer on the node: stop the allocation to have it placed again")
+	errImageGone  = errors.New("its image has gone from the node's cache; restart the task to pull it again")
 )
-
-func errUnwritable(stateDir string, cause error) error {
-	return fmt.Errorf("state_dir %s cannot be written to (%w), so no new task can start; running tasks go on, and are watched. "+
-		"Free some space, or mount it writable", stateDir, cause)
-}
 
 func errCardGone(uuid string) error {
 	return fmt.Errorf("card %s is no longer on the node; restart the task", uuid)
@@ -50,19 +44,15 @@ func errNoCards(notes []string) error {
 		cmp.Or(strings.Join(notes, "; "), "no NVIDIA card was found"))
 }
 
-func errNoSuchPool(name string, pools []model.Pool) error {
-	return fmt.Errorf("this node has no pool %q; its pools are %s", name, PoolNames(pools))
-}
-
 func errEmptyPool(name string, pools []model.Pool) error {
-	return fmt.Errorf("pool %q has no cards on this node: set gpu.pool to one of %s", name, PoolNames(pools[1:]))
+	return fmt.Errorf("pool %q has no cards on this node: set gpu.pool to one of %s", name, model.PoolNames(pools[1:]))
 }
 
 // shortfall says what was asked, and the most there is.
 func shortfall(asked, most ledger.Request) string {
 	var parts []string
 	if asked.Count > most.Count {
-		parts = append(parts, fmt.Sprintf("gpu.count = %d, but pool %q has %s on this node", asked.Count, asked.Pool, count(most.Count, "card")))
+		parts = append(parts, fmt.Sprintf("gpu.count = %d, but pool %q has %s on this node", asked.Count, asked.Pool, plural.Count(most.Count, "card")))
 	}
 	if asked.Memory > most.Memory {
 		parts = append(parts, fmt.Sprintf("gpu.memory is %s, but the most that pool %q can give on this node is %s", asked.Memory, asked.Pool, most.Memory))
@@ -374,7 +364,7 @@ func attemptNotice(attempt, restart int, at time.Time, before *sandbox.Exit) str
 	// The last line before it may have no end, as a progress bar's.
 	notice := fmt.Sprintf("\ngpushare: %s starts at %s UTC", control.AttemptName(attempt, restart), at.UTC().Format(time.DateTime))
 	if before != nil && before.StdoutLines > 0 {
-		notice += fmt.Sprintf("; the one before wrote %s to stdout", count(before.StdoutLines, "line"))
+		notice += fmt.Sprintf("; the one before wrote %s to stdout", plural.Count(before.StdoutLines, "line"))
 	}
 	return notice
 }
@@ -419,18 +409,6 @@ func cardNames(cards []model.Card) []string {
 	return names
 }
 
-func oldSandboxes(tasks int) string {
-	return fmt.Sprintf("The first release's sandbox still holds %s. It has no disk limit, an older system call filter, "+
-		"and no line in stderr between attempts. `nomad alloc restart` gives a task today's.", count(tasks, "task"))
-}
-
-func count(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprint(n, " ", noun)
-}
-
 // quoted spells out control characters. Nomad shows a double quote in an exit message with a backslash.
 func quoted(name string) string {
 	text := strconv.Quote(name)
@@ -447,35 +425,22 @@ func printable(text string) string {
 	}, text)
 }
 
-func poolLacksCard(pool, typed string, cards []gpu.Card) string {
-	return fmt.Sprintf("pool %q names card %q, which this node does not have; its cards are %s", pool, typed, fingerprint.List(cards))
-}
-
 // describeNode is the driver's line on the node's page.
-func describeNode(cards []model.Card, faults map[string]gpu.Fault, notes []string) string {
-	parts := []string{"Sharing " + count(len(cards), "card")}
-	if len(cards) == 0 {
+func describeNode(layout *inventory.Layout) string {
+	parts := []string{"Sharing " + plural.Count(len(layout.Cards), "card")}
+	if len(layout.Cards) == 0 {
 		parts[0] = "No NVIDIA card to share, so only tasks that need none can run"
 	}
-	for _, c := range cards {
+	for _, c := range layout.Cards {
 		if c.Problem != "" {
 			parts = append(parts, fmt.Sprintf("%s is unhealthy: %s", cardName(c), c.Problem))
 		}
 		if c.Drained {
 			parts = append(parts, fmt.Sprintf("%s is drained, and takes no new task until `gpushare undrain %d`", cardName(c), c.Index))
 		}
-		if _, faulty := faults[c.UUID]; faulty {
+		if _, faulty := layout.Faults[c.UUID]; faulty {
 			parts = append(parts, fmt.Sprintf("to reset it without stopping Nomad, start with `gpushare release %d`", c.Index))
 		}
 	}
-	return strings.Join(append(parts, notes...), "; ")
-}
-
-// PoolNames lists the pools for a message.
-func PoolNames(pools []model.Pool) string {
-	names := make([]string, len(pools))
-	for i, p := range pools {
-		names[i] = `"` + p.Name + `"`
-	}
-	return strings.Join(names, ", ")
+	return strings.Join(append(parts, layout.Notes...), "; ")
 }

@@ -14,9 +14,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/gpushare/gpushare/enforcer"
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/inventory"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/metrics"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
@@ -44,8 +43,7 @@ type Node struct {
 	// images is nil if the cache could not be opened, and noImages says why.
 	images   Images
 	noImages error
-	bootID   string
-	// tasksDir holds a folder for each task of this boot.
+	// tasksDir is named after the boot's id, and holds a folder for each task of this boot.
 	tasksDir string
 	// unfit is why this driver can start no task at all.
 	unfit error
@@ -53,6 +51,10 @@ type Node struct {
 	agentPaths []string
 	// lock holds state_dir for as long as the driver runs.
 	lock *os.File
+
+	// inventory takes mu, so it is never called under mu. layout is its latest, and needs no lock.
+	inventory *inventory.Inventory
+	layout    atomic.Pointer[inventory.Layout]
 
 	lookout *lookout
 	trials  trials
@@ -62,16 +64,11 @@ type Node struct {
 
 	// starting makes a repeated start find the first one's task.
 	starting sync.Mutex
-	// changing orders edits of the settings and the faults, which reach the disk without mu.
-	changing sync.Mutex
-	// releasing orders `gpushare release` and `undrain`. resume ends a release that the operator does not.
-	releasing sync.Mutex
-	resume    *time.Timer
-	released  atomic.Bool
 	// guarding orders the guard's starts and ends.
 	guarding sync.Mutex
 	hasGuard bool
 
+	// mu guards the tenants, the readings and the ledger. Nothing blocks under it, as every sample needs it.
 	mu    sync.Mutex
 	tasks map[string]*Task
 	// guests has the last start of each, by its record's key.
@@ -79,38 +76,20 @@ type Node struct {
 	// destroyed lists the tasks that are kept only for their exit, oldest first.
 	destroyed []string
 	ledger    *ledger.Ledger
-	settings  settings
-	found     gpu.Inventory
-	// unconfirmed cards are in found from before NVML was last started.
-	unconfirmed map[string]bool
-	faults      map[string]gpu.Fault
-	// noCards is why nothing was found, and misfit why the config does not suit what was.
-	noCards, misfit error
-	// tried is true once the limiter has been, and noLimiter is why it failed.
-	tried     bool
-	noLimiter error
-	// missing says, by pool, which of its cards the node lacks.
-	missing    map[string][]string
-	unwritable error
-	layout     fingerprint.Node
-	readings   map[string]enforcer.Reading
-	verdicts   []control.Verdict
-	// notes give the cause of each thing that the driver is working without.
-	notes map[string]string
-	// rearranged is closed and replaced when the layout changes.
-	rearranged chan struct{}
+	readings  map[string]enforcer.Reading
+	verdicts  []control.Verdict
 }
 
 func newNode(ctx context.Context, config Config, host Host, log hclog.Logger) *Node {
 	n := &Node{
-		ctx: ctx, config: config, host: host, log: log, ledger: ledger.New(config.Reserved), unfit: host.NoCgroups,
-		tasks: map[string]*Task{}, unconfirmed: map[string]bool{}, faults: map[string]gpu.Fault{},
+		ctx: ctx, config: config, host: host, log: neverBlocking(ctx, log), ledger: ledger.New(config.Reserved), unfit: host.NoCgroups,
+		tasks: map[string]*Task{}, readings: map[string]enforcer.Reading{},
 		guests: map[string]*Guest{}, lookout: newLookout(), queueChanged: make(chan struct{}, 1),
-		readings: map[string]enforcer.Reading{}, notes: map[string]string{}, rearranged: make(chan struct{}),
 	}
 	n.watchdog, n.metrics = enforcer.New(ctx, config.Watchdog, host.Cards, n.observe), metrics.New(n.Status)
 	n.ledger.HalfLife = cmp.Or(config.FairHalfLife, n.ledger.HalfLife)
 	n.watchdog.Identify, n.watchdog.Stranger = host.Identify, n.meetStranger
+	n.inventory = n.newInventory()
 	return n
 }
 
@@ -134,18 +113,18 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	started, markStarted := context.WithCancel(patience)
 	go func() {
 		defer markStarted()
-		_, _ = host.Cards.Discover() // keepLooking gets the same answer
+		_, _ = host.Cards.Discover() // the inventory gets the same answer
 	}()
 	<-started.Done()
 	guarded, err := host.Guard.Dismiss()
-	n.note("the last guard has been killed, but has not ended", err)
+	n.inventory.Note("the last guard has been killed, but has not ended", err)
 	if err := n.takeOver(guarded); err != nil {
 		return nil, errors.Join(err, lock.Close())
 	}
 	n.adjustGuard()
 
-	go n.keepLooking(cancel)
-	n.checkStateDir()
+	go n.inventory.KeepLooking(ctx, cancel)
+	n.inventory.CheckStateDir()
 	n.dropEarlierBoots()
 	n.usage.Open(ctx)
 	n.learnAll()
@@ -153,7 +132,7 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	if n.noImages = err; err == nil {
 		n.images = images
 	}
-	n.note("tasks cannot use images", err)
+	n.inventory.Note("tasks cannot use images", err)
 	<-patience.Done()
 	n.resumeTasks()
 	go n.keepQueueSaved()
@@ -168,7 +147,7 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 func (n *Node) Serve() {
 	if n.config.MetricsAddress != "" {
 		_, err := n.metrics.Serve(n.config.MetricsAddress)
-		n.note("metrics_address is not served", err)
+		n.inventory.Note("metrics_address is not served", err)
 	}
 	if !n.serveCommands() {
 		// A full or read-only disk may yet be mended.
@@ -182,18 +161,6 @@ func (n *Node) Serve() {
 // serveCommands reports whether the command line can now reach the driver.
 func (n *Node) serveCommands() bool {
 	_, err := control.Serve(n.config.StateDir, n)
-	n.note("the command line cannot reach the driver", err)
+	n.inventory.Note("the command line cannot reach the driver", err)
 	return err == nil
-}
-
-// note tells the operator of something that the driver can work without. A nil error takes it back.
-func (n *Node) note(what string, err error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if err == nil {
-		delete(n.notes, what)
-	} else if n.notes[what] == "" {
-		n.log.Warn(what, "error", err)
-		n.notes[what] = err.Error()
-	}
 }

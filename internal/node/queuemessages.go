@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -38,7 +39,7 @@ func errDevicesOnOneCard(blocks int, pool []model.Card) error {
 	const start = "Nomad put two of the task's `device` blocks on one card"
 	if len(pool) < blocks {
 		return fmt.Errorf("%s, as the pool has only %s on this node. Use one block with the sum of their counts, or add this to the job:\n%s",
-			start, count(len(pool), "card"), constraint("${attr.driver.gpushare.healthy_cards}", ">=", blocks))
+			start, plural.Count(len(pool), "card"), constraint("${attr.driver.gpushare.healthy_cards}", ">=", blocks))
 	}
 	var mends []string
 	for i, c := range pool[:blocks] {
@@ -95,7 +96,7 @@ func learnedFrom(runs int) string {
 	if runs == 0 {
 		return "Its size is the pool's default, as no earlier run is known."
 	}
-	return fmt.Sprintf("Its size is learned from %s.", count(runs, "earlier run"))
+	return fmt.Sprintf("Its size is learned from %s.", plural.Count(runs, "earlier run"))
 }
 
 func mayBorrow(limit size.MiB) string { return fmt.Sprintf("It may borrow up to %s in all.", limit) }

@@ -16,7 +16,7 @@ import (
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
-// formatVersion is that of records and settings. Every later release must read
+// formatVersion is that of records. Every later release must read
 // this one: add fields freely, and migrate for anything else.
 const formatVersion = 1
 

@@ -27,19 +27,14 @@ const (
 // takeOver puts the tasks that another process looked after under watch, before
 // anything that could fail or hang. watched says whether they were until now.
 func (n *Node) takeOver(watched bool) error {
-	err := n.restoreTasks(watched)
-	if err != nil {
+	if err := n.restoreTasks(watched); err != nil {
 		return err
 	}
 	n.restoreQueue()
-	n.settings, err = loadSettings(n.config)
-	n.note("earlier `gpushare set` and `drain` commands may be lost", err)
-	n.loadFaults()
-	n.rememberCards()
+	n.inventory.Load(filepath.Base(n.tasksDir))
 	n.restoreGuests()
 	go n.keepGuests()
 	n.watchRestored()
-	go n.listenForFaults()
 	return nil
 }
 
@@ -49,8 +44,7 @@ func (n *Node) restoreTasks(watched bool) error {
 	if err != nil {
 		return err
 	}
-	n.bootID = strings.TrimSpace(string(bootID))
-	n.tasksDir = filepath.Join(n.config.StateDir, "tasks", n.bootID)
+	n.tasksDir = filepath.Join(n.config.StateDir, "tasks", strings.TrimSpace(string(bootID)))
 	folders, err := os.ReadDir(n.tasksDir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -83,7 +77,7 @@ func (n *Node) dropEarlierBoots() {
 		if dir == n.tasksDir {
 			continue
 		}
-		n.note("the tasks of an earlier boot were not removed", os.RemoveAll(dir))
+		n.inventory.Note("the tasks of an earlier boot were not removed", os.RemoveAll(dir))
 	}
 }
 

@@ -33,7 +33,7 @@ func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
 	}
 	t.Arrived = n.placeInQueue(t)
 	if err := t.spawn(); err != nil {
-		n.checkStateDir()
+		n.inventory.CheckStateDir()
 		return nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
 	}
 	t.publish()
@@ -131,7 +131,7 @@ func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
 	}
 	r.Job.Disk = cmp.Or(job.Disk, n.config.DefaultDisk, n.config.MaxDisk)
 	if r.User, err = n.userOf(nomadTask, job); err != nil {
-		n.checkStateDir()
+		n.inventory.CheckStateDir()
 		return r, err
 	}
 	var clamped string
@@ -148,7 +148,7 @@ func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
 }
 
 func (t *Task) spawn() error {
-	if err := os.Mkdir(t.dir, 0o700); err != nil {
+	if err := os.MkdirAll(t.dir, 0o700); err != nil {
 		return err
 	}
 	return t.supervisor.Start(sandbox.Task{

@@ -35,22 +35,3 @@ func lockStateDir(dir string) (*os.File, error) {
 	}
 	return lock, nil
 }
-
-// checkStateDir finds out whether a new task could have its folder. If not, the
-// driver is unhealthy, so that Nomad sends none. Running tasks need no disk.
-func (n *Node) checkStateDir() {
-	probe := filepath.Join(n.config.StateDir, "probe")
-	// A task needs several files, and a full disk frees one now and then.
-	const several = "1/2/3/4/5/6/7/8"
-	err := errors.Join(os.MkdirAll(n.tasksDir, 0o700), os.MkdirAll(filepath.Join(probe, several), 0o700), os.RemoveAll(probe))
-	if errno, failed := errors.AsType[syscall.Errno](err); failed {
-		err = errUnwritable(n.config.StateDir, errno)
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if fmt.Sprint(err) != fmt.Sprint(n.unwritable) {
-		n.log.Warn("state_dir changed", "writable", err == nil, "error", err)
-		n.unwritable = err
-		n.rearrange()
-	}
-}

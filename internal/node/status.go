@@ -37,21 +37,22 @@ func (n *Node) Status() control.Status {
 func (n *Node) snapshot() control.Status {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	layout := n.layout.Load()
 	s := control.Status{
-		Version: version.Number, Time: time.Now(), DriverVersion: n.layout.DriverVersion, CUDAVersion: n.layout.CUDAVersion,
-		HardLimit: n.layout.HardLimit(), Limit: n.layout.Limit(), Limiter: n.limiterState(), ReportOnly: n.config.Watchdog.ReportOnly, Reserved: n.config.Reserved,
+		Version: version.Number, Time: time.Now(), DriverVersion: layout.DriverVersion, CUDAVersion: layout.CUDAVersion,
+		HardLimit: layout.HardLimit(), Limit: layout.Limit(), Limiter: layout.LimiterState, ReportOnly: n.config.Watchdog.ReportOnly, Reserved: n.config.Reserved,
 		Setup: control.Setup{
 			NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, CDISpecDirs: n.config.CDISpecDirs, PluginDir: filepath.Dir(os.Args[0]),
 			HostPaths: []string{},
 		},
 		// Lists are never nil, so that their JSON is never null.
-		Notes: append([]string{}, n.allNotes()...), Verdicts: append([]control.Verdict{}, n.verdicts...),
+		Notes: append([]string{}, layout.Notes...), Verdicts: append([]control.Verdict{}, n.verdicts...),
 		Cards: []control.Card{}, Queue: []control.Waiter{},
 	}
-	if old := n.firstReleaseTasks(); old > 0 {
-		s.Notes = append(s.Notes, oldSandboxes(old))
+	if n.unfit != nil {
+		s.Notes = append(s.Notes, n.unfit.Error())
 	}
-	if lacking := n.tasksLackingLimiter(); lacking > 0 && n.noLimiter == nil {
+	if lacking := n.tasksLackingLimiter(); lacking > 0 && layout.LimiterState != control.LimiterFailed {
 		s.Notes = append(s.Notes, tasksUnderCaps(lacking))
 	}
 	for _, m := range n.config.HostPaths {
@@ -61,11 +62,10 @@ func (n *Node) snapshot() control.Status {
 		}
 		s.Setup.HostPaths = append(s.Setup.HostPaths, typed)
 	}
-	for _, p := range n.layout.Pools {
-		_, overridden := n.settings.Runs[p.Name]
-		s.Pools = append(s.Pools, control.Pool{Name: p.Name, RunsPerCard: p.RunsPerCard, Overridden: overridden, Unit: p.Unit, Placement: p.Placement})
+	for _, p := range layout.Pools {
+		s.Pools = append(s.Pools, control.Pool{Name: p.Name, RunsPerCard: p.RunsPerCard, Overridden: layout.Overridden(p.Name), Unit: p.Unit, Placement: p.Placement})
 	}
-	for _, c := range n.layout.Cards {
+	for _, c := range layout.Cards {
 		s.Cards = append(s.Cards, n.cardStatus(c))
 	}
 	for _, w := range n.ledger.Queue(s.Time) {
@@ -76,29 +76,6 @@ func (n *Node) snapshot() control.Status {
 		})
 	}
 	return s
-}
-
-// limiterState needs n.mu.
-func (n *Node) limiterState() control.LimiterState {
-	switch {
-	case !n.config.limiterIsOn():
-		return control.LimiterOff
-	case n.noLimiter != nil:
-		return control.LimiterFailed
-	case n.tried:
-		return control.LimiterWorks
-	}
-	return control.LimiterUntried
-}
-
-// firstReleaseTasks counts the tasks that still have that release's supervisor. It needs n.mu.
-func (n *Node) firstReleaseTasks() (tasks int) {
-	for _, t := range n.tasks {
-		if v := t.view.Load(); v != nil && v.Phase != ended && v.Job.Priority == 0 {
-			tasks++
-		}
-	}
-	return tasks
 }
 
 // cardStatus needs n.mu.

@@ -41,8 +41,7 @@ type passedTrial struct {
 }
 
 func (n *Node) machine() launch.Machine {
-	layout, _ := n.currentLayout()
-	return launch.Machine{NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, DriverVersion: layout.DriverVersion, HostPaths: n.config.HostPaths}
+	return launch.Machine{NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, DriverVersion: n.layout.Load().DriverVersion, HostPaths: n.config.HostPaths}
 }
 
 // awaitTrial is nil if the limiter works on this node.
@@ -106,10 +105,7 @@ func (n *Node) noteTrial(tr *trial) {
 		return
 	}
 	n.log.Info("tried the limiter", "versions", tr.versions, "error", tr.err)
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.tried, n.noLimiter = true, tr.err
-	n.rearrange()
+	n.inventory.SetTrial(errNoLimiterForTasks(tr.err))
 }
 
 // limiterIsOn is false in report mode, where nothing may hold a task back.

@@ -17,8 +17,7 @@ import (
 // Usage is `gpushare usage`.
 func (n *Node) Usage(q usage.Query) (usage.Report, error) {
 	report, err := n.usage.Report(q)
-	layout, _ := n.currentLayout()
-	for _, c := range layout.Cards {
+	for _, c := range n.layout.Load().Cards {
 		for i := range report.Rows {
 			if report.Rows[i].Card == c.UUID {
 				report.Rows[i].CardIndex = &c.Index
@@ -29,7 +28,7 @@ func (n *Node) Usage(q usage.Query) (usage.Report, error) {
 }
 
 func (n *Node) newUsageStore() *usage.Store {
-	return usage.New(usage.Options{StateDir: n.config.StateDir, Retention: n.config.UsageRetention, Live: n.liveRuns, Note: n.note})
+	return usage.New(usage.Options{StateDir: n.config.StateDir, Retention: n.config.UsageRetention, Live: n.liveRuns, Note: n.inventory.Note})
 }
 
 func (n *Node) liveRuns() (runs []usage.Record) {

@@ -41,12 +41,12 @@ func (n *Node) waitsOf(wanted func(key string) bool) map[string]wait {
 		if !wanted(waiter.ID) {
 			continue
 		}
-		for _, c := range n.layout.Cards[len(cards):] { // only for the first waiter
+		for _, c := range n.layout.Load().Cards[len(cards):] { // only for the first waiter
 			cards = append(cards, n.cardStatus(c))
 		}
 		w := wait{Waiter: waiter, cards: slices.DeleteFunc(slices.Clone(cards), func(c control.Card) bool { return !slices.Contains(waiter.Cards, c.UUID) })}
 		if len(w.cards) < w.Request.Count {
-			w.notes = n.allNotes()
+			w.notes = n.layout.Load().Notes
 		}
 		waits[w.ID] = w
 	}

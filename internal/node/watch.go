@@ -89,7 +89,7 @@ func (t *Task) endWatch(exit sandbox.Exit) (finding enforcer.Finding) {
 	stopped := t.Order != nil || t.OldVerdict != ""
 	if exit.Code != 0 && !stopped && t.stopped.Err() == nil {
 		// A card's fault can end a task before the next look at the card.
-		t.node.checkCards(t.Grant.Cards)
+		t.node.inventory.CheckCards(t.Grant.Cards)
 	}
 	if t.failedOfGPUError(exit) && !stopped {
 		t.Notes = t.watch.Notes()

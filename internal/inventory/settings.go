@@ -1,4 +1,4 @@
-package node
+package inventory
 
 import (
 	"encoding/json"
@@ -17,6 +17,11 @@ import (
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
+// MaxRunsPerCard is far past the point where CUDA contexts alone fill a card.
+const MaxRunsPerCard = 256
+
+const settingsVersion = 1
+
 // settings are the operator's live changes. They outlast restarts and reboots.
 type settings struct {
 	Version int `json:"version"`
@@ -34,8 +39,8 @@ type override struct {
 func settingsPath(stateDir string) string { return filepath.Join(stateDir, "settings.json") }
 
 // loadSettings returns usable settings even with an error.
-func loadSettings(c Config) (settings, error) {
-	s, err := statefile.Read[settings](settingsPath(c.StateDir))
+func loadSettings(stateDir string, pools []model.Pool) (settings, error) {
+	s, err := statefile.Read[settings](settingsPath(stateDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		return settings{}, nil
 	} else if err != nil {
@@ -43,16 +48,16 @@ func loadSettings(c Config) (settings, error) {
 	}
 	before := len(s.Runs)
 	maps.DeleteFunc(s.Runs, func(name string, o override) bool {
-		return !slices.ContainsFunc(c.Pools, func(p model.Pool) bool { return p.Name == name && p.RunsPerCard == o.Replaces })
+		return !slices.ContainsFunc(pools, func(p model.Pool) bool { return p.Name == name && p.RunsPerCard == o.Replaces })
 	})
 	if len(s.Runs) < before {
-		_ = s.save(c.StateDir) // or the next driver drops them again
+		_ = s.save(stateDir) // or the next driver drops them again
 	}
 	return s, nil
 }
 
 func (s settings) save(stateDir string) error {
-	s.Version = formatVersion
+	s.Version = settingsVersion
 	text, err := json.Marshal(s)
 	if err != nil {
 		return err
@@ -70,16 +75,16 @@ func (s settings) applyTo(pools []model.Pool) []model.Pool {
 	return pools
 }
 
-// SetRunsPerCard is `gpushare set` and, with 0, `gpushare unset`.
-func (n *Node) SetRunsPerCard(pool string, runs int) error {
-	configured, found := poolNamed(n.config.Pools, pool)
-	if !found {
-		return errNoSuchPool(pool, n.config.Pools)
+// SetRunsPerCard overrides the pool's configured value; 0 removes the override.
+func (inv *Inventory) SetRunsPerCard(pool string, runs int) error {
+	configured, err := model.FindPool(inv.Pools, pool)
+	if err != nil {
+		return err
 	}
 	if runs < 0 || runs > MaxRunsPerCard {
 		return fmt.Errorf("runs-per-card must be from 1 to %d, not %d", MaxRunsPerCard, runs)
 	}
-	return n.change(func(s *settings) {
+	return inv.changeSettings(func(s *settings) {
 		s.Runs[pool] = override{Value: runs, Replaces: configured.RunsPerCard}
 		if runs == 0 {
 			delete(s.Runs, pool)
@@ -87,16 +92,16 @@ func (n *Node) SetRunsPerCard(pool string, runs int) error {
 	})
 }
 
-// SetDrained is `gpushare drain` and `gpushare undrain`.
-func (n *Node) SetDrained(card string, drained bool) error {
-	uuid, err := n.findCard(card)
+// SetDrained closes or opens a card, given by index or UUID, to new tasks.
+func (inv *Inventory) SetDrained(card string, drained bool) error {
+	uuid, err := inv.findCard(card)
 	if err != nil {
 		return err
 	}
 	if !drained {
-		n.reopen(uuid)
+		inv.reopen(uuid)
 	}
-	return n.change(func(s *settings) {
+	return inv.changeSettings(func(s *settings) {
 		if s.Drained = slices.DeleteFunc(s.Drained, func(other string) bool { return other == uuid }); drained {
 			s.Drained = append(s.Drained, uuid)
 		}
@@ -104,30 +109,27 @@ func (n *Node) SetDrained(card string, drained bool) error {
 }
 
 // findCard returns the UUID of the card that the operator named.
-func (n *Node) findCard(typed string) (string, error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	i := slices.IndexFunc(n.found.Cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) })
+func (inv *Inventory) findCard(typed string) (string, error) {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	i := slices.IndexFunc(inv.found.Cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) })
 	if i < 0 {
-		return "", fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(n.found.Cards))
+		return "", fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(inv.found.Cards))
 	}
-	return n.found.Cards[i].UUID, nil
+	return inv.found.Cards[i].UUID, nil
 }
 
-// change applies an edit only once it is on disk. It writes without n.mu, which the watchdog needs.
-func (n *Node) change(edit func(*settings)) error {
-	n.changing.Lock()
-	defer n.changing.Unlock()
-	next := settings{Runs: map[string]override{}, Drained: slices.Clone(n.settings.Drained)}
-	maps.Copy(next.Runs, n.settings.Runs)
+// changeSettings applies an edit only once it is on disk.
+func (inv *Inventory) changeSettings(edit func(*settings)) error {
+	inv.saving.Lock()
+	defer inv.saving.Unlock()
+	next := settings{Runs: map[string]override{}, Drained: slices.Clone(inv.settings.Drained)}
+	maps.Copy(next.Runs, inv.settings.Runs)
 	edit(&next)
-	if err := next.save(n.config.StateDir); err != nil {
+	if err := next.save(inv.StateDir); err != nil {
 		return fmt.Errorf("nothing was changed, as the setting could not be saved: %w", err)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.settings = next
-	n.log.Info("settings changed", "runs_per_card", next.Runs, "drained", next.Drained)
-	n.rearrange()
+	inv.Log.Info("settings changed", "runs_per_card", next.Runs, "drained", next.Drained)
+	inv.change(func() { inv.settings = next })
 	return nil
 }

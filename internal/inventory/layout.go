@@ -1,0 +1,105 @@
+package inventory
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
+)
+
+// Layout is the inventory at one time. It never changes once it is published.
+type Layout struct {
+	fingerprint.Node
+	Faults map[string]gpu.Fault
+	// Notes say what is missing or skipped.
+	Notes        []string
+	LimiterState control.LimiterState
+	// Unwritable is why state_dir can take no new task.
+	Unwritable error
+	// Misfit is why the config does not suit the cards.
+	Misfit error
+	// Released is true while NVML is shut down for a reset.
+	Released bool
+	// Replaced is closed once Changed has returned from the next layout.
+	Replaced <-chan struct{}
+
+	overrides map[string]override
+	// incomplete is true if a card may yet answer.
+	incomplete bool
+	// lacking has the pools that name a card which the node does not have.
+	lacking []string
+}
+
+// Card returns at least the UUID, also of a card that has gone since a restart.
+func (l *Layout) Card(uuid string) model.Card {
+	for _, c := range l.Cards {
+		if c.UUID == uuid {
+			return c
+		}
+	}
+	return model.Card{Card: gpu.Card{UUID: uuid}}
+}
+
+// MayGrow reports whether the pool may yet get cards that it does not have now.
+func (l *Layout) MayGrow(pool string) bool { return l.incomplete || slices.Contains(l.lacking, pool) }
+
+// Overridden reports whether `gpushare set` has changed the pool.
+func (l *Layout) Overridden(pool string) bool { return l.overrides[pool].Value > 0 }
+
+// publish builds a layout from the cards, their health and the settings. The caller holds inv.mu.
+func (inv *Inventory) publish() {
+	replaced := make(chan struct{})
+	l := &Layout{
+		Node: fingerprint.Node{
+			DriverVersion: inv.found.DriverVersion, CUDAVersion: inv.found.CUDAVersion, Pools: inv.settings.applyTo(inv.Pools),
+			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil,
+		},
+		Faults: maps.Clone(inv.faults), Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
+		Released: inv.released, Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete,
+	}
+	if len(inv.found.Cards) > 0 {
+		l.assign(inv.found.Cards, inv.Options)
+	}
+	for i := range l.Cards {
+		c := &l.Cards[i]
+		fault := inv.faults[c.UUID].String()
+		c.Problem, c.Drained = cmp.Or(fault, inv.problems[c.UUID]), slices.Contains(inv.settings.Drained, c.UUID)
+		c.Unconfirmed = inv.unconfirmed[c.UUID] && fault == ""
+		if c.Unconfirmed && c.Problem == "" {
+			c.Problem = cmp.Or(inv.noCards, errors.New("it has not answered yet")).Error()
+		}
+	}
+	for _, what := range slices.Sorted(maps.Keys(inv.notes)) {
+		l.Notes = append(l.Notes, what+": "+inv.notes[what])
+	}
+	for _, err := range []error{inv.noLimiter, inv.noCards, l.Misfit, inv.unwritable} {
+		if err != nil {
+			l.Notes = append(l.Notes, err.Error())
+		}
+	}
+	inv.Changed(l)
+	close(inv.replaced)
+	inv.replaced = replaced
+}
+
+// assign puts the cards in their pools. The other cards work while one that a pool names is not there.
+func (l *Layout) assign(cards []gpu.Card, o Options) {
+	pools := slices.Clone(l.Pools)
+	for i, p := range pools {
+		pools[i].Cards = slices.DeleteFunc(slices.Clone(p.Cards), func(typed string) bool {
+			absent := !slices.ContainsFunc(cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) })
+			if absent {
+				l.lacking = append(l.lacking, p.Name)
+				l.Notes = append(l.Notes, fmt.Sprintf("pool %q names card %q, which this node does not have; its cards are %s", p.Name, typed, fingerprint.List(cards)))
+			}
+			return absent
+		})
+	}
+	l.Cards, l.Misfit = fingerprint.Assign(cards, pools, o.Reserved)
+}
