@@ -118,7 +118,7 @@ func TestAutoGivesUpOnAProgramThatNoCardBesideADesktopCanHold(t *testing.T) {
 func TestWhatABorrowerYieldsWhileTheAgentIsDownStillGoesToTheWaiter(t *testing.T) {
 	n := startFragileNode(t, oneCard)
 	borrower := n.submit(rig.Job{Config: gpuBlock(borrowing + "\nyield_timeout = \"1m\""), Shell: fmt.Sprintf(
-		"trap '%[1]s await %[2]s; exit' TERM; %[1]s use 15000MiB say ready forever & wait", n.Sim.Workload(), n.signal("saved"))})
+		"trap '%[1]s await %[2]s; kill $!; exit' TERM; %[1]s use 15000MiB say ready forever & wait", n.Sim.Workload(), n.signal("saved"))})
 	borrower.whenRunning()
 	n.awaitUsedAbove(14000)
 	waiter := n.share(`memory = "12GiB"`, "use 12GiB")

@@ -17,7 +17,8 @@ job "resumable" {
   type = "batch"
 
   task "train" {
-    driver = "gpushare"
+    driver       = "gpushare"
+    kill_timeout = "30s" # the time to save at a stop
 
     config {
       command = var.python
@@ -43,7 +44,8 @@ job "resumable" {
 
         # Finish the step before saving: the signal can come in the middle of one.
         told = []
-        signal.signal(signal.SIGTERM, lambda *_: told.append(True))
+        signal.signal(signal.SIGTERM, lambda *_: told.append(True))  # a yield, or time_limit
+        signal.signal(signal.SIGINT, lambda *_: told.append(True))  # nomad job stop
 
         CHECKPOINT = "/local/checkpoint.pt"
         device = "cuda" if torch.cuda.is_available() else "cpu"

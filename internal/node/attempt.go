@@ -112,7 +112,7 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 			if stopped = nil; !t.Stopping {
 				t.Stopping, t.KillAt = true, time.Unix(0, t.killAt.Load())
 				t.save()
-				_ = t.supervisor.Signal(t.signalToStop()) // the kill follows in any case
+				_ = t.supervisor.Stop(t.signalToStop()) // the kill follows in any case
 			}
 		case <-peaks.C:
 			peaks.Reset(untilNextSave(time.Since(t.Since)))

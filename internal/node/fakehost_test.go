@@ -252,6 +252,8 @@ func (s fakeSupervisor) LastStatus() (sandbox.Status, error) {
 	return status, nil
 }
 
+func (s fakeSupervisor) Stop(signal syscall.Signal) error { return s.Signal(signal) }
+
 func (s fakeSupervisor) Signal(signal syscall.Signal) error {
 	defer s.act()()
 	// A hog ignores it, and must be killed.

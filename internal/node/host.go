@@ -63,6 +63,7 @@ type Supervisor interface {
 	LastStatus() (sandbox.Status, error)
 	LastWords() string
 	Signal(syscall.Signal) error
+	Stop(syscall.Signal) error
 	Yield(sandbox.Yield) error
 	Serve(sandbox.Service) error
 	Exec(context.Context, sandbox.Exec) (sandbox.Exit, error)

@@ -65,6 +65,9 @@ func (t *Task) launch() error {
 		Network: t.network(), Options: t.Job.Options, Volumes: t.image.Config.Volumes, ServicePort: share.Port,
 		Cgroup: t.Cgroup, Limits: t.limits(), TimeLimit: t.Job.TimeLimit, OOMPatterns: t.Job.OOMPatterns, Limiter: t.terms(share),
 	}
+	if t.Job.Preemptible {
+		l.Grace = new(t.yieldOrder())
+	}
 	if t.Attempt > 1 || t.Restart > 0 {
 		l.Notice = attemptNotice(t.Attempt, t.Restart, time.Now(), t.status.Exit)
 	}

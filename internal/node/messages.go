@@ -313,7 +313,7 @@ func pullTimedOut(ref string, limit time.Duration) string {
 }
 
 func timeLimit(limit time.Duration) string {
-	return fmt.Sprintf("Time limit: the task was killed after running for %s. Make it faster, or raise time_limit.", limit)
+	return fmt.Sprintf("Time limit: the task was stopped after running for %s. Make it faster, or raise time_limit.", limit)
 }
 
 func waitedTooLong(limit time.Duration, w wait, namespace string) string {

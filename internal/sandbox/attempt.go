@@ -37,7 +37,7 @@ type attempt struct {
 	gpuError *latestError
 	// root and mounts keep the container's files in reach after its last process has ended.
 	root, mounts *os.File
-	// running ends when the main process has, and with it all that serves the attempt.
+	// running ends when the main process and any delivery have, and with it all that serves the attempt.
 	running context.Context
 	end     context.CancelFunc
 	// adopted are the files that Nomad may write anew for its own user alone.
@@ -51,6 +51,7 @@ type attempt struct {
 	refused limiter.Report
 	// yielding is true once it is asked to, and yielded once it has had the signal.
 	yielding, yielded atomic.Bool
+	delivery          sync.Once
 }
 
 func (a *attempt) start(logs [2]*os.File) (err error) {
@@ -157,18 +158,25 @@ func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
 	if a.TimeLimit > 0 {
 		defer time.AfterFunc(a.TimeLimit, func() {
 			timedOut.Store(true)
-			a.kill()
+			if a.Grace != nil {
+				a.windDown(*a.Grace)
+			} else {
+				a.kill()
+			}
 		}).Stop()
 	}
 	var watching sync.WaitGroup
 	watching.Go(func() { a.disk.watch(a.running, a.kill) })
 	watching.Go(func() { a.gpuError.report(a.running, publish) })
 	exit := <-a.mainChild.exit
+	// A program that is saving its work may outlive the script that started it.
+	a.delivery.Do(func() {})
+	exit.At = time.Now()
 	a.mainChild = child{}
 	a.end()
 	watching.Wait()
 	exit.Yielded = a.yielded.Load()
-	exit.TimedOut = timedOut.Load() && exit.Signal == int(unix.SIGKILL)
+	exit.TimedOut = timedOut.Load() && (a.Grace != nil || exit.Signal == int(unix.SIGKILL))
 	if m, err := a.Cgroup.manager(); err == nil {
 		kills, _ := m.OOMKillCount() // unknown counts as none
 		exit.OutOfRAM = kills > 0

@@ -250,6 +250,11 @@ func (s *Supervisor) Signal(signal syscall.Signal) error {
 	return s.call(request{Op: opSignal, Signal: signal})
 }
 
+// Stop sends a stop's signal to the running attempt, if there is one. The caller kills an attempt that outlasts its timeout.
+func (s *Supervisor) Stop(signal syscall.Signal) error {
+	return s.call(request{Op: opSignal, Signal: signal, Stop: true})
+}
+
 // AttendLimiter is limiter.Attend for the running attempt. It returns at once if there is none.
 func (s *Supervisor) AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB) {
 	if conn, err := s.send(ctx, request{Op: opLimiter}); err == nil {

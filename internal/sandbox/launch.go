@@ -38,6 +38,9 @@ type Launch struct {
 	Limits      Limits        `json:"limits"`
 	TimeLimit   time.Duration `json:"time_limit_ns"`
 	OOMPatterns []string      `json:"oom_patterns"`
+	// Grace is set for a task that saves its work. The task then gets this signal and time at its TimeLimit,
+	// and a stop's signal is delivered as a yield's is.
+	Grace *Yield `json:"grace,omitempty"`
 
 	Options Options `json:"options"`
 	// Volumes are the image's folders for data, which become the user's.

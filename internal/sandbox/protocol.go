@@ -36,6 +36,8 @@ type request struct {
 	Command []string        `json:"command,omitempty"`
 	Yield   *Yield          `json:"yield,omitempty"`
 	Service *Service        `json:"service,omitempty"`
+	// Stop is true if the signal is that of a stop. An old supervisor ignores it.
+	Stop bool `json:"stop,omitempty"`
 }
 
 const (

@@ -125,8 +125,12 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 		return replyTo(s.launch(*r.Launch))
 	case opSignal:
 		if a := s.attempt(); a != nil {
-			a.adoptAgain()              // Nomad signals as soon as it has rendered a template
-			_ = a.main.Signal(r.Signal) // it may just have ended
+			a.adoptAgain() // Nomad signals as soon as it has rendered a template
+			if r.Stop && a.Grace != nil && !a.yielded.Load() {
+				go a.deliver(r.Signal)
+			} else {
+				_ = a.main.Signal(r.Signal) // it may just have ended
+			}
 		}
 	case opExec:
 		if a := s.attempt(); a != nil {

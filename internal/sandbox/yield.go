@@ -65,13 +65,18 @@ func (a *attempt) yield(y Yield, p *proxy.Proxy) {
 			return
 		}
 		a.yielded.Store(true)
-		_ = a.main.Signal(y.Signal) // it may just have ended
-		select {
-		case <-a.running.Done():
-		case <-time.After(y.Timeout):
-			a.kill()
-		}
+		a.windDown(y)
 	}()
+}
+
+// windDown delivers the signal, and kills the attempt if it outlasts the timeout.
+func (a *attempt) windDown(y Yield) {
+	go a.deliver(y.Signal)
+	select {
+	case <-a.running.Done():
+	case <-time.After(y.Timeout):
+		a.kill()
+	}
 }
 
 func (s *supervisor) servePort(service Service) error {
