@@ -8,6 +8,7 @@ import (
 	"net"
 	"syscall"
 
+	"github.com/gpushare/gpushare/internal/statefile"
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
@@ -86,14 +87,7 @@ func (c Client) call(req request) (response, error) {
 	return res, nil
 }
 
-func (c Client) dial() (*net.UnixConn, error) {
-	dir, err := openDir(c.StateDir)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = dir.Close() }()
-	return net.DialUnix("unix", nil, address(dir))
-}
+func (c Client) dial() (*net.UnixConn, error) { return statefile.Dial(c.StateDir, socketName) }
 
 func exchange(conn net.Conn, req request) (res response, err error) {
 	if err := conn.SetDeadline(req.deadline()); err != nil {

@@ -8,9 +8,12 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/statefile"
 )
 
 // maxRequest is far above any pool's name or card's UUID.
@@ -18,7 +21,7 @@ const maxRequest = 64 << 10
 
 type server struct {
 	driver   Driver
-	dir      *os.File // the listener's address is good only while this is open
+	dir      string
 	listener *net.UnixListener
 }
 
@@ -28,41 +31,30 @@ func Serve(stateDir string, d Driver) (io.Closer, error) {
 	if err := os.MkdirAll(stateDir, 0o700); err != nil {
 		return nil, fmt.Errorf("control socket: %w", err)
 	}
-	dir, err := openDir(stateDir)
+	listener, err := listen(stateDir)
 	if err != nil {
-		return nil, fmt.Errorf("control socket: %w", err)
-	}
-	listener, err := listen(address(dir))
-	if err != nil {
-		_ = dir.Close()
 		return nil, fmt.Errorf("control socket in %s: %w", stateDir, err)
 	}
-	s := &server{driver: d, dir: dir, listener: listener}
+	s := &server{driver: d, dir: stateDir, listener: listener}
 	go s.accept()
 	return s, nil
 }
 
-func listen(addr *net.UnixAddr) (*net.UnixListener, error) {
-	if conn, err := net.DialUnix("unix", nil, addr); err == nil {
+func listen(dir string) (*net.UnixListener, error) {
+	if conn, err := statefile.Dial(dir, socketName); err == nil {
 		_ = conn.Close()
 		return nil, errors.New("another driver is serving it: give each Nomad agent its own state_dir")
 	}
-	if err := os.Remove(addr.Name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(filepath.Join(dir, socketName)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	listener, err := net.ListenUnix("unix", addr)
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Chmod(addr.Name, 0o600); err != nil {
-		return nil, errors.Join(err, listener.Close())
-	}
-	return listener, nil
+	return statefile.Listen("unix", dir, socketName, 0o600)
 }
 
 // Close removes the socket. Requests already accepted are still answered.
 func (s *server) Close() error {
-	return errors.Join(s.listener.Close(), s.dir.Close())
+	_ = os.Remove(filepath.Join(s.dir, socketName)) // the next driver replaces a socket that stays
+	return s.listener.Close()
 }
 
 func (s *server) accept() {

@@ -1,12 +1,7 @@
 package control
 
 import (
-	"fmt"
-	"net"
-	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/usage"
 )
@@ -47,14 +42,4 @@ type response struct {
 	Error  string       `json:"error,omitempty"`
 	Status Status       `json:"status,omitzero"`
 	Usage  usage.Report `json:"usage,omitzero"`
-}
-
-func openDir(path string) (*os.File, error) {
-	return os.OpenFile(path, unix.O_PATH|unix.O_DIRECTORY, 0)
-}
-
-// address reaches the socket through its open folder, because a socket
-// address holds only 107 bytes and the folder's path may be longer.
-func address(dir *os.File) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketName)}
 }

@@ -5,15 +5,13 @@ import "C"
 
 import (
 	"context"
-	"fmt"
-	"net"
-	"os"
 	"time"
 	"unsafe"
 
 	"golang.org/x/time/rate"
 
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/statefile"
 )
 
 const (
@@ -27,20 +25,11 @@ const (
 	loansPerSecond = 1000
 )
 
-// listen goes through a descriptor because an address holds only 108 bytes of path.
-func (l *Limiter) listen(dir string) error {
-	folder, err := os.Open(dir)
-	if err != nil {
-		return err
+func (l *Limiter) listen(dir string) (err error) {
+	if l.listener, err = statefile.Listen("unixpacket", dir, "loans", 0o666); err == nil {
+		go l.serveLoans()
 	}
-	defer func() { _ = folder.Close() }()
-	path := fmt.Sprintf("/proc/self/fd/%d/loans", folder.Fd())
-	if l.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: path}); err != nil {
-		return err
-	}
-	l.listener.SetUnlinkOnClose(false)
-	go l.serveLoans()
-	return os.Chmod(path, 0o666)
+	return err
 }
 
 // serveLoans takes one request at a time, so a task that floods it delays only itself.

@@ -63,11 +63,10 @@ func (s *Supervisor) Start(task Task) error {
 	if err := os.Mkdir(filepath.Join(s.dir, runName), 0o700); err != nil {
 		return err
 	}
-	listener, err := atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", a) })
+	listener, err := statefile.Listen("unix", s.dir, socketName, 0o600)
 	if err != nil {
 		return err
 	}
-	listener.SetUnlinkOnClose(false)
 	defer func() { _ = listener.Close() }()
 	socket, err := listener.File()
 	if err != nil {
@@ -111,10 +110,6 @@ func (s *Supervisor) Start(task Task) error {
 	return nil
 }
 
-func (s *Supervisor) dial() (*net.UnixConn, error) {
-	return atSocket(s.dir, func(a *net.UnixAddr) (*net.UnixConn, error) { return net.DialUnix("unix", nil, a) })
-}
-
 // gone reports whether the supervisor has ended, given the error of a dial.
 // A dial can also fail for a reason of the driver's or the disk's.
 func (s *Supervisor) gone(dialErr error) bool {
@@ -128,7 +123,7 @@ func (s *Supervisor) gone(dialErr error) bool {
 // redial dials until the supervisor answers or is gone, or the context ends.
 func (s *Supervisor) redial(ctx context.Context) (*net.UnixConn, error) {
 	for {
-		conn, err := s.dial()
+		conn, err := statefile.Dial(s.dir, socketName)
 		if err == nil || s.gone(err) {
 			return conn, err
 		}

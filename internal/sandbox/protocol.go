@@ -79,18 +79,6 @@ func (r reply) err() error {
 	return errors.New(r.Error)
 }
 
-// atSocket calls use with the address of a task's socket. It goes through a
-// descriptor because an address holds only 108 bytes of path.
-func atSocket[T any](dir string, use func(*net.UnixAddr) (T, error)) (T, error) {
-	folder, err := os.Open(dir)
-	if err != nil {
-		var none T
-		return none, err
-	}
-	defer func() { _ = folder.Close() }()
-	return use(&net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s", folder.Fd(), socketName)})
-}
-
 func writeRequest(conn *net.UnixConn, r request, files []*os.File) error {
 	var rights []byte
 	if len(files) > 0 {

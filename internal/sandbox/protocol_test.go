@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"encoding/json"
-	"net"
 	"os"
 	"testing"
 
@@ -19,12 +18,11 @@ const protocolV1 = "testdata/protocol-v1/"
 func receiveRequest(t *testing.T, message []byte) (request, error) {
 	t.Helper()
 	dir := t.TempDir()
-	listener, err := atSocket(dir, func(a *net.UnixAddr) (*net.UnixListener, error) { return net.ListenUnix("unix", a) })
+	listener, err := statefile.Listen("unix", dir, socketName, 0o600)
 	must.NoError(t, err)
-	listener.SetUnlinkOnClose(false)
 	defer func() { _ = listener.Close() }()
 	must.FileExists(t, dir+"/supervisor.sock")
-	driver, err := Attach(dir).dial()
+	driver, err := statefile.Dial(dir, socketName)
 	must.NoError(t, err)
 	defer func() { _ = driver.Close() }()
 	_, err = driver.Write(message)

@@ -1,4 +1,4 @@
-// Package statefile reads and replaces the small JSON files in state_dir.
+// Package statefile reads and replaces the small JSON files in state_dir, and reaches the sockets there.
 package statefile
 
 import (
