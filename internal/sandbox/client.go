@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
@@ -26,13 +28,15 @@ const (
 	callTimeout = time.Minute
 	// redialEvery and redialFor cover a passing lack of file descriptors or of room in the socket's backlog.
 	redialEvery, redialFor = 100 * time.Millisecond, 5 * time.Second
+	// watchEvery and watchBurst pace the dials to a supervisor that keeps hanging up.
+	watchEvery, watchBurst = time.Second, 5
 )
 
 // ErrNoAnswer leaves it open whether the supervisor has acted on a request, or still will.
 var ErrNoAnswer = errors.New("the task's supervisor did not answer")
 
-// errUnreachable is for a supervisor that lives, but cannot be dialled.
-var errUnreachable = errors.New("it is running, but its socket cannot be reached")
+// errGone is the one error that shows that a supervisor has ended.
+var errGone = errors.New("it has ended")
 
 // Supervisor is the driver's end of one task's supervisor.
 type Supervisor struct {
@@ -124,12 +128,15 @@ func (s *Supervisor) gone(dialErr error) bool {
 func (s *Supervisor) redial(ctx context.Context) (*net.UnixConn, error) {
 	for {
 		conn, err := statefile.Dial(s.dir, socketName)
-		if err == nil || s.gone(err) {
-			return conn, err
+		if err == nil {
+			return conn, nil
+		}
+		if s.gone(err) {
+			return nil, fmt.Errorf("%w: %w", errGone, err)
 		}
 		select {
 		case <-ctx.Done():
-			return nil, fmt.Errorf("%w: %w", errUnreachable, err)
+			return nil, fmt.Errorf("it is running, but its socket cannot be reached: %w", err)
 		case <-time.After(redialEvery):
 		}
 	}
@@ -185,15 +192,13 @@ func (s *Supervisor) Watch(ctx context.Context) <-chan Status {
 	}
 	go func() {
 		defer close(updates)
-		for ctx.Err() == nil {
-			switch err := s.follow(ctx, deliver); {
-			case errors.Is(err, errUnreachable):
-				// Its attempt runs on meanwhile, and it writes the exit down.
-				if last, err := s.LastStatus(); err == nil && last.Exit != nil {
-					deliver(last)
-				}
-			case err != nil:
+		for pace := rate.NewLimiter(rate.Every(watchEvery), watchBurst); pace.Wait(ctx) == nil; {
+			if errors.Is(s.follow(ctx, deliver), errGone) {
 				return
+			}
+			// The attempt runs on while its supervisor cannot be followed, and the supervisor writes the exit down.
+			if last, err := s.LastStatus(); err == nil && last.Exit != nil {
+				deliver(last)
 			}
 		}
 	}()
@@ -211,7 +216,8 @@ func (s *Supervisor) follow(ctx context.Context, deliver func(Status)) error {
 	_ = conn.SetDeadline(time.Time{}) // fails only once closed
 	for stream := json.NewDecoder(conn); ; {
 		var status Status
-		if stream.Decode(&status) != nil {
+		// A refusal, as of another protocol, decodes as an empty status.
+		if stream.Decode(&status) != nil || status.Protocol == 0 {
 			return nil
 		}
 		deliver(status)
