@@ -60,7 +60,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-waits test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -98,11 +98,14 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 
 # These run large programs, and so take much of a small machine's time.
 PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|TheOllama|PreemptedTraining|UI)
-test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's and the programs' (options: ARGS='-run NAME')
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|)^TestUpgradeFromRelease' ./e2e $(ARGS)
+test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs' and the waits' (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
 test-programs: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
+
+test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and without (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(GO_TEST) -parallel 10 -run '^TestWaits' ./e2e $(ARGS)
 
 test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated card (options: ARGS='-run NAME')
 	$(AGENT_ENV) GPUSHARE_TEST_CUDA="$(CURDIR)/$(CUDA)" $(GO_TEST) -parallel 4 ./e2e/cudabuilds $(ARGS)
@@ -112,7 +115,7 @@ cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama
 
 # The last suites mostly wait, so they run side by side.
 test-all: test test-programs test-cuda test-cgroup2 ## Run `test` and all the other suites
-	$(MAKE) --jobs 3 --output-sync test-dist test-upgrade test-older
+	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-upgrade test-older
 
 test-upgrade: $(RELEASED) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commit (options: ARGS=-v)
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_RELEASED="$(CURDIR)/$(RELEASED)" $(GO_TEST) -parallel 4 -run '^TestUpgradeFromRelease' ./e2e $(ARGS)

@@ -14,6 +14,7 @@
 // result: 0 for success, 2 for out of memory, and 500 for a call that the driver lacks.
 //
 //	context SIZE       -                             corrects the guess of a context's cost
+//	insist SIZE        -                             as try, four times a second until it fits
 //	count              cards N                       how many cards CUDA sees
 //	kernel             -                             compiles and runs a kernel, and checks its result
 //	via HOW            via HOW                       how later calls are found: symbol (dlsym, the default),

@@ -219,7 +219,7 @@ static bool among(const char *word, const char *const *list) {
 
 static int operands_of(const char *step) {
 	static const char *const two[] = {"alloc", "need", "race", "time", NULL}, *const one[] = {
-		"use", "try", "context", "busy", "sleep", "await", "touch", "say", "warn", "stamp", "env", "exit",
+		"use", "try", "insist", "context", "busy", "sleep", "await", "touch", "say", "warn", "stamp", "env", "exit",
 		"via", "library", "device", "fill", "stack", "churn", "where", NULL,
 	};
 	return among(step, two) ? 2 : among(step, one) ? 1 : 0;
@@ -246,6 +246,7 @@ static char **run(char **step) {
 	char **next = after(step);
 	if (is("use")) { if (!use(amount(step[1], sizes))) exit(1); }
 	else if (is("try")) use(amount(step[1], sizes));
+	else if (is("insist")) while (!use(amount(step[1], sizes))) pass(250);
 	else if (is("free")) use(0);
 	else if (is("context")) context_cost = amount(step[1], sizes);
 	else if (is("total")) printf("%" PRId64 "\n", info().total);
