@@ -31,7 +31,7 @@ const (
 	// neighbours book the rest of the hog's card.
 	neighbours = 3
 	// watchdogPeriod is a whole number of each period at which the watchdog reads a card with a task on it.
-	watchdogPeriod = 50 * time.Millisecond
+	watchdogPeriod = 100 * time.Millisecond
 )
 
 func (b *bench) burst(ctx context.Context) ([]figure, error) {
@@ -45,11 +45,11 @@ func (b *bench) burst(ctx context.Context) ([]figure, error) {
 	faster := float64(lab.Median(polled)) / float64(lab.Median(ours))
 	return []figure{
 		{
-			fmt.Sprintf("Burst to kill, median of %d", b.bursts), fmt.Sprintf("%s (%.0f x faster)", median(ours), faster),
+			fmt.Sprintf("A burst round the limiter to its kill, median of %d", b.bursts), fmt.Sprintf("%s (%.0f x faster)", median(ours), faster),
 			"3 s poll: " + median(polled), "30 ms", lab.Median(ours) <= 30*time.Millisecond,
 		},
 		{
-			fmt.Sprintf("Burst to kill, worst of %d", b.bursts), worst(ours),
+			fmt.Sprintf("A burst round the limiter to its kill, worst of %d", b.bursts), worst(ours),
 			"3 s poll: " + worst(polled), "60 ms", slices.Max(ours) <= 60*time.Millisecond,
 		},
 	}, nil
@@ -62,7 +62,7 @@ func burstSteps(ready, burst string, period time.Duration) string {
 
 func (b *bench) watchedBursts(ctx context.Context) (times []time.Duration, err error) {
 	err = b.onNode(ctx, rig.NodeConfig{Cards: cards(1)}, func(n *rig.Node) error {
-		if err := occupy(ctx, n, "gpushare", neighbours, "use 2GiB"); err != nil {
+		if err := occupyThroughCUDA(ctx, n, limiterOn, neighbours, "use 2GiB"); err != nil {
 			return err
 		}
 		for range b.bursts {
@@ -84,7 +84,7 @@ func (b *bench) guard(ctx context.Context) ([]figure, error) {
 		memory procfs.ProcSMapsRollup
 	)
 	err := b.onNode(ctx, rig.NodeConfig{Cards: cards(1)}, func(n *rig.Node) (err error) {
-		if err := errors.Join(occupy(ctx, n, "gpushare", neighbours, "use 2GiB"), lab.Sleep(ctx, settle)); err != nil {
+		if err := errors.Join(occupyThroughCUDA(ctx, n, limiterOn, neighbours, "use 2GiB"), lab.Sleep(ctx, settle)); err != nil {
 			return err
 		}
 		if memory, err = weigh(n, sandbox.GuardName); err != nil {
@@ -111,9 +111,10 @@ func (b *bench) guard(ctx context.Context) ([]figure, error) {
 	}, nil
 }
 
+// watchedBurst times a task that has the limiter. Its program is the static workload, which goes round the limiter.
 func (b *bench) watchedBurst(ctx context.Context, n *rig.Node, agentStopped bool) (time.Duration, error) {
 	ready, burst := b.signal(n.Sim), b.signal(n.Sim)
-	job, err := lab.Submit(ctx, n, sharing(1, "", "%s", burstSteps(ready, burst, watchdogPeriod)))
+	job, err := lab.Submit(ctx, n, sharing(1, limiterOn, "%s", burstSteps(ready, burst, watchdogPeriod)))
 	if err != nil {
 		return 0, err
 	}
@@ -148,7 +149,7 @@ func (b *bench) watchedBurst(ctx context.Context, n *rig.Node, agentStopped bool
 	if err != nil {
 		return 0, err
 	}
-	return died.Sub(began[0]), nil
+	return died.Sub(began[0]), checkLimiter(limiterOn, allocs)
 }
 
 // polledBursts has cards of its own, which no driver watches.

@@ -25,7 +25,7 @@ func (b *bench) docker(ctx context.Context) ([]figure, error) {
 	err := b.onNode(ctx, config, func(n *rig.Node) error {
 		// The workload is static and comes from a volume, so the image is empty.
 		empty := n.Docker.Command(ctx, "import", os.DevNull, "localhost/empty:1")
-		if err := errors.Join(empty.Run(), n.WaitDevices(ctx, 1), occupy(ctx, n, "gpushare", neighbours, "use 2GiB")); err != nil {
+		if err := errors.Join(empty.Run(), n.WaitDevices(ctx, 1), occupyThroughCUDA(ctx, n, limiterOn, neighbours, "use 2GiB")); err != nil {
 			return err
 		}
 		for range b.launches {

@@ -40,9 +40,34 @@ func driverUsage(n *rig.Node) (usage, error) {
 }
 
 func (b *bench) steady(ctx context.Context) ([]figure, error) {
+	limited, err := b.whileSteady(ctx, limiterOn)
+	if err != nil {
+		return nil, err
+	}
+	capped, err := b.whileSteady(ctx, limiterOff)
+	const title = "Driver on 8 cards and 32 steady tasks"
+	return []figure{
+		{title + " with the limiter: CPU", fmt.Sprintf("%.2f%% of a core", limited.cpuPercent), "", "1%", limited.cpuPercent <= 1},
+		{title + " without the limiter: CPU", fmt.Sprintf("%.2f%% of a core", capped.cpuPercent), "", "2%", capped.cpuPercent <= 2},
+		{
+			title + ": memory", fmt.Sprintf("%s (%s its own)", mebibytes(limited.memory.Rss), mebibytes(limited.memory.Anonymous)),
+			"", "50 MiB", limited.memory.Rss <= 50<<20,
+		},
+		{"Process lists on a steady card", fmt.Sprintf("%.2f a second", limited.lists), "", "0.75 to 1.25", limited.lists >= 0.75 && limited.lists <= 1.25},
+	}, err
+}
+
+// steadyCost is the driver's, while nothing changes.
+type steadyCost struct {
+	cpuPercent float64
+	lists      float64 // a second, of the first card's processes
+	memory     procfs.ProcSMapsRollup
+}
+
+func (b *bench) whileSteady(ctx context.Context, gpu string) (steadyCost, error) {
 	var ends [2]usage
 	err := b.onNode(ctx, rig.NodeConfig{Cards: cards(steadyCards)}, func(n *rig.Node) error {
-		err := occupy(ctx, n, "gpushare", 4*steadyCards, "use 4GiB")
+		err := occupyThroughCUDA(ctx, n, gpu, 4*steadyCards, "use 4GiB")
 		for i, wait := range []time.Duration{settle, b.steadyFor} {
 			if err = errors.Join(err, lab.Sleep(ctx, wait)); err != nil {
 				return err
@@ -51,20 +76,9 @@ func (b *bench) steady(ctx context.Context) ([]figure, error) {
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
 	before, after := ends[0], ends[1]
 	seconds := after.at.Sub(before.at).Seconds()
-	cpu, lists := 100*(after.cpuSeconds-before.cpuSeconds)/seconds, float64(after.lists-before.lists)/seconds
-	return []figure{
-		{"Driver on 8 cards and 32 steady tasks: CPU", fmt.Sprintf("%.2f%% of a core", cpu), "", "2%", cpu <= 2},
-		{
-			"Driver on 8 cards and 32 steady tasks: memory", fmt.Sprintf("%s (%s its own)", mebibytes(after.memory.Rss), mebibytes(after.memory.Anonymous)),
-			"", "50 MiB", after.memory.Rss <= 50<<20,
-		},
-		{"Process lists on a steady card", fmt.Sprintf("%.2f a second", lists), "", "0.75 to 1.25", lists >= 0.75 && lists <= 1.25},
-	}, nil
+	return steadyCost{100 * (after.cpuSeconds - before.cpuSeconds) / seconds, float64(after.lists-before.lists) / seconds, after.memory}, err
 }
 
 func (b *bench) growth(ctx context.Context) ([]figure, error) {

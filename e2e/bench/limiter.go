@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -61,11 +62,36 @@ func runToEnd(ctx context.Context, n *rig.Node, j rig.Job) (a rig.Alloc, output 
 	if err != nil {
 		return a, "", err
 	}
-	a = allocs[0]
-	if why := a.Messages("No limiter"); len(why) > 0 && !strings.Contains(j.Config, limiterOff) {
-		return a, "", fmt.Errorf("the task ran under caps: %s", why[0])
+	return allocs[0], job.Output(allocs[0]), checkLimiter(j.Config, allocs)
+}
+
+// checkLimiter fails if a task with these lines in its gpu block asked for the limiter and got caps.
+func checkLimiter(gpu string, allocs []rig.Alloc) error {
+	for _, a := range allocs {
+		if why := a.Messages("No limiter"); len(why) > 0 && !strings.Contains(gpu, limiterOff) {
+			return fmt.Errorf("the task ran under caps: %s", why[0])
+		}
 	}
-	return a, job.Output(a), nil
+	return nil
+}
+
+// occupyThroughCUDA starts tasks that allocate through libcuda, and run until the node closes.
+func occupyThroughCUDA(ctx context.Context, n *rig.Node, gpu string, count int, steps string) error {
+	hog, err := buildHog(n)
+	if err != nil {
+		return err
+	}
+	j := script(gpu, "exec %s %s stamp ready forever", hog, steps)
+	j.Count = count
+	job, err := lab.Submit(ctx, n, j)
+	if err != nil {
+		return err
+	}
+	if _, err := job.Said(ctx, "ready", count); err != nil {
+		return err
+	}
+	allocs, err := job.Allocs(ctx)
+	return errors.Join(err, checkLimiter(gpu, allocs))
 }
 
 const liveAllocations = 100_000
