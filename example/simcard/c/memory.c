@@ -34,14 +34,21 @@ static bool lingers(int card, struct slot *slot) {
 	return seen != 0 && now() - seen < state->cards[card].linger;
 }
 
-static void read_slots(int card, struct snapshot *out) {
+// A slot that was alive a heartbeat or two ago counts in the total, whether it lives or lingers.
+static bool surely_counts(int card, struct slot *slot) { return now() - slot->seen_alive < 2 * TICK && lingers(card, slot); }
+
+static void read_slots(int card, struct snapshot *out, bool total_only) {
 	struct card *spec = &state->cards[card];
 	out->used = spec->unowned;
 	out->count = out->processes = 0;
-	for (int i = 0; i < MAX_SLOTS; i++) {
+	for (int i = 0; i < state->memory[card].slots_used; i++) {
 		struct slot *slot = &state->memory[card].slots[i];
 		int64_t size = size_of(slot->change);
 		if (size == 0) continue;
+		if (total_only && surely_counts(card, slot)) {
+			out->used += size;
+			continue;
+		}
 		int64_t before = now();
 		pid_t pid;
 		if (byte_locked(alive_byte(card, i), &pid)) {
@@ -61,13 +68,16 @@ static void read_slots(int card, struct snapshot *out) {
 	}
 }
 
-void memory_read(int card, struct snapshot *out) {
+static void read_settled(int card, struct snapshot *out, bool total_only) {
 	struct memory *memory = &state->memory[card];
 	do {
 		out->latest = settle(memory);
-		read_slots(card, out);
+		read_slots(card, out, total_only);
 	} while (memory->latest != out->latest);
 }
+
+void memory_read(int card, struct snapshot *out) { read_settled(card, out, false); }
+void memory_read_total(int card, struct snapshot *out) { read_settled(card, out, true); }
 
 static bool commit(struct memory *memory, uint64_t seen, int slot, int64_t size) {
 	uint64_t change = ((serial_of(seen) + 1) << SLOT_BITS | slot) << SIZE_BITS | size;
@@ -86,6 +96,7 @@ int memory_claim(int card, bool managed) {
 		// A process can take its own lock again, so that alone would not tell.
 		if (byte_locked(claim_byte(card, i), &pid) || !lock_byte(claim_byte(card, i))) continue;
 		if (!lingers(card, &memory->slots[i])) {
+			raise_to(&memory->slots_used, i + 1);
 			// Emptied first, or the last owner's memory would show as the new one's.
 			while (!commit(memory, settle(memory), i, 0)) continue;
 			memory->slots[i].managed = managed;

@@ -135,9 +135,10 @@ static status read_memory(device d, struct memory_v2 *out) {
 	if (has(d, UNIFIED_MEMORY)) return NOT_SUPPORTED;
 	struct card *card = card_of(d);
 	card->memory_reads++;
-	nap(card->memory_latency);
+	int64_t end = now() + card->memory_latency; // of the whole call, with the simulation's own work
 	struct snapshot seen;
-	memory_read(index_of(d), &seen);
+	memory_read_total(index_of(d), &seen);
+	nap(end - now());
 	*out = (struct memory_v2){out->version, to_bytes(card->total), to_bytes(card->reserve), to_bytes(seen.free), to_bytes(seen.used)};
 	return SUCCESS;
 }

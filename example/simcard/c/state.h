@@ -79,6 +79,7 @@ struct limit {
 
 struct memory {
 	_Atomic uint64_t latest; // the newest change to any slot
+	_Atomic int64_t slots_used; // no slot past these has ever been claimed
 	struct slot slots[MAX_SLOTS];
 	struct limit limits[MAX_LIMITS];
 };
@@ -128,6 +129,7 @@ void hang_while(struct card *card, enum fault fault);
 // memory.c
 
 void memory_read(int card, struct snapshot *out);
+void memory_read_total(int card, struct snapshot *out); // gives only used and free
 int memory_claim(int card, bool managed); // a slot that is the caller's until it dies, or NO_SLOT
 void memory_release(int card, int slot);  // gives up an empty slot
 bool memory_commit(int card, const struct snapshot *seen, int slot, int64_t size); // false if seen is out of date
