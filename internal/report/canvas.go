@@ -72,11 +72,9 @@ func (c *canvas) reset(width, height int) (err error) {
 
 func (c *canvas) fill(x0, y0, x1, y1 int, k ink) {
 	r := image.Rectangle{image.Pt(x0, y0), image.Pt(x1, y1)}.Intersect(c.img.Rect)
+	row := bytes.Repeat([]byte{uint8(k)*shades + shades - 1}, r.Dx())
 	for y := r.Min.Y; y < r.Max.Y; y++ {
-		row := c.img.Pix[y*c.img.Stride:][r.Min.X:r.Max.X]
-		for x := range row {
-			row[x] = uint8(k)*shades + shades - 1
-		}
+		copy(c.img.Pix[c.img.PixOffset(r.Min.X, y):], row)
 	}
 }
 

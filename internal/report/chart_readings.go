@@ -91,27 +91,33 @@ func (c chart) endOf(i int) time.Time {
 }
 
 func (c chart) readings() {
-	for x, col := range c.columns() {
+	// Equal columns are drawn as one, since most of a chart is level.
+	columns := c.columns()
+	for x, end := 0, 1; x < len(columns); x = end {
+		col := columns[x]
+		for end < len(columns) && columns[end] == col {
+			end++
+		}
 		switch {
 		case col.measured:
-			c.fill(x, c.task.y(col.Task), x+1, c.task.bottom, blue)
+			c.fill(x, c.task.y(col.Task), end, c.task.bottom, blue)
 			if col.Share > 0 {
-				c.fill(x, c.task.y(col.Task), x+1, c.task.y(col.Share), red)
+				c.fill(x, c.task.y(col.Task), end, c.task.y(col.Share), red)
 			}
 			if col.limit > 0 {
-				c.fill(x, c.task.y(min(col.Task, col.limit)), x+1, c.task.y(col.Share), green)
+				c.fill(x, c.task.y(min(col.Task, col.limit)), end, c.task.y(col.Share), green)
 			}
-			c.fill(x, c.card.y(col.Card), x+1, c.card.bottom, silver)
-			c.fill(x, c.card.y(col.Task), x+1, c.card.bottom, blue)
+			c.fill(x, c.card.y(col.Card), end, c.card.bottom, silver)
+			c.fill(x, c.card.y(col.Task), end, c.card.bottom, blue)
 		case col.running:
-			c.hatch(x, c.task.top, x+1, c.task.bottom)
-			c.hatch(x, c.card.top, x+1, c.card.bottom)
+			c.hatch(x, c.task.top, end, c.task.bottom)
+			c.hatch(x, c.card.top, end, c.card.bottom)
 		}
 		if col.Share > 0 {
-			c.fill(x, c.task.y(col.Share)-1, x+1, c.task.y(col.Share)+1, black)
+			c.fill(x, c.task.y(col.Share)-1, end, c.task.y(col.Share)+1, black)
 		}
 		if col.total > 0 {
-			c.fill(x, c.card.y(col.total)-2, x+1, c.card.y(col.total), grey)
+			c.fill(x, c.card.y(col.total)-2, end, c.card.y(col.total), grey)
 		}
 	}
 	if len(c.points) == 0 {

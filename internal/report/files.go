@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"syscall"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -26,49 +26,46 @@ func filesOf(s Subject) files { return files{s.AllocDir, control.ReportName(s.Ta
 
 // inFolder calls use on the reports' folder, if that is a real folder which
 // only this user can change. A task named gpu-reports owns the name instead.
-func (f files) inFolder(create bool, use func(*os.Root) error) error {
-	alloc, err := os.OpenRoot(f.allocDir)
-	if err != nil {
-		return err
+func (f files) inFolder(create bool, use func(folder) error) error {
+	if f.allocDir == "" {
+		return fs.ErrNotExist
 	}
-	defer func() { _ = alloc.Close() }()
-	if create {
-		if err := alloc.Mkdir(folderName, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
-			return err
+	path := filepath.Join(f.allocDir, folderName)
+	const flags = unix.O_PATH | unix.O_DIRECTORY | unix.O_NOFOLLOW | unix.O_CLOEXEC
+	fd, err := unix.Open(path, flags, 0)
+	if create && errors.Is(err, fs.ErrNotExist) {
+		if err = unix.Mkdir(path, 0o755); err == nil || errors.Is(err, fs.ErrExist) {
+			fd, err = unix.Open(path, flags, 0)
 		}
 	}
-	named, err := alloc.Lstat(folderName)
 	if err != nil {
-		return err
+		return fmt.Errorf("opening %s: %w", folderName, err)
 	}
-	taken := fmt.Errorf("something else owns the name %s", folderName)
-	if stat, ok := named.Sys().(*syscall.Stat_t); !ok || !named.IsDir() || int(stat.Uid) != os.Geteuid() || named.Mode()&0o022 != 0 {
-		return taken
+	defer func() { _ = unix.Close(fd) }()
+	var stat unix.Stat_t
+	if unix.Fstat(fd, &stat) != nil || int(stat.Uid) != os.Geteuid() || stat.Mode&0o022 != 0 {
+		return fmt.Errorf("something else owns the name %s", folderName)
 	}
-	folder, err := alloc.OpenRoot(folderName)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = folder.Close() }()
-	if opened, err := folder.Stat("."); err != nil || !os.SameFile(named, opened) {
-		return taken
-	}
-	return use(folder)
+	return use(folder(fd))
+}
+
+// folder is an open folder's descriptor. An os.Root would take twice as many system calls for each write.
+type folder int
+
+// open follows no link.
+func (d folder) open(name string, flags int) (*os.File, error) {
+	fd, err := unix.Openat(int(d), name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o644)
+	return os.NewFile(uintptr(fd), name), err
 }
 
 func (f files) load() (h history, err error) {
-	err = f.inFolder(false, func(folder *os.Root) error {
-		name := f.name + ".json"
-		if info, err := folder.Lstat(name); err != nil {
-			return err
-		} else if !info.Mode().IsRegular() {
-			return fmt.Errorf("%s is not a plain file", name)
-		}
-		data, err := folder.ReadFile(name)
+	err = f.inFolder(false, func(d folder) error {
+		file, err := d.open(f.name+".json", unix.O_RDONLY|unix.O_NONBLOCK)
 		if err != nil {
 			return err
 		}
-		return json.Unmarshal(data, &h)
+		defer func() { _ = file.Close() }()
+		return json.NewDecoder(file).Decode(&h)
 	})
 	if err == nil && (h.Version != formatVersion || h.StepMillis <= 0) {
 		err = fmt.Errorf("%s.json is not a report of format %d", f.name, formatVersion)
@@ -82,44 +79,32 @@ func (f files) store(now *control.Now, past []byte, text string) error {
 	if err != nil {
 		return err
 	}
-	return f.inFolder(true, func(folder *os.Root) error {
+	return f.inFolder(true, func(d folder) error {
 		// The present goes first, in place of the past's opening brace.
-		err := replace(folder, f.name+".json", fmt.Appendf(nil, "{\n \"now\": %s,%s\n", present, past[1:]))
+		err := d.replace(f.name+".json", fmt.Appendf(nil, "{\n \"now\": %s,%s\n", present, past[1:]))
 		if now == nil {
 			return err
 		}
-		return errors.Join(err, replace(folder, f.name+".txt", []byte(text)))
+		return errors.Join(err, d.replace(f.name+".txt", []byte(text)))
 	})
-}
-
-func (f files) storeChart(png []byte) error {
-	return f.inFolder(false, func(folder *os.Root) error { return replace(folder, f.name+".png", png) })
 }
 
 // replace is atomic for readers. It does not sync: on a disk busy with
 // checkpoints that would hold up a task's exit, and a torn report only starts afresh.
-func replace(folder *os.Root, name string, data []byte) error {
+func (d folder) replace(name string, data []byte) error {
 	temporary := "." + name
-	_ = folder.Remove(temporary) // left by a killed driver; O_EXCL reports any failure
-	file, err := folder.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
+	remove := func() { _ = unix.Unlinkat(int(d), temporary, 0) }
+	remove() // left by a killed driver; O_EXCL reports any failure
+	defer remove()
+	file, err := d.open(temporary, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL)
 	if err != nil {
 		return err
 	}
 	_, err = file.Write(data)
-	if err = errors.Join(err, file.Close()); err == nil && exchange(folder, temporary, name) != nil {
-		err = folder.Rename(temporary, name) // the first of its name
+	// The two files are swapped. A rename over the old one would have ext4 send the
+	// new one to the disk at once, every few seconds for as long as the task runs.
+	if err = errors.Join(err, file.Close()); err == nil && unix.Renameat2(int(d), temporary, int(d), name, unix.RENAME_EXCHANGE) != nil {
+		err = unix.Renameat(int(d), temporary, int(d), name) // the first of its name
 	}
-	_ = folder.Remove(temporary)
 	return err
-}
-
-// exchange swaps two files. A rename over the old one would have ext4 send the
-// new one to the disk at once, every few seconds for as long as the task runs.
-func exchange(folder *os.Root, a, b string) error {
-	dir, err := folder.Open(".")
-	if err != nil {
-		return err
-	}
-	defer func() { _ = dir.Close() }()
-	return unix.Renameat2(int(dir.Fd()), a, int(dir.Fd()), b, unix.RENAME_EXCHANGE)
 }

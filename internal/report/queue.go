@@ -19,13 +19,19 @@ const niceness = 10
 
 var charts queue
 
-// queue holds the names of reports whose charts are out of date. A chart is
-// drawn from the JSON file, so drawing shares no lock or memory with a Recorder.
+// queue holds the reports whose charts are out of date.
 type queue struct {
-	mu              sync.Mutex
-	urgent, routine []files
-	wake            chan struct{} // nil until the drawing goroutine starts
-	idle            chan struct{} // closed when all is drawn; nil while it is
+	mu   sync.Mutex
+	jobs []job
+	wake chan struct{} // nil until the drawing goroutine starts
+	idle chan struct{} // closed when all is drawn; nil while it is
+}
+
+// job is a chart to draw. Its history shares nothing that a Recorder changes.
+type job struct {
+	files
+	history *history
+	urgent  bool
 }
 
 // Flush waits until every queued chart is drawn, or ctx ends.
@@ -38,7 +44,7 @@ func Flush(ctx context.Context) {
 	}
 }
 
-func (q *queue) add(f files, urgent bool) {
+func (q *queue) add(j job) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.wake == nil {
@@ -48,13 +54,10 @@ func (q *queue) add(f files, urgent bool) {
 	if q.idle == nil {
 		q.idle = make(chan struct{})
 	}
-	switch {
-	case slices.Contains(q.urgent, f):
-	case urgent:
-		q.routine = slices.DeleteFunc(q.routine, func(other files) bool { return other == f })
-		q.urgent = append(q.urgent, f)
-	case !slices.Contains(q.routine, f):
-		q.routine = append(q.routine, f)
+	if i := slices.IndexFunc(q.jobs, func(old job) bool { return old.files == j.files }); i >= 0 {
+		q.jobs[i] = job{j.files, j.history, j.urgent || q.jobs[i].urgent}
+	} else {
+		q.jobs = append(q.jobs, j)
 	}
 	nudge.Send(q.wake)
 }
@@ -65,19 +68,19 @@ func (q *queue) whenIdle() <-chan struct{} {
 	return q.idle
 }
 
-func (q *queue) take() (f files, ok bool) {
+// take returns the first urgent job, or else the first.
+func (q *queue) take() (j job, ok bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	switch {
-	case len(q.urgent) > 0:
-		f, q.urgent, ok = q.urgent[0], q.urgent[1:], true
-	case len(q.routine) > 0:
-		f, q.routine, ok = q.routine[0], q.routine[1:], true
-	case q.idle != nil:
+	if ok = len(q.jobs) > 0; ok {
+		i := max(0, slices.IndexFunc(q.jobs, func(j job) bool { return j.urgent }))
+		j = q.jobs[i]
+		q.jobs = slices.Delete(q.jobs, i, i+1)
+	} else if q.idle != nil {
 		close(q.idle)
 		q.idle = nil
 	}
-	return f, ok
+	return j, ok
 }
 
 func (q *queue) run() {
@@ -87,23 +90,19 @@ func (q *queue) run() {
 
 	var c canvas
 	for range q.wake {
-		for f, ok := q.take(); ok; f, ok = q.take() {
+		for j, ok := q.take(); ok; j, ok = q.take() {
 			// Nomad may have collected the allocation meanwhile.
-			if err := redraw(&c, f); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				f.warn(err)
+			if err := j.draw(&c); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				j.warn(err)
 			}
 		}
 	}
 }
 
-func redraw(c *canvas, f files) error {
-	h, err := f.load()
+func (j job) draw(c *canvas) error {
+	png, err := drawChart(c, j.history)
 	if err != nil {
 		return err
 	}
-	png, err := drawChart(c, &h)
-	if err != nil {
-		return err
-	}
-	return f.storeChart(png)
+	return j.inFolder(false, func(d folder) error { return d.replace(j.name+".png", png) })
 }

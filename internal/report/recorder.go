@@ -19,8 +19,8 @@ import (
 const (
 	// eventDelay lets a verdict, an exit and a rerun share one write.
 	eventDelay = time.Second
-	// Readings alone are written after as long as the task has run, within these
-	// bounds. The upper one keeps a chart under 30 s old, and is the most that a killed driver loses.
+	// Readings alone are written after three times as long as the task has run, within
+	// these bounds. The upper one keeps a chart under 30 s old, and is the most that a killed driver loses.
 	minDelay, maxDelay = 2 * time.Second, 25 * time.Second
 	// sameStateFor keeps the present under 5 s old, when it is offered every second.
 	sameStateFor = 3500 * time.Millisecond
@@ -103,7 +103,7 @@ func (r *Recorder) Sample(card int, at time.Time, own, others size.MiB) {
 
 // saveRoutinely needs r.mu.
 func (r *Recorder) saveRoutinely() {
-	r.saveWithin(min(max(r.history.Until.Sub(r.history.From), minDelay), maxDelay))
+	r.saveWithin(min(max(3*r.history.Until.Sub(r.history.From), minDelay), maxDelay))
 }
 
 // Verdict notes a decision, with the sentence that the task's owner saw.
@@ -188,7 +188,7 @@ func (r *Recorder) save(final bool, last *control.Now) {
 	r.past = h.encodePast()
 	// A task that has only waited has nothing to draw.
 	if r.store(h.Now, h.summary()) && h.AttemptCount+h.VerdictCount > 0 {
-		charts.add(r.files, urgent)
+		charts.add(job{r.files, &h, urgent})
 	}
 }
 

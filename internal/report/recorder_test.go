@@ -266,13 +266,15 @@ func TestEveryTaskNameGetsFilesOfItsOwnInTheFolder(t *testing.T) {
 func TestFinalChartsOvertakeRoutineOnesAndRepeatsAreMerged(t *testing.T) {
 	q := queue{wake: make(chan struct{}, 1)} // with a wake channel, no goroutine starts
 	a, b := files{name: "a"}, files{name: "b"}
-	q.add(a, false)
-	q.add(a, false)
-	q.add(b, false)
-	q.add(b, true)
-	q.add(b, false)
+	latest := &history{}
+	q.add(job{a, nil, false})
+	q.add(job{b, nil, false})
+	q.add(job{b, nil, true})
+	q.add(job{b, latest, false})
+	q.add(job{a, latest, false})
 	var drawn []string
 	for f, ok := q.take(); ok; f, ok = q.take() {
+		must.True(t, f.history == latest)
 		drawn = append(drawn, f.name)
 	}
 	must.Eq(t, []string{"b", "a"}, drawn)
