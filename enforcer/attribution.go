@@ -20,6 +20,8 @@ const (
 type breakdown struct {
 	at   time.Time
 	used size.MiB
+	// exact is true if the total stood still while the lists were read, and covers all that they show.
+	exact bool
 	// inUse and lingering are by tenant. What foreign processes left lingers under nil.
 	inUse, lingering map[*Tenant]size.MiB
 	foreign          []Foreign
@@ -94,13 +96,13 @@ func (b *attribution) attribute(snap snapshot) breakdown {
 	// If the total moved during the read, the lists may match either end. Blame goes by the
 	// lower, which invents no unowned memory, and admission by the higher, which hides none.
 	low, high := snap.bounds()
-	exact := low == high && low >= owned
+	t.exact = low == high && low >= owned
 	high = max(high, owned)
 	explained := owned + b.linger(&t, high-owned)
 	t.used = max(low, explained)
 	explained += b.presume(&t, t.used-explained)
 	t.unowned = t.used - explained
-	if exact {
+	if t.exact {
 		b.noteUnowned(level{snap.at, t.unowned})
 	}
 	settled := min(b.settledUnowned(), high-explained)

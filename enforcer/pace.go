@@ -13,7 +13,7 @@ import (
 // lists take milliseconds, under a lock that programs also need.
 
 // DefaultInterval is Config.Interval where that is zero.
-const DefaultInterval = 10 * time.Millisecond
+const DefaultInterval = 25 * time.Millisecond
 
 const (
 	// unhurried is how often the total is read where no burst could take booked memory.
@@ -25,6 +25,8 @@ const (
 
 	// listEvery is how often the lists are read while the total stands still.
 	listEvery = time.Second
+	// identifyEvery is how often processes are looked up while the lists stay the same, and all is well on the card.
+	identifyEvery = 5 * time.Second
 	// listWhileOver keeps `grace` accurate. A guest has none, and may be over for days.
 	listWhileOver = 200 * time.Millisecond
 	// listGap is the mean time between lists on a card that is never still. Lists every 25 ms have stalled programs.

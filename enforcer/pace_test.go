@@ -3,6 +3,7 @@ package enforcer
 import (
 	"errors"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -100,10 +101,10 @@ func TestTheTotalIsReadFastOnlyWhereABurstCouldTakeBookedMemory(t *testing.T) {
 	}{
 		"empty":                    {want: 4},
 		"alone":                    {booked: share, limits: []size.MiB{share}, want: 20},
-		"beside a kept share":      {booked: 2 * share, limits: []size.MiB{share}, want: 100},
-		"shared":                   {limits: []size.MiB{share, share}, want: 100},
+		"beside a kept share":      {booked: 2 * share, limits: []size.MiB{share}, want: 40},
+		"shared":                   {limits: []size.MiB{share, share}, want: 40},
 		"under hard limits":        {limits: []size.MiB{share, share}, hardLimit: true, want: 20},
-		"a loan under hard limits": {limits: []size.MiB{share, 2 * share}, hardLimit: true, want: 100},
+		"a loan under hard limits": {limits: []size.MiB{share, 2 * share}, hardLimit: true, want: 40},
 		"set shorter":              {interval: 2 * time.Millisecond, limits: []size.MiB{share, share}, want: 500},
 		"set longer":               {interval: 500 * time.Millisecond, limits: []size.MiB{share}, want: 2},
 	} {
@@ -122,21 +123,63 @@ func TestTheTotalIsReadFastOnlyWhereABurstCouldTakeBookedMemory(t *testing.T) {
 	}
 }
 
-func TestABurstIsStoppedAtTheNextTickByTwoQuickLists(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		card := &pacedCard{listed: listedCard{}}
-		hog := pace(t, testConfig, card, 2*share, share, share)[0]
-		time.Sleep(time.Second + time.Millisecond)
-		read := card.during(func() {
-			for _, amount := range []size.MiB{1000, 2000, 3 * share} {
-				card.use(1, amount)
-				time.Sleep(DefaultInterval)
-			}
+func TestABurstIsStoppedAtTheNextTickOnceTheTotalOrASecondListAgrees(t *testing.T) {
+	for name, c := range map[string]struct {
+		// unlisted is how much the total differs from the list after the burst.
+		unlisted size.MiB
+		lists    int
+	}{
+		"the total agrees":     {0, 1},
+		"the total rises less": {-500, 2},
+		"the total rises more": {500, 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				card := &pacedCard{listed: listedCard{1: 1000, 2: 1000}}
+				hog := pace(t, testConfig, card, 2*share, share, share)[0]
+				time.Sleep(time.Second + time.Millisecond)
+				read := card.during(func() {
+					card.mu.Lock()
+					card.listed[1], card.unlisted = 3*share, c.unlisted
+					card.mu.Unlock()
+					time.Sleep(DefaultInterval)
+				})
+				must.Eq(t, c.lists, read.quickLists)
+				must.Eq(t, 1, len(hog.Notices))
+				must.True(t, (<-hog.Notices).Stopped)
+			})
 		})
-		must.Eq(t, 4, read.quickLists)
-		must.Eq(t, 1, len(hog.Notices))
-		must.True(t, (<-hog.Notices).Stopped)
-	})
+	}
+}
+
+func TestProcessesAreLookedUpRarelyOnlyWhileAllAreTenantsWithinTheirShares(t *testing.T) {
+	for name, c := range map[string]struct {
+		listed listedCard
+		want   int64
+	}{
+		"within its share": {listedCard{1: share}, 2},
+		"above its share":  {listedCard{1: share + 1}, 10},
+		"no tenant's":      {listedCard{2: 1000}, 10},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var looks atomic.Int64
+				card := &pacedCard{listed: c.listed}
+				w := healthyWatchdog(t, card)
+				w.Identify = func(int) Identity { looks.Add(1); return Identity{Started: "1"} }
+				w.Watch(tenantOn([]string{"A"}, 1))
+				w.Add("A", 4*share)
+				time.Sleep(time.Second + time.Millisecond)
+				looks.Store(0)
+				time.Sleep(10 * time.Second)
+				must.Eq(t, c.want, looks.Swap(0))
+
+				card.use(3, 1000)
+				time.Sleep(unhurried)
+				must.Eq(t, 2, looks.Load(), must.Sprint("a new list is looked up at once"))
+			})
+		})
+	}
 }
 
 func TestAnExcessThatLeavesTheTotalStillIsStoppedAListAndAGraceLater(t *testing.T) {
@@ -184,7 +227,7 @@ func TestAStillCardIsLeftAloneThoughItsProcessesSumToMoreThanItsTotal(t *testing
 		card := &pacedCard{listed: listedCard{1: 1000, 2: 1000}, unlisted: -500}
 		pace(t, testConfig, card, 2*share, share, share)
 		time.Sleep(time.Second)
-		must.Eq(t, counts{totals: 1000, fullLists: 10}, card.during(sleep(10*time.Second)))
+		must.Eq(t, counts{totals: 400, fullLists: 10}, card.during(sleep(10*time.Second)))
 	})
 }
 
@@ -226,7 +269,7 @@ func TestACardThatWatchesItsOwnTotalIsLeftAloneUntilItHasNewsOrFails(t *testing.
 		must.Eq(t, gpu.Band{Low: 969, High: 1031, Every: DefaultInterval}, card.band)
 
 		card.use(1, 3*share)
-		must.Eq(t, 2, card.during(func() { card.news <- struct{}{} }).quickLists)
+		must.Eq(t, 1, card.during(func() { card.news <- struct{}{} }).quickLists)
 		must.Eq(t, 1, len(hog.Notices))
 
 		card.during(func() { card.err = errors.New("boom"); card.news <- struct{}{} })

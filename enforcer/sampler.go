@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nudge"
@@ -29,7 +30,9 @@ type sampler struct {
 	listedAt time.Time
 	// fullyListedAt is the last sample that could skip no list.
 	fullyListedAt time.Time
-	attribution   attribution
+	// identified is the last snapshot whose processes were looked up.
+	identified  snapshot
+	attribution attribution
 
 	mu        sync.Mutex
 	capacity  size.MiB
@@ -55,6 +58,7 @@ func (s *sampler) refresh() {
 	}
 	s.sampling.Lock()
 	defer s.sampling.Unlock()
+	s.identified = snapshot{}
 	if s.begun.Load() == before && !s.failing() && s.sample() {
 		s.sample()
 	}
@@ -106,11 +110,12 @@ func (s *sampler) sample() (confirm bool) {
 	t := s.attribution.attribute(snap)
 
 	s.mu.Lock()
+	grown := t.used - s.last.used
 	s.health.err, s.last, s.total, s.due = nil, t, snap.used[1], t.at.Add(listEvery)
 	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
 		on.unknown = t.unknown[on.Tenant] || snap.unlisted[on.Tenant] != nil
-		s.measure(on, t)
+		s.measure(on, t, grown)
 		if err := snap.unlisted[on.Tenant]; err != nil {
 			on.health.failed(t.at, err)
 		} else {
@@ -125,9 +130,11 @@ func (s *sampler) sample() (confirm bool) {
 	return s.enforce(reading, tenants, t.at)
 }
 
-// measure updates a tenant's figures. The caller holds s.mu.
-func (s *sampler) measure(on *tenancy, t breakdown) {
+// measure updates a tenant's figures, from a sample in which the card's total has grown by so much. The caller holds s.mu.
+func (s *sampler) measure(on *tenancy, t breakdown, grown size.MiB) {
 	used, listed := t.inUse[on.Tenant]
+	// The total is a second reading of the tenant's use, if it has risen by just as much.
+	totalAgrees := t.exact && gpu.Near(grown, used-on.used)
 	if on.lingering = t.lingering[on.Tenant]; used > on.used {
 		on.grewAt = t.at
 	}
@@ -143,7 +150,7 @@ func (s *sampler) measure(on *tenancy, t breakdown) {
 			on.tell(Notice{Kind: Near, Card: s.uuid, Used: used})
 		}
 	case !on.state().reported:
-		on.confirmed = !on.overSince.IsZero()
+		on.confirmed = totalAgrees || !on.overSince.IsZero()
 		if on.overSince = cmp.Or(on.overSince, t.at); !on.Guest {
 			s.listAgain(t.at, on.overSince.Add(s.config.Grace))
 		}
@@ -221,6 +228,9 @@ func (s *sampler) enforce(reading Reading, tenants map[*Tenant]*tenancy, now tim
 	}
 	orders, confirm := s.config.stops(card, now)
 	for _, o := range orders {
+		if o.Kind == Exceeded {
+			o.After += time.Since(now) // the sample's own time
+		}
 		tenants[o.tenant].tell(o.Notice)
 	}
 	s.mu.Unlock()

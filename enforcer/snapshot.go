@@ -53,6 +53,10 @@ func (s *sampler) read() (snap snapshot, err error) {
 	listed := listing.Processes
 	snap.used = [2]size.MiB{listing.Before, listing.After}
 
+	if s.knowsOwners(listed, snap.at) {
+		snap.processes = s.identified.processes
+		return snap, nil
+	}
 	owners, unlisted := s.owners()
 	if slices.ContainsFunc(listed, func(p gpu.Process) bool { return owners[p.PID] == nil && !s.attribution.knows(p.PID) }) {
 		s.Stranger()
@@ -67,7 +71,20 @@ func (s *sampler) read() (snap snapshot, err error) {
 		}
 		snap.processes = append(snap.processes, p)
 	}
+	s.identified = snap
 	return snap, nil
+}
+
+// knowsOwners reports whether the last look at /proc and the cgroups still serves. It does only while the list is
+// the same, and each process is a tenant's that is within its share. So no stop rests on an old look, or waits for a new one.
+func (s *sampler) knowsOwners(listed []gpu.Process, now time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	last := s.identified
+	return now.Sub(last.at) < identifyEvery && len(last.unlisted) == 0 && slices.EqualFunc(listed, last.processes, func(entry gpu.Process, p process) bool {
+		on := s.tenants[p.tenant]
+		return entry == p.Process && on != nil && on.used <= on.Grant.Share
+	})
 }
 
 // owners goes by the cgroups' side. On v1, /proc/<pid>/cgroup forgets a process
