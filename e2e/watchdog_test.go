@@ -105,8 +105,8 @@ func TestWatchdogReadsASharedCardAtTheIntervalThatIsSet(t *testing.T) {
 	hog.prints("stdout", "ready")
 	before, began := n.Sim.Card(0).Calls().MemoryReads, time.Now()
 	n.awaitLists(0, 2)
-	// The default would be 100 a second. A slow machine only makes it fewer.
-	must.Less(t, 30, float64(n.Sim.Card(0).Calls().MemoryReads-before)/max(1, time.Since(began).Seconds()))
+	// The default would be 40 a second. A slow machine only makes it fewer.
+	must.Less(t, 20, float64(n.Sim.Card(0).Calls().MemoryReads-before)/max(1, time.Since(began).Seconds()))
 	n.raise("burst")
 	hog.fails("GPU share exceeded", "12,288 MiB")
 }

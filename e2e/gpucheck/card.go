@@ -145,7 +145,7 @@ func (s *session) nvmlLatency(ctx context.Context) (string, error) {
 	if err := s.timeTotalsBesideLists(ctx); err != nil {
 		return "", err
 	}
-	// A stop takes two such readings.
+	// A stop takes one or two such readings.
 	return s.within(lab.Median(totals)+lab.Median(lists), 50*time.Millisecond, fmt.Sprintf("memory total: median %s, worst %s; process lists: median %s, worst %s",
 		lab.Brief(lab.Median(totals)), lab.Brief(slices.Max(totals)), lab.Brief(lab.Median(lists)), lab.Brief(slices.Max(lists))))
 }
