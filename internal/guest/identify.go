@@ -14,6 +14,8 @@ import (
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 // longestLabel bounds the names that a job can fill with anything.
@@ -169,11 +171,5 @@ func (t Task) in(folder string, env []string) Task {
 	return t
 }
 
-// birth is zero where the file system does not say. It follows no link, as a task could point one anywhere.
-func birth(path string) time.Time {
-	var stat unix.Statx_t
-	if unix.Statx(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BTIME, &stat) != nil || stat.Mask&unix.STATX_BTIME == 0 {
-		return time.Time{}
-	}
-	return time.Unix(stat.Btime.Sec, int64(stat.Btime.Nsec))
-}
+// birth follows no link, as a task could point one anywhere.
+func birth(path string) time.Time { return sandbox.Birth(path, unix.AT_SYMLINK_NOFOLLOW) }

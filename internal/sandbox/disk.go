@@ -180,7 +180,7 @@ func (m *diskMeter) settle() *DiskUse {
 		if f, err := e.open(); err == nil {
 			defer closeAll(f)
 			// Space that is reserved past the file's end goes too.
-			if keep := max(0, min(e.Size, held+left)); bornAfter(f, m.began.Add(-clockTick)) && os.Truncate(pinned(f), keep) == nil {
+			if keep := max(0, min(e.Size, held+left)); Birth(pinned(f), 0).After(m.began.Add(-clockTick)) && os.Truncate(pinned(f), keep) == nil {
 				left, m.over.Cut = left+held-keep, true
 			}
 		}
@@ -189,9 +189,11 @@ func (m *diskMeter) settle() *DiskUse {
 	return m.over
 }
 
-// bornAfter is false on a file system that does not record when a file was made.
-func bornAfter(f *os.File, at time.Time) bool {
+// Birth is when a file was made. It is zero on a file system that does not record that. The flags are statx's.
+func Birth(path string, flags int) time.Time {
 	var file unix.Statx_t
-	err := unix.Statx(int(f.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_BTIME, &file)
-	return err == nil && file.Mask&unix.STATX_BTIME != 0 && time.Unix(file.Btime.Sec, int64(file.Btime.Nsec)).After(at)
+	if unix.Statx(unix.AT_FDCWD, path, flags, unix.STATX_BTIME, &file) != nil || file.Mask&unix.STATX_BTIME == 0 {
+		return time.Time{}
+	}
+	return time.Unix(file.Btime.Sec, int64(file.Btime.Nsec))
 }
