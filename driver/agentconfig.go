@@ -100,6 +100,7 @@ func (b agentBlock) read() (node.Config, error) {
 			Tolerance:       r.size("watchdog.tolerance", b.Watchdog.Tolerance, 256),
 			Grace:           r.duration("watchdog.grace", b.Watchdog.Grace, 3*time.Second),
 			UnreadableAfter: r.duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 12*time.Second),
+			BlockedAfter:    r.duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 15*time.Minute),
 			ReportOnly:      r.choice("watchdog.action", b.Watchdog.Action, "stop", "stop", "report") == "report",
 			ReportGuests:    r.choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
 		},

@@ -28,6 +28,7 @@ func TestAnEmptyAgentBlockIsAWorkingSetUp(t *testing.T) {
 	must.Eq(t, []model.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Placement: "spread"}}, c.Pools)
 	must.Eq(t, 10*time.Minute, c.MaxKeep)
 	must.Eq(t, 12*time.Second, c.Watchdog.UnreadableAfter)
+	must.Eq(t, 15*time.Minute, c.Watchdog.BlockedAfter)
 	must.Eq(t, 10*time.Millisecond, c.Watchdog.Interval)
 }
 

@@ -213,3 +213,121 @@ func TestNodeWhoseNVIDIADriverWasRemovedHasNoCards(t *testing.T) {
 	n.awaitAttribute("cards", "0")
 	n.share("", "use 1GiB").fails("this node has none", "no NVML library")
 }
+
+// limiterKeys are a job's, with the limiter and without.
+var limiterKeys = map[string]string{"with the limiter": "limiter = true\n", "without the limiter": "limiter = false\n"}
+
+func TestTasksRunOnWhileNVMLBlocks(t *testing.T) {
+	t.Parallel()
+	for name, limiter := range limiterKeys {
+		t.Run(name, func(t *testing.T) {
+			n := startCUDANode(t, simcard.RTX4090)
+			honest := n.cuda(limiter+fourGiB, "env GPUSHARE_ATTEMPT use 1GiB say ready await @done use 3GiB")
+			// This one outlasts the 12 s that the guard would give a card with errors.
+			lasting := n.cuda(limiter+fourGiB, "env GPUSHARE_ATTEMPT use 1GiB say ready await @guarded sleep 16s touch @outlasted await @done")
+			brief := n.cuda(limiter+fourGiB, "use 1GiB say ready await @blocked use 2GiB exit 3")
+			for _, r := range []run{honest, lasting, brief} {
+				r.whenRunning()
+			}
+			awaitUnwatched := func() {
+				n.awaitStatus(func(s control.Status) bool {
+					return len(s.Cards) == 1 && strings.Contains(s.Cards[0].Problem, "run unwatched, for 15m0s at most")
+				})
+			}
+
+			n.Sim.Card(0).Set(simcard.Hang)
+			awaitUnwatched()
+			n.awaitHealth(true, "NVML did not answer")
+			newcomer := n.cuda(limiter+fourGiB, "use 1GiB")
+			newcomer.event("Waiting for GPU", "NVML did not answer")
+			n.raise("blocked")
+			code, _ := brief.fails().Exit()
+			must.Eq(t, 3, code)
+			n.awaitLoad(2, 1)
+
+			n.restart(func() {
+				n.raise("guarded")
+				n.awaitSignal("outlasted")
+			})
+			awaitUnwatched()
+			must.SliceEmpty(t, n.awaitLoad(2, 1).Verdicts)
+
+			n.Sim.Card(0).Clear(simcard.Hang)
+			newcomer.succeeds()
+			n.raise("done")
+			succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+			succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, lasting)
+		})
+	}
+}
+
+func TestTasksRunOnWhileNVMLBlocksAtItsStart(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	honest, hog := n.pair()
+	n.restart(func() { n.Sim.SetDriver(simcard.DriverHung) })
+	n.awaitHealth(true, "(NVML has not finished starting), so tasks that share it run unwatched")
+	n.awaitLoad(2, 0)
+	n.Sim.SetDriver(simcard.DriverLoaded)
+	n.raise("gorge")
+	hog.fails("GPU share exceeded")
+	n.raise("done")
+	succeedsWith("GPUSHARE_ATTEMPT=1", "ready")(t, honest)
+}
+
+func linkBothPlugins(n *rig.Node, driver string) error {
+	return errors.Join(linkProgram(n, driver), linkProgram(n, filepath.Join(filepath.Dir(driver), "nomad-device-gpushare")))
+}
+
+func TestBatchJobsWaitForAnNVIDIADriverThatLoadsAfterTheAgent(t *testing.T) {
+	t.Parallel()
+	for name, limiter := range limiterKeys {
+		for state, forgotten := range map[string]bool{"a known card": false, "a forgotten card": true} {
+			t.Run(state+" "+name, func(t *testing.T) {
+				fragile := startFragileNodeWith(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true}, linkBothPlugins)
+				n := withCUDA(fragile.node)
+				const steps = "use 1GiB say ready await @done"
+				withDevice := rig.Job{Shell: n.expand("exec HOG " + steps), Config: gpuBlock(limiter), Resources: deviceBlock("gib", 4)}
+				runs := []run{n.cuda(limiter, steps), n.submit(withDevice)}
+				for _, r := range runs {
+					r.whenRunning()
+				}
+				fragile.reboot(func() {
+					n.Sim.SetDriver(simcard.DriverNotLoaded)
+					if forgotten {
+						must.NoError(t, os.Remove(filepath.Join(n.StateDir, "inventory.json")))
+					}
+				})
+				runs = append(runs, n.cuda(limiter, steps))
+				for _, r := range runs {
+					r.event("Waiting for GPU", "the NVIDIA driver is not loaded", "wait up to 3m0s")
+				}
+				tooLarge := n.cuda(limiter+`memory = "40GiB"`, steps)
+				n.awaitLoad(0, 4)
+				// Nomad holds this one back until the node has healthy devices.
+				n.awaitNode(func(v *api.Node) bool {
+					return len(v.NodeResources.Devices) == 0 || !v.NodeResources.Devices[0].Instances[0].Healthy
+				})
+				runs = append(runs, n.submit(withDevice))
+
+				n.Sim.SetDriver(simcard.DriverLoaded)
+				tooLarge.fails("40,960 MiB", "ask for less")
+				n.raise("done")
+				for _, r := range runs {
+					must.SliceEmpty(t, r.succeeds().Messages("Refused"))
+				}
+			})
+		}
+	}
+}
+
+func TestWaitForAnNVIDIADriverThatNeverLoadsEnds(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	n.awaitAttribute("cards", "1")
+	n.restart(func() { n.Sim.SetDriver(simcard.DriverNotLoaded) })
+	early := n.share("", "use 1GiB")
+	early.event("Waiting for GPU", "the NVIDIA driver is not loaded")
+	early.fails("this node has none", "modprobe nvidia")
+	n.awaitAttribute("cards", "0")
+	late := n.share("", "use 1GiB").fails("this node has none", "modprobe nvidia")
+	must.SliceEmpty(t, late.Messages("Waiting for GPU"))
+}

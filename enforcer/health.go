@@ -13,7 +13,9 @@ type health struct {
 	// err is from the last read, and failingSince when reads began to fail.
 	err          error
 	failingSince time.Time
-	fault        gpu.Fault
+	// erringSince is the first of those reads that gave an error. It is zero while all have only blocked.
+	erringSince time.Time
+	fault       gpu.Fault
 }
 
 // excused errors say nothing against the card or its tasks, so nobody is stopped for them.
@@ -24,7 +26,10 @@ func excused(err error) bool {
 // failed notes a read that began at this time.
 func (h *health) failed(began time.Time, err error) {
 	if h.err == nil || excused(h.err) {
-		h.failingSince = began
+		h.failingSince, h.erringSince = began, time.Time{}
+	}
+	if h.erringSince.IsZero() && !errors.Is(err, gpu.ErrTimeout) {
+		h.erringSince = began
 	}
 	h.err = err
 }
@@ -50,8 +55,15 @@ func (h health) problem(c Config, now time.Time) (trouble, string) {
 		return broken, "the card is lost"
 	case excused(h.err):
 		return harmless, h.err.Error() + " (running tasks go on, unwatched)"
-	case h.err != nil && now.Sub(h.failingSince) >= c.UnreadableAfter:
-		return blind, fmt.Sprintf("no reading for %s (%v)", c.UnreadableAfter, h.err)
+	case h.err == nil || now.Sub(h.failingSince) < c.UnreadableAfter:
+		return harmless, h.fault.String()
 	}
-	return harmless, h.fault.String()
+	since, limit := h.failingSince, max(c.BlockedAfter, c.UnreadableAfter)
+	if !h.erringSince.IsZero() && h.erringSince.Add(c.UnreadableAfter).Before(since.Add(limit)) {
+		since, limit = h.erringSince, c.UnreadableAfter
+	}
+	if now.Sub(since) >= limit {
+		return blind, fmt.Sprintf("no reading for %s (%v)", limit, h.err)
+	}
+	return harmless, fmt.Sprintf("no reading for %s (%v), so tasks that share it run unwatched, for %s at most", c.UnreadableAfter, h.err, limit)
 }

@@ -123,8 +123,8 @@ func TestHealth(t *testing.T) {
 		trouble trouble
 		want    string
 	}{
-		{health{err: errors.New("boom"), failingSince: epoch}, 11999, harmless, ""},
-		{health{err: errors.New("boom"), failingSince: epoch}, 12000, blind, "no reading for 12s (boom)"},
+		{health{err: errors.New("boom"), failingSince: epoch, erringSince: epoch}, 11999, harmless, ""},
+		{health{err: errors.New("boom"), failingSince: epoch, erringSince: epoch}, 12000, blind, "no reading for 12s (boom)"},
 		{health{err: gpu.ErrLost, failingSince: epoch}, 0, broken, "the card is lost"},
 		{health{err: gpu.ErrLibrary, failingSince: epoch}, day, harmless, "the NVML library cannot be used (running tasks go on, unwatched)"},
 		{health{fault: gpu.Fault{XID: 119}}, day, broken, "the card reported XID 119 and needs a reset"},

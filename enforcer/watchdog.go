@@ -16,10 +16,14 @@ import (
 // Config is the agent's `watchdog` block.
 type Config struct {
 	// Interval is how often the total is read on a card where a burst could take booked memory.
-	Interval        time.Duration
-	Tolerance       size.MiB
-	Grace           time.Duration
+	Interval  time.Duration
+	Tolerance size.MiB
+	Grace     time.Duration
+	// UnreadableAfter is how long a card may give errors before the tasks that share it are stopped.
 	UnreadableAfter time.Duration
+	// BlockedAfter is the same for a card whose calls only block, as they do for
+	// minutes while a program pins host memory. Less than UnreadableAfter counts as that.
+	BlockedAfter time.Duration
 	// ReportOnly tells of every verdict and stops nothing.
 	ReportOnly bool
 	// ReportGuests does the same for the tasks of other drivers alone.

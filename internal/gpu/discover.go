@@ -3,6 +3,7 @@ package gpu
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -32,6 +33,10 @@ func (l *Library) Discover() (Inventory, error) {
 		l.absence = err
 	case inventory.Incomplete:
 		l.absence = errors.New("it did not answer when the cards were listed")
+		// A card that has not answered has no UUID yet, so any slot may be the card's.
+		if slices.ContainsFunc(l.slots, func(s *slot) bool { return errors.Is(s.skipped, ErrTimeout) }) {
+			l.absence = marked{l.absence, ErrTimeout}
+		}
 	default:
 		l.absence = fmt.Errorf("%w: NVML does not list it", ErrLost)
 	}
@@ -49,6 +54,12 @@ func (l *Library) discover() (Inventory, error) {
 	found, err := inSession(s, l.system, l.callDeadline, s.survey)
 	if err != nil {
 		return Inventory{}, err
+	}
+	if found.count == 0 && len(l.slots) == 0 {
+		// NVML counts the cards only as it starts, so the next look starts it again.
+		l.session.Store(nil)
+		_, _ = within(l.system, l.callDeadline, func() (nvml.Return, error) { return s.nvml.Shutdown(), nil })
+		return Inventory{}, errors.New("no NVIDIA card was found")
 	}
 	l.probeIndexes(s, found.count)
 

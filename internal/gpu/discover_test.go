@@ -144,10 +144,35 @@ func TestACardHungAtTheStartIsSkippedOnOneThread(t *testing.T) {
 			})
 		}
 		eventually(t, func() bool { return node.Card(0).Calls().Hanging == 1 })
+		must.ErrorIs(t, errorOf(library.Used(node.Card(0).UUID)), ErrTimeout)
 
 		node.Card(0).Clear(simcard.Hang)
 		library.callDeadline = patience
 		must.Len(t, 2, discover(t, library).Cards)
+	})
+}
+
+func TestACardThatGivesErrorsAtTheStartIsNotTakenForBlocked(t *testing.T) {
+	alone(t, func() {
+		node, library := newNode(t, simcard.RTX4090)
+		must.ErrorIs(t, errorOf(library.Used(node.Card(0).UUID)), ErrTimeout)
+		node.Card(0).Set(simcard.Errors)
+		must.True(t, discover(t, library).Incomplete)
+		err := errorOf(library.Used(node.Card(0).UUID))
+		must.Error(t, err)
+		must.False(t, errors.Is(err, ErrTimeout))
+	})
+}
+
+func TestNVMLThatCountsNoCardIsShutDownUntilTheNextLook(t *testing.T) {
+	alone(t, func() {
+		node, library := newNode(t)
+		for range 2 {
+			must.EqError(t, errorOf(library.Discover()), "no NVIDIA card was found")
+			clients, err := node.NVMLClients()
+			must.NoError(t, err)
+			must.SliceEmpty(t, clients)
+		}
 	})
 }
 

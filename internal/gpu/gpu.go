@@ -14,7 +14,7 @@ import (
 var (
 	// ErrLost means that the card fell off the bus or needs a reset.
 	ErrLost = errors.New("the card is lost")
-	// ErrTimeout means that a call into NVML outlasted its deadline.
+	// ErrTimeout means that NVML has given neither an answer nor an error: a call outlasted its deadline, or NVML is still starting.
 	ErrTimeout = errors.New("NVML did not answer")
 	// ErrLibrary marks the errors that come of the library on disk, as during an
 	// upgrade. The cards, and programs that are using them, are unharmed.
@@ -22,7 +22,7 @@ var (
 	// ErrReleased is every answer between Release and Resume.
 	ErrReleased = errors.New("NVML is shut down so that a card can be reset")
 
-	errStarting = errors.New("NVML has not finished starting")
+	errStarting error = marked{errors.New("NVML has not finished starting"), ErrTimeout}
 	// errUnfit marks a card that is skipped for what it is, and not for failing to answer.
 	errUnfit = errors.New("the card cannot be shared")
 )

@@ -15,8 +15,12 @@ import (
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 )
 
-// lookEvery is how soon a library or a card that comes late is found.
-const lookEvery = 2 * time.Second
+const (
+	// lookEvery is how soon a library or a card that comes late is found.
+	lookEvery = 2 * time.Second
+	// driverWithin is how long tasks wait for an NVIDIA driver that is installed, but has no card yet. At a boot it can load after the agent.
+	driverWithin = 3 * time.Minute
+)
 
 var errStillLooking = errors.New("NVML has not finished starting: if this lasts, check nvidia-smi and the kernel log for a hung card")
 
@@ -78,14 +82,15 @@ func (inv *Inventory) discover() {
 		return
 	}
 	inv.Log.Info("looked for cards", "cards", len(answering), "notes", found.Notes, "error", err)
-	for _, c := range answering {
-		inv.Watchdog.Add(c.UUID, c.Total-c.Reserve)
-	}
 	// CUDA needs this node, and only root can make it. If that fails, each task's error says so.
 	if _, err := os.Stat("/dev/nvidia-uvm"); err != nil && len(answering) > 0 && inv.DevRoot == "/dev" {
 		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 		defer cancel()
 		_ = exec.CommandContext(ctx, "nvidia-modprobe", "-u", "-c", "0").Run()
+	}
+	// A card admits nobody before its first reading.
+	for _, c := range answering {
+		inv.Watchdog.Add(c.UUID, c.Total-c.Reserve)
 	}
 }
 
@@ -99,9 +104,12 @@ func (inv *Inventory) noteFound(found gpu.Inventory, err error) bool {
 	}
 	if err != nil {
 		found = inv.found
-		found.Incomplete = errors.Is(err, gpu.ErrTimeout)
+		found.Incomplete = errors.Is(err, gpu.ErrTimeout) || errors.Is(err, gpu.ErrReleased)
+		if !found.Incomplete && !errors.Is(err, gpu.ErrLibrary) && time.Since(inv.startedAt) < driverWithin {
+			found.Incomplete, err = true, fmt.Errorf("%w (as the NVIDIA driver may still be loading, tasks wait up to %s for a card)", err, driverWithin)
+		}
 		inUse := slices.ContainsFunc(found.Cards, func(c gpu.Card) bool { return inv.Holders(c.UUID) > 0 })
-		if !found.Incomplete && !errors.Is(err, gpu.ErrReleased) && !inUse {
+		if !found.Incomplete && !inUse {
 			// The NVIDIA driver may have been removed, and new tasks should not wait for it.
 			found.Cards = slices.DeleteFunc(slices.Clone(found.Cards), func(c gpu.Card) bool { return inv.unconfirmed[c.UUID] })
 		}

@@ -121,7 +121,7 @@ func (inv *Inventory) Release(card string) error {
 
 func (inv *Inventory) endRelease() {
 	inv.Cards.Resume()
-	inv.change(func() { inv.released = false })
+	inv.change(func() { inv.released, inv.startedAt = false, time.Now() })
 }
 
 // reopen follows an undrain, by which the operator says that the card is sound again.

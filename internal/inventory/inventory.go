@@ -57,6 +57,8 @@ type Inventory struct {
 	mu       sync.Mutex
 	settings settings
 	found    gpu.Inventory
+	// startedAt is when the driver began to start NVML: at its own start, or after a release.
+	startedAt time.Time
 	// noCards is why nothing was found.
 	noCards error
 	// unconfirmed cards are in found from before NVML was last started.
@@ -78,7 +80,7 @@ type Inventory struct {
 func New(o Options) *Inventory {
 	inv := &Inventory{
 		Options: o, unconfirmed: map[string]bool{}, faults: map[string]gpu.Fault{}, problems: map[string]string{},
-		notes: map[string]string{}, limiter: control.LimiterOff, replaced: make(chan struct{}),
+		notes: map[string]string{}, limiter: control.LimiterOff, replaced: make(chan struct{}), startedAt: time.Now(),
 	}
 	if o.Limiter {
 		inv.limiter = control.LimiterUntried

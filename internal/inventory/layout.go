@@ -26,6 +26,8 @@ type Layout struct {
 	Misfit error
 	// Released is true while NVML is shut down for a reset.
 	Released bool
+	// Provisional is true while NVML has yet to give any card. Cards are then those that the node had before.
+	Provisional bool
 	// Replaced is closed once Changed has returned from the next layout.
 	Replaced <-chan struct{}
 
@@ -61,7 +63,8 @@ func (inv *Inventory) publish() {
 			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil,
 		},
 		Faults: maps.Clone(inv.faults), Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
-		Released: inv.released, Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete,
+		Released: inv.released, Provisional: inv.found.Incomplete && inv.noCards != nil,
+		Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete,
 	}
 	if len(inv.found.Cards) > 0 {
 		l.assign(inv.found.Cards, inv.Options)

@@ -113,6 +113,9 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 	if err != nil && layout.MayGrow(r.Pool) {
 		return r, "", errCardsMissing
 	}
+	if layout.Provisional && r.Count > 0 {
+		err = errCardsMissing // the cards that it fits may never come
+	}
 	return fitted, clamped, err
 }
 

@@ -1,0 +1,67 @@
+package inventory
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// failingNVML gives no card.
+type failingNVML struct {
+	Cards
+	err error
+}
+
+func (f failingNVML) Discover() (gpu.Inventory, error) { return gpu.Inventory{}, f.err }
+
+func TestWaitForADriverThatNeverLoadsEnds(t *testing.T) {
+	notLoaded := errors.New("the NVIDIA driver is not loaded")
+	known := []model.Card{{Card: gpu.Card{UUID: "A", Total: size.GiB}}}
+	for name, c := range map[string]struct {
+		err                    error
+		before                 []model.Card
+		holders                int
+		waitsFirst, waitsLater bool
+		cardsLater             int
+	}{
+		"a new node":               {err: notLoaded, waitsFirst: true},
+		"a node that had a card":   {err: notLoaded, before: known, waitsFirst: true},
+		"a card that has a holder": {err: notLoaded, before: known, holders: 1, waitsFirst: true, cardsLater: 1},
+		"no library":               {err: gpu.ErrLibrary, before: known},
+		"NVML blocks":              {err: gpu.ErrTimeout, before: known, waitsFirst: true, waitsLater: true, cardsLater: 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			must.NoError(t, fingerprint.Node{Cards: c.before}.Publish(dir))
+			synctest.Test(t, func(t *testing.T) {
+				var layout *Layout
+				inv := New(Options{
+					StateDir: dir, Pools: []model.Pool{{Name: model.DefaultPool}}, Cards: failingNVML{err: c.err}, Log: hclog.NewNullLogger(),
+					Changed: func(l *Layout) { layout = l }, Holders: func(string) int { return c.holders },
+				})
+				inv.Load("boot")
+				time.Sleep(driverWithin - time.Second)
+				inv.discover()
+				must.Eq(t, c.waitsFirst, layout.MayGrow(model.DefaultPool))
+				must.Eq(t, c.waitsFirst, layout.Provisional)
+				must.StrContains(t, strings.Join(layout.Notes, ""), c.err.Error())
+
+				time.Sleep(time.Second)
+				inv.discover()
+				must.Eq(t, c.waitsLater, layout.MayGrow(model.DefaultPool))
+				must.Len(t, c.cardsLater, layout.Cards)
+				must.Eq(t, []string{c.err.Error()}, layout.Notes)
+			})
+		})
+	}
+}
