@@ -31,7 +31,7 @@ func readKeys(t *testing.T, keys string) (node.Job, error) {
 
 func TestEachOfDockersKeysWorksOrIsExplained(t *testing.T) {
 	for key := range strings.FieldsSeq(dockerKeys) {
-		works := slices.ContainsFunc(new(plugin).TaskSchema().Keys(), func(own string) bool { return strings.Split(own, ".")[0] == key })
+		works := slices.ContainsFunc(keysOf[jobBlock](), func(own string) bool { return strings.Split(own, ".")[0] == key })
 		must.NotEq(t, works, refusedKeys[key] != "", must.Sprint(key))
 		if !works {
 			_, err := readKeys(t, `"`+key+`": true`)

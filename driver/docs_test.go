@@ -38,13 +38,12 @@ func firstColumn(t *testing.T, page, heading string) (names []string) {
 }
 
 func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
-	var p plugin
 	// `mounts` is another spelling of `mount`, and the other keys do nothing.
 	unlisted := regexp.MustCompile(`^(mounts|mount\.bind_options|mount\.volume_options)\.`)
-	keys := slices.DeleteFunc(p.TaskSchema().Keys(), unlisted.MatchString)
+	keys := slices.DeleteFunc(keysOf[jobBlock](), unlisted.MatchString)
 	must.SliceContainsAll(t, keys, firstColumn(t, "job-reference.md", "Key"))
 	must.SliceContainsAll(t, slices.Collect(maps.Keys(refusedKeys)), firstColumn(t, "moving.md", "Refused"))
-	must.SliceContainsAll(t, p.Schema().Keys(), firstColumn(t, "agent-reference.md", "Key"))
+	must.SliceContainsAll(t, keysOf[agentBlock](), firstColumn(t, "agent-reference.md", "Key"))
 }
 
 func TestJobReferenceListsEveryAttribute(t *testing.T) {

@@ -1,6 +1,7 @@
 package enforcer
 
 import (
+	"errors"
 	"maps"
 	"time"
 
@@ -74,12 +75,9 @@ func (s *sampler) runActivity() {
 
 // readActivity tells nobody of an error: a card is no less fit for lacking this figure.
 func (s *sampler) readActivity() {
-	var activity gpu.Activity
-	read := false
+	activity, err := gpu.Activity(nil), errors.ErrUnsupported
 	if len(s.present()) > 0 {
-		var err error
 		activity, err = s.cards.Activity(s.uuid)
-		read = err == nil
 	}
 	now := time.Now()
 
@@ -89,7 +87,7 @@ func (s *sampler) readActivity() {
 	for tenant, on := range s.tenants {
 		var percent *int
 		// Unless its processes are known, a busy tenant would pass for idle.
-		if read && !s.last.at.IsZero() && s.health.err == nil && on.health.err == nil {
+		if err == nil && !s.last.at.IsZero() && s.health.err == nil && on.health.err == nil {
 			percent = new(sums[tenant])
 		}
 		before := on.compute.measured
@@ -97,26 +95,4 @@ func (s *sampler) readActivity() {
 			on.ChartBusy(on.compute.measured-before, *percent)
 		}
 	}
-}
-
-// busy is for one card, or with "" the most on any. It is nil if one of them was not measured.
-func (w *Watch) busy(uuid string) (percent *int, at time.Time) {
-	complete := true
-	for _, on := range w.cards {
-		if uuid != "" && uuid != on.sampler.uuid {
-			continue
-		}
-		on.sampler.mu.Lock()
-		c := on.compute
-		on.sampler.mu.Unlock()
-		if c.busyAt.After(at) {
-			at = c.busyAt
-		}
-		if complete = complete && c.percent != nil; !complete {
-			percent = nil
-		} else if percent == nil || *c.percent > *percent {
-			percent = new(*c.percent)
-		}
-	}
-	return percent, at
 }

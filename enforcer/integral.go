@@ -48,13 +48,9 @@ func (i *integrator) until(at time.Time) Integral {
 
 // Integral counts up to a moment, which should be near the latest sample. It may be called after End.
 func (w *Watch) Integral(uuid string, until time.Time) (sum Integral) {
-	for _, on := range w.cards {
-		if on.sampler.uuid == uuid {
-			on.sampler.mu.Lock()
-			if sum = on.integrator.until(until); !sum.Since.IsZero() {
-				sum.Measured, sum.Worked = on.compute.measured, on.compute.worked
-			}
-			on.sampler.mu.Unlock()
+	for on := range w.locked(uuid) {
+		if sum = on.integrator.until(until); !sum.Since.IsZero() {
+			sum.Measured, sum.Worked = on.compute.measured, on.compute.worked
 		}
 	}
 	return sum

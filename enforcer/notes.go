@@ -25,10 +25,8 @@ type Note struct {
 
 // Notes lists the latest on each card.
 func (w *Watch) Notes() (notes []Note) {
-	for _, on := range w.cards {
-		on.sampler.mu.Lock()
+	for on := range w.locked("") {
 		notes = append(notes, on.history.notes(on.sampler.uuid)...)
-		on.sampler.mu.Unlock()
 	}
 	return notes
 }

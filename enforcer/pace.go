@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -36,14 +35,6 @@ const (
 
 	jitter = gpu.Jitter
 )
-
-// ration spaces out the lists of a card that keeps moving.
-type ration struct{ paidUntil time.Time }
-
-// next is the earliest time for another list.
-func (r ration) next() time.Time { return r.paidUntil.Add(-spareLists * listGap) }
-
-func (r *ration) spend(now time.Time) { r.paidUntil = latest(r.paidUntil, now).Add(listGap) }
 
 func latest(a, b time.Time) time.Time {
 	if a.After(b) {
@@ -88,13 +79,13 @@ func (s *sampler) noteTotal(used size.MiB) {
 	}
 }
 
-// mayList spends the ration if it returns true.
+// mayList counts a list as read if it returns true.
 func (s *sampler) mayList(now time.Time) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	may := !now.Before(s.listAt())
 	if may && len(s.last.lingering) == 0 {
-		s.ration.spend(now)
+		s.paidUntil = latest(s.paidUntil, now).Add(listGap)
 	}
 	return may
 }
@@ -125,9 +116,6 @@ func (s *sampler) pause() {
 	}
 }
 
-// nudge ends a pause, after a change to anything that it goes by.
-func (s *sampler) nudge() { nudge.Send(s.nudged) }
-
 // listAgain brings the next list forward for a tenant that is over, so that one is read as its grace ends. The caller holds s.mu.
 func (s *sampler) listAgain(now, graceEnds time.Time) {
 	wait := min(s.due.Sub(now), listWhileOver)
@@ -142,7 +130,7 @@ func (s *sampler) listAt() time.Time {
 	if len(s.last.lingering) > 0 {
 		return s.due
 	}
-	return latest(s.due, s.ration.next())
+	return latest(s.due, s.paidUntil.Add(-spareLists*listGap))
 }
 
 // band is the totals that call for no list. The caller holds s.mu.

@@ -43,15 +43,16 @@ type sampler struct {
 	// total is the card's own figure at the last sample. The processes' sum, and so last.used, can be higher.
 	total size.MiB
 	// due is when the lists must next be read, even if the total has not moved.
-	due    time.Time
-	ration ration
+	due time.Time
+	// paidUntil spaces out the lists of a card that keeps moving: each list puts it listGap later.
+	paidUntil time.Time
 	// booked is the sum of the card's shares at the last reading.
 	booked size.MiB
 }
 
 // refresh returns once a sample has begun after the call. It does not queue up behind a failing card.
 func (s *sampler) refresh() {
-	defer s.nudge()
+	defer nudge.Send(s.nudged)
 	before := s.begun.Load()
 	if s.failing() {
 		return
@@ -77,7 +78,7 @@ func (s *sampler) problem() (trouble, string) {
 }
 
 func (s *sampler) add(on *tenancy) {
-	defer s.nudge()
+	defer nudge.Send(s.nudged)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.tenants[on.Tenant], on.foreignBefore = on, s.last.foreign

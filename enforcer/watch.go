@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"context"
+	"iter"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -165,30 +166,46 @@ type Usage struct {
 	BusyAt time.Time
 }
 
-// Usage is for one card, or with "" the most on any.
-func (w *Watch) Usage(uuid string) Usage {
-	var u Usage
-	for _, on := range w.cards {
-		if uuid == "" || uuid == on.sampler.uuid {
+// locked yields the tenant on one card, or with "" on each, under that card's lock.
+func (w *Watch) locked(uuid string) iter.Seq[*tenancy] {
+	return func(yield func(*tenancy) bool) {
+		for _, on := range w.cards {
+			if uuid != "" && uuid != on.sampler.uuid {
+				continue
+			}
 			on.sampler.mu.Lock()
-			u.Used, u.Peak, u.Measured = max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured
-			u.Current = u.Current || on.measured && !on.unknown
-			on.sampler.mu.Unlock()
+			more := yield(on)
+			if on.sampler.mu.Unlock(); !more {
+				return
+			}
 		}
 	}
-	u.Busy, u.BusyAt = w.busy(uuid)
+}
+
+// Usage is for one card, or with "" the most on any. Busy is nil if one of them was not measured.
+func (w *Watch) Usage(uuid string) (u Usage) {
+	allBusyKnown := true
+	for on := range w.locked(uuid) {
+		u.Used, u.Peak, u.Measured = max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured
+		u.Current, u.BusyAt = u.Current || on.measured && !on.unknown, latest(u.BusyAt, on.compute.busyAt)
+		busy := on.compute.percent
+		if allBusyKnown = allBusyKnown && busy != nil; !allBusyKnown {
+			u.Busy = nil
+		} else if u.Busy == nil || *busy > *u.Busy {
+			u.Busy = new(*busy)
+		}
+	}
 	return u
 }
 
 // LostMemoryTo reports whether that task, above its share, has lately left this tenant less than its own.
-func (w *Watch) LostMemoryTo(offender model.Task) bool {
-	return slices.ContainsFunc(w.cards, func(on *tenancy) bool {
-		on.sampler.mu.Lock()
-		defer on.sampler.mu.Unlock()
-		return slices.ContainsFunc(on.history, func(p period) bool {
+func (w *Watch) LostMemoryTo(offender model.Task) (lost bool) {
+	for on := range w.locked("") {
+		lost = lost || slices.ContainsFunc(on.history, func(p period) bool {
 			return p.shortage != nil && time.Since(p.until) < lookBack && slices.Contains(p.shortage.offenders, offender)
 		})
-	})
+	}
+	return lost
 }
 
 // Finding says whose fault an attempt's out-of-memory errors were.
@@ -234,11 +251,11 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 // stands reports whether an error that no shortage explains may be what the attempt failed of.
 // A text is void once the attempt has been granted more memory, since programs log errors that they handle.
 func (w *Watch) stands(e oomtext.Sighting) bool {
-	return e.Source != oomtext.Text || !e.Handled && !slices.ContainsFunc(w.cards, func(on *tenancy) bool {
-		on.sampler.mu.Lock()
-		defer on.sampler.mu.Unlock()
-		return on.history.grewAfter(e.At.Add(lookAhead))
-	})
+	void := e.Handled
+	for on := range w.locked("") {
+		void = void || on.history.grewAfter(e.At.Add(lookAhead))
+	}
+	return e.Source != oomtext.Text || !void
 }
 
 // End stops the watch. When it returns, what the attempt left on its cards has

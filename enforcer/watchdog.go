@@ -10,6 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -107,7 +108,7 @@ func (w *Watchdog) Fault(f gpu.Fault) {
 	s.mu.Lock()
 	s.health.fault, s.due = f, time.Time{}
 	s.mu.Unlock()
-	s.nudge()
+	nudge.Send(s.nudged)
 }
 
 func (w *Watchdog) sampler(uuid string) *sampler {

@@ -204,12 +204,12 @@ func (b *bench) polledBurst(ctx context.Context, sim *simcard.Node, card *simcar
 func poll(ctx context.Context, nvml *gpu.Library, uuid string, delay time.Duration) error {
 	var struck []int
 	for next := time.Now().Add(delay); lab.Sleep(ctx, time.Until(next)) == nil; next = next.Add(pollEvery) {
-		processes, err := nvml.Processes(uuid)
+		listing, err := nvml.List(uuid, false)
 		if err != nil {
 			return err
 		}
 		var over []int
-		for _, p := range processes {
+		for _, p := range listing.Processes {
 			switch {
 			case p.Used <= pollLimit:
 			case !slices.Contains(struck, p.PID):

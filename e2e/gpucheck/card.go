@@ -112,11 +112,11 @@ func (s *session) contextSize(ctx context.Context) (string, error) {
 		return "", err
 	}
 	used, usedErr := s.nvml.Used(s.cards[0].UUID)
-	listed, err := s.nvml.Processes(s.cards[0].UUID)
+	listing, err := s.nvml.List(s.cards[0].UUID, false)
 	if err := errors.Join(usedErr, err); err != nil {
 		return "", err
 	}
-	grown := used - s.idle[0]
+	listed, grown := listing.Processes, used-s.idle[0]
 	s.note("card_grew_mib", grown)
 	i := slices.IndexFunc(listed, func(l gpu.Process) bool { return l.PID == p.pid && l.Known })
 	if i < 0 {
@@ -136,7 +136,7 @@ func (s *session) nvmlLatency(ctx context.Context) (string, error) {
 		began := time.Now()
 		_, totalErr := s.nvml.Used(s.cards[0].UUID)
 		between := time.Now()
-		_, listErr := s.nvml.Processes(s.cards[0].UUID)
+		_, listErr := s.nvml.List(s.cards[0].UUID, false)
 		totals, lists = append(totals, between.Sub(began)), append(lists, time.Since(between))
 		if err := errors.Join(totalErr, listErr); err != nil {
 			return "", err
@@ -157,7 +157,7 @@ func (s *session) timeTotalsBesideLists(ctx context.Context) error {
 	var lists errgroup.Group
 	lists.Go(func() (err error) {
 		for err == nil && ctx.Err() == nil {
-			_, err = s.nvml.Processes(s.cards[0].UUID)
+			_, err = s.nvml.List(s.cards[0].UUID, false)
 		}
 		return err
 	})

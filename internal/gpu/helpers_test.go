@@ -124,3 +124,9 @@ func mustNote(t *testing.T, inventory Inventory, text string) {
 	noted := slices.ContainsFunc(inventory.Notes, func(note string) bool { return strings.Contains(note, text) })
 	must.True(t, noted, must.Sprintf("%q is not in %q", text, inventory.Notes))
 }
+
+// Processes is the processes of a full listing.
+func (l *Library) Processes(uuid string) ([]Process, error) {
+	listing, err := l.List(uuid, false)
+	return listing.Processes, err
+}

@@ -59,13 +59,8 @@ func (l *Library) Used(uuid string) (size.MiB, error) {
 	return ask(l, uuid, (*device).used)
 }
 
-// Processes returns the processes on a card, each once, in order of pid. It
-// takes a lock that applications also need, so it should be called sparingly.
-func (l *Library) Processes(uuid string) ([]Process, error) {
-	return ask(l, uuid, (*device).processes)
-}
-
-// List is Used, Processes and Used again. If quick, it skips the lists that were empty when all
+// List returns the processes on a card, each once, in order of pid. It takes a lock that applications
+// also need, so it should be called sparingly. If quick, it skips the lists that were empty when all
 // were last read, provided that the others leave as much memory unexplained as there was then.
 func (l *Library) List(uuid string, quick bool) (Listing, error) {
 	return ask(l, uuid, func(d *device, handle nvml.Device) (Listing, error) {

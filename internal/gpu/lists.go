@@ -50,11 +50,6 @@ type listSource interface {
 // lister remembers which of a card's lists it may skip.
 type lister struct{ last atomic.Pointer[fullListing] }
 
-func (d *device) processes(handle nvml.Device) ([]Process, error) {
-	entries, _, err := attached{d, handle}.readLists(^listSet(0))
-	return merge(entries, d.card.Total), err
-}
-
 // list, if quick, leaves out the lists that were empty, unless the others fail to account for the total.
 func (l *lister) list(card listSource, capacity size.MiB, quick bool) (found Listing, err error) {
 	var (

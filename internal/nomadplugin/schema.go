@@ -31,26 +31,6 @@ func (s Schema) Accepting(keys ...string) Schema { return Schema{s.config, keys}
 // SchemaOf returns the schema of the struct T.
 func SchemaOf[T any]() Schema { return Schema{config: reflect.TypeFor[T]()} }
 
-// Keys lists every attribute, with the names of its blocks before it: "gpu.memory".
-func (s Schema) Keys() []string {
-	var keys []string
-	for _, field := range reflect.VisibleFields(s.config) {
-		key := field.Tag.Get("json")
-		if key == "" {
-			continue
-		}
-		block, ok := blockOf(field.Type)
-		if !ok {
-			keys = append(keys, key)
-			continue
-		}
-		for _, inner := range block.Keys() {
-			keys = append(keys, key+"."+inner)
-		}
-	}
-	return keys
-}
-
 func (s Schema) spec() *pb.Spec {
 	fields := map[string]*pb.Spec{}
 	for _, field := range reflect.VisibleFields(s.config) {
