@@ -13,9 +13,9 @@ DOCKER        := .tools/docker
 CNI           := .tools/cni
 CUDA          := .tools/cuda
 
-# The commit from which a node must be able to upgrade without a drain.
-RELEASE  := 8492ef2b4bbb88a1dd798f4823a9c42c7fe07e72
-RELEASED := .tools/release-$(RELEASE)/nomad-driver-gpushare
+# The commits from which a node must be able to upgrade without a drain.
+FIRST_RELEASE := .tools/release-8492ef2b4bbb88a1dd798f4823a9c42c7fe07e72/nomad-driver-gpushare
+LAST_RELEASE  := .tools/release-07345bc84b9d9d59e9b4f101b8314030c72d6892/nomad-driver-gpushare
 
 NOMAD      ?= $(or $(shell command -v nomad),.tools/nomad-$(NOMAD_VERSION)/bin/nomad)
 MICROMAMBA := $(shell command -v micromamba)
@@ -117,8 +117,9 @@ cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama
 test-all: test test-programs test-cuda test-cgroup2 ## Run `test` and all the other suites
 	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-upgrade test-older
 
-test-upgrade: $(RELEASED) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commit (options: ARGS=-v)
-	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_RELEASED="$(CURDIR)/$(RELEASED)" $(GO_TEST) -parallel 4 -run '^TestUpgradeFromRelease' ./e2e $(ARGS)
+test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
+	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_FIRST_RELEASE="$(CURDIR)/$(FIRST_RELEASE)" GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" \
+		$(GO_TEST) -parallel 5 -run '^TestUpgradeFromRelease' ./e2e $(ARGS)
 
 test-older: $(OLDER_NOMADS:%=test-nomad-%) ## Run the main job on older Nomads
 

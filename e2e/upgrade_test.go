@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -17,26 +18,45 @@ import (
 	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
-// These tests start tasks under the released binary, and finish them under
+// These tests start tasks under a released binary, and finish them under
 // today's. `make test-upgrade` runs every test whose name starts with TestUpgradeFromRelease.
 
-func releasedProgram(t *testing.T) string {
-	t.Helper()
-	program := os.Getenv("GPUSHARE_TEST_RELEASED")
-	if program == "" {
-		testenv.Missing(t, "the released binary in GPUSHARE_TEST_RELEASED, as under `make test-upgrade`")
-	}
-	return program
-}
+// release is the variable that has the path of a released binary. Only what
+// is special to the first release, and what it stored, is tested from it.
+type release string
 
-// startReleasedNode gives a node that has only ever run the release.
-func startReleasedNode(t *testing.T, config rig.NodeConfig) fragileNode {
+const (
+	firstRelease release = "GPUSHARE_TEST_FIRST_RELEASE"
+	lastRelease  release = "GPUSHARE_TEST_LAST_RELEASE"
+)
+
+// startNode gives a node that has only ever run the release.
+func (r release) startNode(t *testing.T, config rig.NodeConfig) fragileNode {
 	t.Helper()
-	released := releasedProgram(t)
-	n := startFragileNodeWith(t, config, func(_ *rig.Node, installed string) error { return installProgram(released, installed) })
+	released := os.Getenv(string(r))
+	if released == "" {
+		testenv.Missing(t, "a released binary in "+string(r)+", as under `make test-upgrade`")
+	}
+	n := startFragileNodeWith(t, config, func(n *rig.Node, installed string) error {
+		err := errors.Join(installProgram(released, installed), os.Symlink(released, releasedProgram(n)))
+		if config.DevicePlugin {
+			return errors.Join(err, linkDevicePlugin(installed))
+		}
+		return err
+	})
 	// Room for images.
 	must.NoError(t, unix.Mount("", n.StateDir, "", unix.MS_REMOUNT, "size=64m"))
 	return n
+}
+
+// releasedProgram is a link to the binary that the node began with.
+func releasedProgram(n *rig.Node) string { return filepath.Join(n.Dir, "released") }
+
+func fromEachRelease(t *testing.T, test func(*testing.T, release)) {
+	t.Helper()
+	t.Parallel()
+	t.Run("first", func(t *testing.T) { test(t, firstRelease) })
+	t.Run("last", func(t *testing.T) { test(t, lastRelease) })
 }
 
 // upgradeFromRelease requires that today's driver then runs, and that these jobs still have the release's supervisors.
@@ -52,10 +72,10 @@ func (n fragileNode) upgradeFromRelease(meanwhile func(), old ...run) {
 	eventually(n.t, func() error {
 		drivers, err := n.Find(driverProgram)
 		today := len(drivers) == 1 && runs(drivers[0].PID, filepath.Join(n.Cluster.PluginDir, driverProgram))
-		return expect(today && !runs(drivers[0].PID, releasedProgram(n.t)), "the drivers are %v, not today's alone (%v)", drivers, err)
+		return expect(today && !runs(drivers[0].PID, releasedProgram(n.Node)), "the drivers are %v, not today's alone (%v)", drivers, err)
 	})
 	for _, r := range old {
-		must.True(n.t, runs(n.supervisorOf(r).PID, releasedProgram(n.t)), must.Sprint(r.ID, " has a new supervisor"))
+		must.True(n.t, runs(n.supervisorOf(r).PID, releasedProgram(n.Node)), must.Sprint(r.ID, " has a new supervisor"))
 	}
 }
 
@@ -67,28 +87,32 @@ func (n node) closeCard() (open func()) {
 }
 
 func TestUpgradeFromReleaseLosesNoRunningQueuedOrPausedTask(t *testing.T) {
-	n := busyNode{fragileNode: startReleasedNode(t, rig.NodeConfig{Cards: oneCard})}.fill()
-	n.upgradeFromRelease(n.finish, append([]run{n.hog, n.rerunning, n.paused}, n.queued...)...)
-	n.carriesOn()
+	fromEachRelease(t, func(t *testing.T, r release) {
+		n := busyNode{fragileNode: r.startNode(t, rig.NodeConfig{Cards: oneCard})}.fill()
+		n.upgradeFromRelease(n.finish, append([]run{n.hog, n.rerunning, n.paused}, n.queued...)...)
+		n.carriesOn()
+	})
 }
 
 func TestUpgradeFromReleaseKeepsSettingsAndCachedImages(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: twoCards})
-	registry := imagetest.NewRegistry(t)
-	image := registry.Push(t, "app:1", scriptImage(t, "echo $GPUSHARE_MEMORY_MIB $GPUSHARE_CARDS")).Ref
-	n.gpushareSays("set", "runs-per-card", "2")
-	n.gpushareSays("drain", "0")
-	half := "11968 " + n.Sim.Card(1).UUID + "\n"
-	n.fromImage(image, gpuBlock("")).outputIs(half)
-	pulls := registry.Counts()
+	fromEachRelease(t, func(t *testing.T, r release) {
+		n := r.startNode(t, rig.NodeConfig{Cards: twoCards})
+		registry := imagetest.NewRegistry(t)
+		image := registry.Push(t, "app:1", scriptImage(t, "echo $GPUSHARE_MEMORY_MIB $GPUSHARE_CARDS")).Ref
+		n.gpushareSays("set", "runs-per-card", "2")
+		n.gpushareSays("drain", "0")
+		half := "11968 " + n.Sim.Card(1).UUID + "\n"
+		n.fromImage(image, gpuBlock("")).outputIs(half)
+		pulls := registry.Counts()
 
-	n.upgradeFromRelease(func() {})
-	n.fromImage(image, gpuBlock("")).outputIs(half)
-	must.Eq(t, pulls, registry.Counts())
+		n.upgradeFromRelease(func() {})
+		n.fromImage(image, gpuBlock("")).outputIs(half)
+		must.Eq(t, pulls, registry.Counts())
+	})
 }
 
 func TestUpgradeFromReleaseStopsABurstAndRerunsItsVictimUnderOldSupervisors(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: lingering(longLinger)})
+	n := lastRelease.startNode(t, rig.NodeConfig{Cards: lingering(longLinger)})
 	victim := n.share("", n.victimSteps("use 5GiB say trained"))
 	hog := n.share("", fmt.Sprintf("await %s use 20GiB touch %s forever", n.signal("gorge"), n.signal("burst")))
 	greedy := n.share("", "use 1GiB await "+n.signal("alone")+" use 30GiB")
@@ -108,7 +132,7 @@ func TestUpgradeFromReleaseStopsABurstAndRerunsItsVictimUnderOldSupervisors(t *t
 }
 
 func TestUpgradeFromReleaseRerunsAnOldSupervisorsTaskAfterItsCardsFault(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: twoCards, Plugin: `placement = "pack"`})
+	n := lastRelease.startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: `placement = "pack"`})
 	task := n.share("", "env GPUSHARE_ATTEMPT devices use 1GiB say ready await "+n.signal("done"))
 	task.whenRunning()
 	n.upgradeFromRelease(func() {}, task)
@@ -122,7 +146,7 @@ func TestUpgradeFromReleaseRerunsAnOldSupervisorsTaskAfterItsCardsFault(t *testi
 }
 
 func TestUpgradeFromReleaseHidesNomadsSocketFromRunningAndQueuedTasks(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	n := firstRelease.startNode(t, rig.NodeConfig{Cards: oneCard})
 	open := n.closeCard()
 	script := fmt.Sprintf("%s; echo ready; %s await %s; %[1]s", askNomad, n.Sim.Workload(), n.signal("open"))
 	running, networked := n.submit(rig.Job{Shell: script, Config: noNetwork}), n.submit(rig.Job{Shell: script})
@@ -141,7 +165,7 @@ func TestUpgradeFromReleaseHidesNomadsSocketFromRunningAndQueuedTasks(t *testing
 
 func TestUpgradeFromReleaseGivesQueuedTasksTheDriversLibraries(t *testing.T) {
 	specs := t.TempDir()
-	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard, Plugin: fmt.Sprintf("cdi_spec_dirs = [%q]", specs)})
+	n := firstRelease.startNode(t, rig.NodeConfig{Cards: oneCard, Plugin: fmt.Sprintf("cdi_spec_dirs = [%q]", specs)})
 	open, probe := n.closeCard(), n.cudaProbe()
 	image := imagetest.NewRegistry(t).Push(t, "plain:1", shellImage(t, v1.Config{}, librariesOf(t, probe))).Ref
 	onHost := n.submit(rig.Job{Shell: probe, Config: gpuBlock("")})
@@ -163,7 +187,7 @@ func TestUpgradeFromReleaseGivesQueuedTasksTheDriversLibraries(t *testing.T) {
 }
 
 func TestUpgradeFromReleaseKeepsExecSignalStopAndTimeLimitUnderOldSupervisors(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	n := lastRelease.startNode(t, rig.NodeConfig{Cards: oneCard})
 	task := n.submit(rig.Job{Config: gpuBlock("fraction = 1"), Shell: "trap 'echo hung up' HUP; trap 'echo interrupted; exit 9' INT; " + idle})
 	a := task.whenRunning()
 	stubborn := n.submit(rig.Job{Shell: "trap '' INT; " + idle, Task: `kill_timeout = "1s"`})
@@ -190,7 +214,7 @@ func TestUpgradeFromReleaseKeepsExecSignalStopAndTimeLimitUnderOldSupervisors(t 
 }
 
 func TestUpgradeFromReleaseGivesOldTasksAGuard(t *testing.T) {
-	p := startReleasedNode(t, rig.NodeConfig{Cards: lingering(longLinger)}).startBurstPair()
+	p := firstRelease.startNode(t, rig.NodeConfig{Cards: lingering(longLinger)}).startBurstPair()
 	p.upgradeFromRelease(func() {}, p.hog, p.victim)
 	p.awaitLists(0, 2)
 	p.stopAgent(p.burstUnderGuard)
@@ -198,19 +222,20 @@ func TestUpgradeFromReleaseGivesOldTasksAGuard(t *testing.T) {
 }
 
 func TestUpgradeFromReleaseKeepsATasksUserAndSoItsFiles(t *testing.T) {
-	n := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
-	task := n.submit(rig.Job{Shell: "id -u >>/local/uids; " + addToCache("/alloc") + "; uniq /local/uids | wc -l; " + idle})
-	task.whenRunning()
-	n.upgradeFromRelease(func() {}, task)
-	eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
-	task.prints("stdout", "ready\nline\nline\n1\nready\n")
+	fromEachRelease(t, func(t *testing.T, r release) {
+		n := r.startNode(t, rig.NodeConfig{Cards: oneCard})
+		task := n.submit(rig.Job{Shell: "id -u >>/local/uids; " + addToCache("/alloc") + "; uniq /local/uids | wc -l; " + idle})
+		task.whenRunning()
+		n.upgradeFromRelease(func() {}, task)
+		eventually(t, func() error { return n.Cluster.API.Allocations().Restart(task.whenRunning(), rig.TaskName, nil) })
+		task.prints("stdout", "ready\nline\nline\n1\nready\n")
+	})
 }
 
 func TestUpgradeFromReleaseLeavesOldTasksUnderCaps(t *testing.T) {
-	fragile := startReleasedNode(t, rig.NodeConfig{Cards: oneCard})
+	fragile := lastRelease.startNode(t, rig.NodeConfig{Cards: oneCard})
 	n := withCUDA(fragile.node)
-	// The release may have given a host program no libraries.
-	running := n.shell("fraction = 1", "echo ready; HOG await @upgraded; export LD_LIBRARY_PATH="+n.Sim.LibraryDir()+"; "+tellsCaps)
+	running := n.shell("fraction = 1", "echo ready; HOG await @upgraded; "+tellsCaps)
 	running.whenRunning()
 	queued := n.shell(fourGiB, tellsCaps)
 	n.awaitLoad(1, 1)
