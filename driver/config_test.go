@@ -29,7 +29,7 @@ func TestAnEmptyAgentBlockIsAWorkingSetUp(t *testing.T) {
 	must.Eq(t, 10*time.Minute, c.MaxKeep)
 	must.Eq(t, 12*time.Second, c.Watchdog.UnreadableAfter)
 	must.Eq(t, 15*time.Minute, c.Watchdog.BlockedAfter)
-	must.Eq(t, 10*time.Millisecond, c.Watchdog.Interval)
+	must.Eq(t, 25*time.Millisecond, c.Watchdog.Interval)
 }
 
 func TestPoolsInheritAndHostPathsAreReadOnlyUnlessMarked(t *testing.T) {
