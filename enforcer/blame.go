@@ -85,7 +85,8 @@ func (h history) judge(share size.MiB, errors []oomtext.Sighting, settled bool) 
 		} else if e.At.Sub(sized.At) < oneTraceback {
 			e.Asked = sized.Asked
 		}
-		switch found := h.blame(share, e, settled); {
+		found := h.blame(share, e, settled)
+		switch {
 		case found.cause == neighbour:
 			blamed, f.Offenders = e, union(f.Offenders, found.offenders)
 			if !f.Victim || found.culprit.weight() > f.Culprit.weight() {
@@ -99,6 +100,7 @@ func (h history) judge(share size.MiB, errors []oomtext.Sighting, settled bool) 
 		case e.Asked == 0 || e.Asked != blamed.Asked || e.Source == oomtext.Refusal:
 			f, tooEarly = Finding{}, false
 		}
+		f.Held = found.held
 	}
 	return f, tooEarly
 }
@@ -118,6 +120,7 @@ type blame struct {
 	cause     cause
 	culprit   Culprit
 	offenders []model.Task
+	held      size.MiB
 }
 
 // blame finds the cause of one error. Unowned memory that came as the attempt
@@ -157,13 +160,13 @@ func (h history) blame(share size.MiB, e oomtext.Sighting, settled bool) blame {
 	}
 	switch {
 	case overAtTheError || e.Source == oomtext.Refusal || e.Source == oomtext.Text && e.Asked > 0 && held+e.Asked > share:
-		return blame{cause: itself}
+		return blame{cause: itself, held: held}
 	case named != nil:
-		return blame{neighbour, named.shortage.culprit, offenders}
+		return blame{neighbour, named.shortage.culprit, offenders, held}
 	case doubted == nil || h[len(h)-1].shortage == nil:
-		return blame{cause: nobody}
+		return blame{cause: nobody, held: held}
 	case settled:
-		return blame{neighbour, doubted.shortage.culprit, doubted.shortage.offenders}
+		return blame{neighbour, doubted.shortage.culprit, doubted.shortage.offenders, held}
 	default:
 		return blame{cause: notYetKnown}
 	}

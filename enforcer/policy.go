@@ -10,7 +10,7 @@ import (
 )
 
 // This file is the policy: who is stopped, and who is rerun. blame.go supplies
-// the finding for the second, and yield.go says who makes way. All are pure, and read neither a clock nor a card.
+// the finding for the second. Both are pure, and read neither a clock nor a card.
 
 // cardState is all that the policy knows of one card.
 type cardState struct {
@@ -100,7 +100,7 @@ func (c Config) stopsForExcess(card cardState, now time.Time) (orders []order, c
 	return append(orders, c.recalls(card, freeSoon)...), confirm
 }
 
-// recalls takes loans back when they reach into booked memory, from the borrower that grew last.
+// recalls takes loans back when they reach into booked memory, from the borrower that grew last. A borrower has no tolerance there.
 // One that has taken more than it was lent goes before any that has not, so that it cannot have those stopped.
 func (c Config) recalls(card cardState, freeSoon size.MiB) (orders []order) {
 	tookUnasked := func(t tenantState) size.MiB {
@@ -113,7 +113,7 @@ func (c Config) recalls(card cardState, freeSoon size.MiB) (orders []order) {
 		freeSoon += max(0, t.used+t.lingering-t.Grant.Share) - t.beyondShare()
 	}
 	for _, t := range latestFirst {
-		borrowing := t.beyondShare() > c.Tolerance && t.excess() <= c.Tolerance && !t.stopping
+		borrowing := t.Grant.Limit > t.Grant.Share && t.beyondShare() > 0 && t.excess() <= c.Tolerance && !t.stopping
 		if borrowing && card.claims.Room+freeSoon < 0 && card.claims.Booked > t.Grant.Share {
 			orders, freeSoon = append(orders, order{t.Tenant, Notice{Kind: Recalled, Used: t.used}}), freeSoon+t.beyondShare()
 		}

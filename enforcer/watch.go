@@ -198,16 +198,6 @@ func (w *Watch) Usage(uuid string) (u Usage) {
 	return u
 }
 
-// LostMemoryTo reports whether that task, above its share, has lately left this tenant less than its own.
-func (w *Watch) LostMemoryTo(offender model.Task) (lost bool) {
-	for on := range w.locked("") {
-		lost = lost || slices.ContainsFunc(on.history, func(p period) bool {
-			return p.shortage != nil && time.Since(p.until) < lookBack && slices.Contains(p.shortage.offenders, offender)
-		})
-	}
-	return lost
-}
-
 // Finding says whose fault an attempt's out-of-memory errors were.
 type Finding struct {
 	// Victim is true if others left it less than its share. Culprit took the most.
@@ -219,6 +209,8 @@ type Finding struct {
 	Unwatched bool
 	// Recovered is true if the attempt got over each of its errors, and so failed of something else.
 	Recovered bool
+	// Held is what the attempt used at its last error, and 0 if that is unknown.
+	Held size.MiB
 }
 
 // Judge looks at the cards as they were around each error, oldest first. Call it once the attempt has ended.
@@ -234,6 +226,7 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 				f.Victim, f.Culprit = true, here.Culprit
 				f.Culprit.Card = on.sampler.uuid
 			}
+			f.Held = max(f.Held, here.Held)
 			f.Offenders, f.Unwatched, doubt = union(f.Offenders, here.Offenders), f.Unwatched || here.Unwatched, doubt || tooEarly
 		}
 		if f.Victim || !doubt {

@@ -78,6 +78,8 @@ func (p *devicePlugin) Reserve(ids []string) (map[string]string, error) {
 		// An error would fail the allocation, and our own tasks need no entry.
 		hclog.Default().Warn("a task of another driver will not be booked", "error", err)
 	}
+	// Nomad starts the task when this returns. With no driver, the guard takes loans back as the task needs them.
+	_ = control.Client{StateDir: p.config.StateDir}.MakeRoom(entry.Token)
 	return env, nil
 }
 

@@ -27,6 +27,7 @@ func (d fakeDriver) SetRunsPerCard(pool string, runs int) error {
 	return nil
 }
 
+func (fakeDriver) MakeRoom(string)             {}
 func (d fakeDriver) Release(card string) error { return d.SetDrained(card, true) }
 
 func (d fakeDriver) SetDrained(card string, drained bool) error {

@@ -53,6 +53,12 @@ func (c Client) Release(card string) error {
 	return err
 }
 
+// MakeRoom calls the Driver's method of that name.
+func (c Client) MakeRoom(token string) error {
+	_, err := c.call(request{Op: opMakeRoom, Token: token})
+	return err
+}
+
 // PID asks the kernel who serves the socket. Any user can give a process the driver's name.
 func (c Client) PID() (int, error) {
 	conn, err := c.dial()

@@ -30,6 +30,7 @@ func (echoDriver) SetRunsPerCard(pool string, runs int) error {
 	return fmt.Errorf("runs %s %d", pool, runs)
 }
 
+func (echoDriver) MakeRoom(string)           {}
 func (echoDriver) Release(card string) error { return errors.New("released " + card) }
 
 func (echoDriver) SetDrained(card string, drained bool) error {

@@ -16,4 +16,6 @@ type Driver interface {
 	SetDrained(card string, drained bool) error
 	// Release drains an empty card and lets go of NVML, until a card is undrained.
 	Release(card string) error
+	// MakeRoom returns when no loan is in the way of a reservation that the device plugin has just made.
+	MakeRoom(token string)
 }

@@ -124,6 +124,8 @@ func (s *server) answer(req request) response {
 		err = s.driver.SetDrained(req.Card, req.Drained)
 	case opRelease:
 		err = s.driver.Release(req.Card)
+	case opMakeRoom:
+		s.driver.MakeRoom(req.Token)
 	default:
 		err = fmt.Errorf("the running driver does not know %q: restart the Nomad agent to load the installed version", req.Op)
 	}

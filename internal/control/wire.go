@@ -10,14 +10,15 @@ const (
 	socketName = "control.sock"
 	// timeout bounds one exchange, so that neither side waits for ever on the other.
 	timeout = 10 * time.Second
-	// longTimeout allows for NVML's shutdown with calls in flight, or for reading all usage from a slow disk.
-	longTimeout = time.Minute
+	// longTimeout allows for NVML's shutdown with calls in flight, for reading all usage from a slow disk, and for borrowers to yield.
+	longTimeout = 2 * time.Minute
 
 	opStatus         = "status"
 	opSetRunsPerCard = "set_runs_per_card"
 	opSetDrained     = "set_drained"
 	opRelease        = "release"
 	opUsage          = "usage"
+	opMakeRoom       = "make_room"
 )
 
 // A connection carries one request and one response, as JSON.
@@ -27,12 +28,13 @@ type request struct {
 	Runs    int    `json:"runs,omitempty"`
 	Card    string `json:"card,omitempty"`
 	Drained bool   `json:"drained,omitempty"`
+	Token   string `json:"token,omitempty"`
 
 	Usage usage.Query `json:"usage,omitzero"`
 }
 
 func (r request) deadline() time.Time {
-	if r.Op == opRelease || r.Op == opUsage {
+	if r.Op == opRelease || r.Op == opUsage || r.Op == opMakeRoom {
 		return time.Now().Add(longTimeout)
 	}
 	return time.Now().Add(timeout)

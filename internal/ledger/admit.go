@@ -6,111 +6,125 @@ import (
 	"time"
 )
 
-// Admission lets one task start.
-type Admission struct {
-	ID    string
-	Grant Grant
-	// Asleep is true for a service that gets only its home for now.
-	Asleep bool
-}
+// amongWakesAfter is how long a task waits before it takes its turn among services that keep waking.
+const amongWakesAfter = 10 * time.Second
 
-// Admit grants every share that can be granted now, in the queue's order, and
-// decides who yields. Call it after any change, and now and then as time passes.
-func (l *Ledger) Admit(now time.Time) []Admission {
-	l.pass++
-	for _, a := range l.accounts {
-		a.earmarked = 0
+// Admit grants every share that can be granted now, in the queue's order, and decides who yields.
+// It returns the claims that have a new order. Call it after any change, and now and then as time passes.
+func (l *Ledger) Admit(now time.Time) (ordered []string) {
+	l.Trace("Admit", now)
+	if l.pass, l.now = l.pass+1, now; l.pass == 1 {
+		l.keepPromises()
 	}
-	admitted := l.handOver(now)
-	l.dropKeptForWakes(now)
-	admitted = append(admitted, l.resumeVictims(now)...)
 	for _, c := range l.cards {
 		if c.earmarkedBy == nil {
 			c.stalledSince = now
 		}
-		if c.observed && c.watchedSince.IsZero() {
-			c.watchedSince = now
-		}
 		c.earmarkedBy = nil
 	}
+	l.survey()
+	l.handOver()
+	l.relieve()
 	l.markBehindWaiters()
-	l.order(l.queue, now)
-	scratch := make([]*card, 0, len(l.cards))
+	l.sort(l.queue)
 	for i := 0; i < len(l.queue); {
-		e := l.queue[i]
-		a, admit := l.consider(e, scratch, now)
-		if !admit {
-			l.earmarkLimit(e)
+		if e := l.queue[i]; l.consider(e) {
+			l.sort(l.queue[i:])
+		} else {
 			i++
-			continue
 		}
-		admitted, l.queue = append(admitted, a), slices.Delete(l.queue, i, i+1)
-		l.noteTurn(e, now)
-		l.forgetOutlooks()
-		l.order(l.queue[i:], now)
 	}
-	return admitted
+	ordered, l.ordered = l.ordered, nil
+	return ordered
 }
 
-// consider books a waiter's share, or else does what it can to get it one.
-func (l *Ledger) consider(e *entry, scratch []*card, now time.Time) (a Admission, admit bool) {
-	if e.awaitsKept == l.pass {
-		return a, false
+// keepPromises puts the waiters first again for which tasks yielded before a restart.
+func (l *Ledger) keepPromises() {
+	for _, yielder := range l.entries {
+		for i := 0; yielder.MadeWayFor.Alloc != "" && i < len(l.queue); i++ {
+			// Not as promised, which would lapse while the cards have yet to be read.
+			l.queue[i].first = l.queue[i].first || l.queue[i].Task == yielder.MadeWayFor
+		}
+	}
+}
+
+// consider books a waiter's share, or else does what it can to get it one. It reports whether the queue has changed.
+func (l *Ledger) consider(e *entry) bool {
+	if e.Refused && e.chosen() && l.cannotFit(e) {
+		return true
 	}
 	d := l.demand(e)
-	if e.limited = l.overLimit(e, d); e.limited {
-		return a, false
+	if e.limited = e.own == nil && l.overLimit(e, d); e.limited {
+		e.earmarks = nil
+		return false
 	}
-	fitting := scratch
+	lacks, fitting := l.lacks[:0], 0
 	for _, c := range l.cards {
-		if l.available(c, e, now) && c.fits(d) && c.wakeLack(e, d) == 0 {
-			fitting = append(fitting, c)
+		// Most of a long queue finds each card earmarked.
+		if (c.earmarkedBy == nil || c.earmarkedBy.Wakes) && e.mayUse(c) {
+			lacks = append(lacks, l.lack(e, d, c))
+			fitting += one(lacks[len(lacks)-1].admits())
 		}
 	}
-	switch {
-	case now.Before(e.notBefore):
-	case len(fitting) >= e.Request.Count:
-		e.account.settle(now, l.HalfLife)
-		l.book(e, l.place(e, d, fitting), now)
-		return Admission{ID: e.ID, Grant: e.grant}, true
-	case e.Sleeps && e.home.Cards == nil && (!e.heir || !l.fitsOnPaper(e)):
-		if l.startAsleep(e, d, scratch, now) {
-			return Admission{e.ID, e.home, true}, true
+	l.lacks, e.amongWakes = lacks, l.joinsWakes(e, lacks)
+	switch delayed := l.now.Before(e.notBefore); {
+	case fitting >= e.Request.Count && !delayed:
+		l.start(e, d, slices.DeleteFunc(lacks, func(k lack) bool { return !k.admits() }))
+		return true
+	case e.own != nil:
+		return false
+	case !delayed && l.makeWay(e, lacks):
+		// A kept share gives way at once.
+		if slices.ContainsFunc(lacks, func(k lack) bool { return k.short == KeptShare && l.lack(e, d, k.card).short == none }) {
+			return l.consider(e)
 		}
-	case l.makeWay(e, d, now):
-		return a, false
+		e.mark()
+	default:
+		l.earmark(e, lacks)
 	}
-	l.earmark(e, d, scratch, now)
-	return a, false
+	l.earmarkLimit(e, d)
+	return false
 }
 
-func (l *Ledger) available(c *card, e *entry, now time.Time) bool {
-	return c.earmarkedBy == nil && c.open() && c.serves(&e.Request) && !l.excluded(c, e, now)
+// joinsWakes reports whether only services keep the waiter out, and have for long. Wakes go first, and there may always be one.
+func (l *Ledger) joinsWakes(e *entry, lacks []lack) bool {
+	cards := 0
+	for i := 0; i < len(lacks) && l.now.Sub(e.Since) >= amongWakesAfter; i++ {
+		k, w := &lacks[i], lacks[i].earmarkedBy
+		inTurn := k.bar == none && (e.amongWakes || k.short == none) || k.bar == Behind && !k.pushesOut(w, e, w.Grant.Share+k.share)
+		cards += one(inTurn && k.needs <= k.share && k.share <= k.roomBeside(func(h *entry) bool { return !h.Sleeps }))
+	}
+	return cards >= e.Request.Count
 }
 
-func byMostRoom(a, b *card) int { return cmp.Compare(b.room(), a.room()) }
-
-func (l *Ledger) place(e *entry, d demand, fitting []*card) Grant {
-	order := byMostRoom
-	if l.pools[e.Request.Pool].Placement == "pack" {
-		order = func(a, b *card) int { return byMostRoom(b, a) }
+func (l *Ledger) start(e *entry, d demand, fitting []lack) {
+	g := e.booking
+	if e.own != e {
+		g = l.place(e, d, fitting)
 	}
-	// The cards that Nomad chose go before spares.
-	slices.SortStableFunc(fitting, func(a, b *card) int {
-		return cmp.Or(one(slices.Contains(e.Request.Spares, a.UUID))-one(slices.Contains(e.Request.Spares, b.UUID)), order(a, b))
+	if e.own != nil {
+		l.letGo(e.own)
+	}
+	l.book(e, g, l.now)
+	l.give(e, Order{Verb: Start, Grant: g, Cut: e.chosen() && !g.Whole && g.Share < min(e.Wants, g.Limit)})
+	l.noteTurn(e)
+	l.survey()
+}
+
+func (l *Ledger) place(e *entry, d demand, fitting []lack) Grant {
+	spread := 1 - 2*one(l.pools[e.Request.Pool].Placement == "pack")
+	standsIn := func(k lack) int { return one(slices.Contains(e.Request.StandIns, k.UUID)) }
+	slices.SortStableFunc(fitting, func(a, b lack) int {
+		return cmp.Or(standsIn(a)-standsIn(b), one(a.intrudes)-one(b.intrudes), spread*cmp.Compare(b.left+b.needs, a.left+a.needs))
 	})
 	fitting = fitting[:e.Request.Count]
 
-	g := Grant{Share: fitting[0].share(d), Fraction: d.fraction, Whole: true}
-	for _, c := range fitting {
-		g.Cards, g.Share = append(g.Cards, c.UUID), min(g.Share, c.share(d))
+	g := Grant{Share: fitting[0].share, Limit: e.Request.Max, Fraction: d.fraction, Whole: true}
+	for _, k := range fitting {
+		g.Cards, g.Share, g.Limit = append(g.Cards, k.UUID), min(g.Share, k.share), min(g.Limit, k.Usable)
 	}
-	for _, c := range fitting {
-		g.Whole = g.Whole && (c.Exclusive || g.Share >= c.Usable-c.spill(c.Steady))
-	}
-	g.Limit = e.Request.Max
-	for _, c := range fitting {
-		g.Limit = min(g.Limit, c.Usable)
+	for _, k := range fitting {
+		g.Whole = g.Whole && (k.Exclusive || g.Share >= k.empty())
 	}
 	if g.Limit = max(g.Limit, g.Share); g.Whole {
 		g.Limit = g.Share // what a desktop has is not to be borrowed

@@ -1,10 +1,9 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
-
-	"github.com/gpushare/gpushare/internal/size"
 )
 
 // earmarkPeriod is how long a waiter keeps a card from others while holders that
@@ -12,56 +11,58 @@ import (
 // to end are outwaited in the end, while a service costs the tasks behind one period.
 const earmarkPeriod = time.Minute
 
-// earmark keeps later waiters off the cards that e will run on, if there are
-// enough that would fit it.
-func (l *Ledger) earmark(e *entry, d demand, candidates []*card, now time.Time) {
-	for _, c := range l.cards {
-		if l.available(c, e, now) && c.fitsBeside(d, c.spare(e)) && l.worthWaitingFor(c, e, d, now) {
-			candidates = append(candidates, c)
-		}
-	}
-	if len(candidates) < e.Request.Count || e.behindWaiters {
+// earmark keeps later waiters off the cards that e will run on, if there are enough that would fit it.
+func (l *Ledger) earmark(e *entry, lacks []lack) {
+	lacks = slices.DeleteFunc(lacks, func(k lack) bool {
+		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) ||
+			max(k.needs, k.share+k.sleepersRoom(e)-k.drift()) > k.empty() || !l.worthWaitingFor(e, k)
+	})
+	if len(lacks) < e.Request.Count || e.behindWaiters == l.pass {
 		e.earmarks = e.earmarks[:0]
 		return
 	}
-	// Earmarks stay put: one that chased the emptiest card would never see it drain.
-	e.earmarks = slices.DeleteFunc(e.earmarks, func(c *card) bool { return !slices.Contains(candidates, c) })
+	slices.SortStableFunc(lacks, e.byNearness)
+	e.earmarks = e.earmarks[:0]
+	for _, k := range lacks[:e.Request.Count] {
+		e.earmarks = append(e.earmarks, k.card)
+	}
+	e.mark()
+}
+
+func (e *entry) mark() {
 	for _, c := range e.earmarks {
 		c.earmarkedBy = e
 	}
-	slices.SortStableFunc(candidates, byMostRoom)
-	for _, c := range candidates {
-		if len(e.earmarks) < e.Request.Count && c.earmarkedBy == nil {
-			e.earmarks, c.earmarkedBy = append(e.earmarks, c), e
-		}
-	}
+}
+
+// byNearness puts the cards first on which e will start soonest. Earmarks stay put: one that chased the emptiest card would never see it drain.
+func (e *entry) byNearness(a, b lack) int {
+	return cmp.Or(one(slices.Contains(e.earmarks, b.card))-one(slices.Contains(e.earmarks, a.card)),
+		b.obstacle().softness()-a.obstacle().softness(), cmp.Compare(b.left, a.left))
 }
 
 // worthWaitingFor gives up on a card whose holders look like services. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
-func (l *Ledger) worthWaitingFor(c *card, e *entry, d demand, now time.Time) bool {
-	if serial, lapsed := e.lapsed[c]; lapsed && c.servicesKeepOut(e, d, serial) {
+func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
+	if serial, lapsed := e.lapsed[k.card]; lapsed && k.servicesKeepOut(e, serial) {
 		return false
 	}
 	// Twenty doublings are two years, and far from overflow.
-	if now.Sub(c.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || c.fits(d) || !c.servicesKeepOut(e, d, l.serial) {
+	if l.now.Sub(k.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || k.admits() || !k.servicesKeepOut(e, l.serial) {
 		return true
 	}
 	if e.lapsed == nil {
 		e.lapsed = map[*card]int{}
 	}
-	e.lapsed[c] = l.serial
+	e.lapsed[k.card] = l.serial
 	e.lapses++
 	return false
 }
 
 // servicesKeepOut reports whether the holders up to this serial that may never end leave too little for e.
-func (c *card) servicesKeepOut(e *entry, d demand, serial int) bool {
-	var stayed size.MiB
-	for _, h := range c.holders {
-		if h.serial <= serial && !h.Ends {
-			stayed += h.grant.Share
-		}
-	}
-	return stayed > 0 && (c.taken() || c.needs(d)+c.spare(e) > c.Usable-stayed-c.spill(c.Steady+c.Excess))
+func (k *lack) servicesKeepOut(e *entry, serial int) bool {
+	room := k.room(func(h *hold) bool {
+		return h.kind == Foreign || (h.isShare() || h.kind == Excess) && h.serial <= serial && h.Lifespan != Ends
+	})
+	return room < k.empty() && room < max(k.needs, k.share+k.sleepersRoom(e))
 }

@@ -8,23 +8,16 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/model"
-	"github.com/gpushare/gpushare/internal/size"
 )
 
-// stop ends a task, and keeps its share for 3 s.
-func (n *node) stop(id string) {
-	delete(n.running, id)
-	n.Keep(id, n.now.Add(3*time.Second), n.now)
-}
-
-func TestAKeptShareGoesToItsHeirOrElseToTheQueue(t *testing.T) {
+func TestAKeptShareGoesToItsSuccessorOrElseToTheQueue(t *testing.T) {
 	large := Request{Count: 1, Fraction: 0.75}
 	keep := func(waiters ...string) *node {
 		n := newNode("A")
 		n.join("service1", large)
 		n.join("beside", quarter)
 		for _, id := range waiters {
-			n.join(id, large, func(t *Ticket) { t.Priority = 40 + len(id) })
+			n.join(id, large, func(t *Claim) { t.Priority = 40 + len(id) })
 		}
 		n.stop("service1")
 		n.pass(time.Second)
@@ -53,8 +46,8 @@ func TestAKeptShareGoesToItsHeirOrElseToTheQueue(t *testing.T) {
 	must.Eq(t, "A", n.on(urgent))
 }
 
-func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
-	// The heir has come, but the old task's memory lingers on A, so that B looks emptier.
+func TestNobodyComesBetweenAKeptShareAndItsSuccessor(t *testing.T) {
+	// The successor has come, but the old task's memory lingers on A, so that B looks emptier.
 	handingOver := func() *node {
 		n := newNode("A", "B")
 		n.join("service1", fixed(18000))
@@ -63,7 +56,7 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 		n.see("A", Pressure{Lingering: 14000})
 		n.join("service2", fixed(18000))
 		must.Eq(t, Settling, n.obstacle("service2"))
-		must.Len(t, 1, n.AllKept())
+		must.Len(t, 1, n.Kept())
 		return n
 	}
 
@@ -79,7 +72,7 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	n.see("A", Pressure{})
 	must.Eq(t, []string{"A", ""}, []string{n.on("service2"), n.on("beside")})
 
-	// Neither a missed reading nor a desktop that grows a little costs the heir its card.
+	// Neither a missed reading nor a desktop that grows a little costs the successor its card.
 	n = handingOver()
 	n.see("A", Pressure{Unreadable: true})
 	n.see("A", Pressure{Lingering: 14000})
@@ -95,9 +88,9 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	n.pass(time.Second)
 	must.Eq(t, "A", n.on("service2"))
 
-	// If the memory does not come, the heir is first for any card.
+	// If the memory does not come, the successor is first for any card.
 	n = handingOver()
-	n.join("urgent", fixed(18000), func(t *Ticket) { t.Priority = 90 })
+	n.join("urgent", fixed(18000), func(t *Claim) { t.Priority = 90 })
 	n.pass(patience)
 	n.exit("beside")
 	must.Eq(t, "B", n.on("service2"))
@@ -109,7 +102,7 @@ func TestNobodyComesBetweenAKeptShareAndItsHeir(t *testing.T) {
 	must.Eq(t, "B", n.on("service2"))
 }
 
-func TestAnHeirTakesAShrunkShareIfOthersHaveWhatTheDesktopLeft(t *testing.T) {
+func TestASuccessorTakesAShrunkShareIfOthersHaveWhatTheDesktopLeft(t *testing.T) {
 	n := newNode("A")
 	n.see("A", Pressure{Steady: 1900})
 	n.join("service1", quarter)
@@ -122,17 +115,15 @@ func TestAnHeirTakesAShrunkShareIfOthersHaveWhatTheDesktopLeft(t *testing.T) {
 	must.Eq(t, had, n.running["service2"].Share)
 }
 
-func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
+func TestASuccessorGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 	t.Run("a borrower is asked to yield", func(t *testing.T) {
 		n := newNode("A")
-		n.WhoYields = func(_ *Ticket, _ Lack, holders []Holder, _ time.Time) []Yield { return []Yield{{ID: holders[0].ID}} }
 		n.join("service1", fixed(4000))
 		n.join("borrower", Request{Count: 1, Memory: 4000, Max: 20000})
-		n.ObserveExcess("A", map[model.Task]size.MiB{{}: 12000})
-		n.see("A", Pressure{Excess: 12000})
+		n.uses("borrower", 16000)
 		n.stop("service1")
 		n.join("service2", fixed(12000))
-		must.Len(t, 1, n.TakeYields())
+		must.Len(t, 1, n.yielders())
 		must.Eq(t, 4000, n.Claims("A").Booked)
 	})
 
@@ -140,7 +131,7 @@ func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 		n := newNode("A")
 		n.join("service1", fixed(4000))
 		n.stop("service1")
-		n.EnqueueVictim(Ticket{ID: "victim", Role: "victim", Request: fixed(16000)}, Grant{Share: 16000}, nil)
+		n.addVictim(16000)
 		n.join("service2", fixed(16000))
 		must.Eq(t, "victim", n.only())
 		must.MapLen(t, 1, n.running)
@@ -151,7 +142,7 @@ func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 		n.join("service1", quarter)
 		n.pools[""] = model.Pool{RunsPerCard: 2}
 		n.stop("service1")
-		n.EnqueueVictim(Ticket{ID: "victim", Role: "victim", Request: fixed(16000)}, Grant{Share: 16000}, nil)
+		n.addVictim(16000)
 		n.join("service2", quarter)
 		must.Eq(t, []string{"A", ""}, []string{n.on("victim"), n.on("service2")})
 	})
@@ -160,7 +151,7 @@ func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 		n := newNode("A")
 		n.join("job1", fixed(18000))
 		n.join("job2", fixed(18000))
-		n.EnqueueVictim(Ticket{ID: "victim", Role: "victim", Request: fixed(18000)}, Grant{Share: 18000}, nil)
+		n.addVictim(18000)
 		n.stop("job1")
 		n.pass(3 * time.Second)
 		must.Eq(t, []string{"A", ""}, []string{n.on("victim"), n.on("job2")})
@@ -170,46 +161,48 @@ func TestAnHeirGetsNoMoreThanWasKeptAtAnothersCost(t *testing.T) {
 		n := newNode("A", "B", "C")
 		n.join("service1", Request{Count: 2, Memory: 4000, Cards: []string{"B", "C"}})
 		n.stop("service1")
-		n.join("service2", Request{Count: 2, Memory: 4000, Cards: []string{"A"}, Spares: []string{"B", "C"}})
+		n.join("service2", Request{Count: 2, Memory: 4000, Cards: []string{"A"}, StandIns: []string{"B", "C"}})
 		must.Eq(t, "AB", n.on("service2"))
 	})
 }
 
-func TestEachHeirThatPullsGetsItsOwnKeptShare(t *testing.T) {
+func TestEachSuccessorThatPullsGetsItsOwnKeptShare(t *testing.T) {
 	n := newNode("A")
 	for _, id := range []string{"service1", "service2"} {
 		n.join(id, quarter)
 	}
 	for i, id := range []string{"service1", "service2"} {
 		n.stop(id)
-		n.Expect(Ticket{ID: fmt.Sprint("service", i+3), Role: "service"})
+		n.join(fmt.Sprint("service", i+3), quarter, pulling)
 	}
 	n.exit("service3")
 	n.join("service4", quarter)
 	n.pass(3 * time.Second)
-	must.SliceEmpty(t, n.AllKept())
+	must.SliceEmpty(t, n.Kept())
 }
 
 func TestNeitherAKeptShareNorAnOwnersLimitKeepsAServiceFromWaking(t *testing.T) {
-	n, sleeps := newNode("A"), func(t *Ticket) { t.Sleeps, t.Owner = true, Owner{} }
+	n, sleeps := newNode("A"), func(t *Claim) { t.Sleeps, t.Owner = true, Owner{} }
 	pool := n.pools[""]
 	pool.MaxPerOwner = 16_000
 	n.pools[""] = pool
-	n.join("a", fixed(16_000), sleeps)
 	n.join("b", fixed(16_000), sleeps)
-	must.Len(t, 1, n.Sleepers("A"))
-	n.Keep("a", n.now.Add(time.Hour), n.now)
-	n.Wake("b", n.now)
-	n.pass(time.Millisecond)
-	must.True(t, n.Holds("b"))
+	n.sleep("b")
+	n.join("a", fixed(16_000), sleeps)
+	n.end("a", time.Hour)
+	n.wake("b")
+	n.pass(idleAfter)
+	must.True(t, n.runs("b"))
 }
 
-func TestAnHeirTakesAFreeCardAtOnceIfItCouldNeverStartOnTheKeptOne(t *testing.T) {
+func TestASuccessorTakesAFreeCardAtOnceIfItCouldNeverStartOnTheKeptOne(t *testing.T) {
 	for name, spoil := range map[string]func(*node){
-		"drained":   func(n *node) { n.list[0].Drained = true },
-		"lost":      func(n *node) { n.list[0].Problem = "lost" },
-		"too full":  func(n *node) { n.Restore(Ticket{ID: "late"}, Grant{Cards: []string{"A"}, Share: 5000}, n.now) },
-		"protected": func(n *node) { n.ProtectAlso("beside", Exclusion{"service2", n.now.Add(time.Minute)}) },
+		"drained": func(n *node) { n.list[0].Drained = true },
+		"lost":    func(n *node) { n.list[0].Problem = "lost" },
+		"too full": func(n *node) {
+			n.Set(Claim{ID: "late", State: Running, Grant: Grant{Cards: []string{"A"}, Share: 5000}}, n.now)
+		},
+		"protected": func(n *node) { n.edit("beside", func(c *Claim) { c.Exclusions = n.exclude("service2") }) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode("A", "B")
@@ -224,17 +217,16 @@ func TestAnHeirTakesAFreeCardAtOnceIfItCouldNeverStartOnTheKeptOne(t *testing.T)
 	}
 }
 
-func TestAReplicaThatWakesIsNotItsSiblingsHeir(t *testing.T) {
-	n, sleeps := newNode("A", "B"), func(t *Ticket) { t.Sleeps = true }
+func TestAReplicaThatWakesIsNotItsSiblingsSuccessor(t *testing.T) {
+	n, sleeps := newNode("A", "B"), func(t *Claim) { t.Sleeps = true }
 	n.join("service1", fixed(18000), sleeps)
 	n.join("service2", fixed(18000), sleeps)
-	n.Sleep("service2", n.now)
-	delete(n.running, "service2")
+	n.sleep("service2")
 	n.stop("service1")
-	n.Wake("service2", n.now)
 	n.see("A", Pressure{Lingering: 14000})
+	n.wake("service2")
 	must.Eq(t, "B", n.on("service2"))
-	must.Len(t, 1, n.AllKept())
+	must.Len(t, 1, n.Kept())
 }
 
 func TestEachReplicaInheritsTheShareOnItsOwnDevice(t *testing.T) {
@@ -247,7 +239,7 @@ func TestEachReplicaInheritsTheShareOnItsOwnDevice(t *testing.T) {
 		n.stop("service1")
 		n.stop("service2")
 		if pulls {
-			n.Expect(Ticket{ID: "service4", Role: "service", Request: on("B")})
+			n.join("service4", on("B"), pulling)
 		}
 		n.join("service4", on("B"))
 		n.join("service3", on("A"))
@@ -262,13 +254,13 @@ func TestAShareStaysKeptWhileANewDriverWaitsForItsCards(t *testing.T) {
 	old.stop("service1")
 	old.see("A", Pressure{Lingering: 10000})
 	old.join("service2", fixed(18000))
-	old.join("batch", fixed(12000), func(t *Ticket) { t.Priority = 10 })
+	old.join("batch", fixed(12000), func(t *Claim) { t.Priority = 10 })
 
-	n := &node{Ledger: New(reserved), now: old.now, list: old.list, pools: old.pools, running: map[string]Grant{}}
-	n.Restore(old.entries["beside"].Ticket, old.running["beside"], n.now)
-	n.Enqueue(old.entries["service2"].Ticket)
-	n.Enqueue(old.entries["batch"].Ticket)
-	n.RestoreKept(old.AllKept()[0], n.now)
+	n := blankNode(old.list, old.pools)
+	n.now, n.claims = old.now, old.claims
+	for _, c := range append(old.Kept(), old.claims["beside"], old.claims["service2"], old.claims["batch"]) {
+		n.Set(c, n.now)
+	}
 	for i := range n.list {
 		n.list[i].Problem, n.list[i].Unconfirmed = "it has not answered yet", true
 	}
@@ -285,13 +277,13 @@ func TestAShareStaysKeptWhileANewDriverWaitsForItsCards(t *testing.T) {
 func TestAShareStaysKeptForACanaryThatIsHeldBack(t *testing.T) {
 	n := newNode("A", "B", "C")
 	n.join("service1", fixed(18000))
-	n.join("long", fixed(13000), func(t *Ticket) { t.Ends = true })
+	n.join("long", fixed(13000), func(t *Claim) { t.Lifespan = Ends })
 	n.join("service2", fixed(18000))
 	canaries := []string{"service3", "service4"}
 	for _, id := range canaries {
 		n.join(id, fixed(18000))
 	}
-	n.join("batch", fixed(18000), func(t *Ticket) { t.Priority = 10 })
+	n.join("batch", fixed(18000), func(t *Claim) { t.Priority = 10 })
 	stop := func(old string) {
 		for _, id := range canaries {
 			n.Delay(id, n.now, 2*time.Second)
@@ -305,7 +297,7 @@ func TestAShareStaysKeptForACanaryThatIsHeldBack(t *testing.T) {
 	for range 100 {
 		n.pass(100 * time.Millisecond)
 	}
-	must.Eq(t, []bool{true, true, false}, []bool{n.Holds("service3"), n.Holds("service4"), n.Holds("batch")})
+	must.Eq(t, []bool{true, true, false}, []bool{n.runs("service3"), n.runs("service4"), n.runs("batch")})
 }
 
 func TestAReplicaOnAnotherDeviceTakesOnlyAShareThatNoSiblingNeeds(t *testing.T) {
@@ -315,7 +307,7 @@ func TestAReplicaOnAnotherDeviceTakesOnlyAShareThatNoSiblingNeeds(t *testing.T) 
 		n := newNode("A", "B")
 		n.join("service1", on("A"))
 		n.join("service2", on("B"))
-		n.join("batch", fixed(18000), func(t *Ticket) { t.Priority = 10 })
+		n.join("batch", fixed(18000), func(t *Claim) { t.Priority = 10 })
 		n.stop("service1")
 		n.join("service3", on("B"))
 		n.pass(time.Second)
@@ -332,6 +324,6 @@ func TestAReplicaOnAnotherDeviceTakesOnlyAShareThatNoSiblingNeeds(t *testing.T) 
 		n.stop("service1")
 		n.join("service2", on("B"))
 		must.Eq(t, "B", n.on("service2"))
-		must.SliceEmpty(t, n.AllKept())
+		must.SliceEmpty(t, n.Kept())
 	})
 }

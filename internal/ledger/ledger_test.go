@@ -1,112 +1,15 @@
 package ledger
 
 import (
-	"fmt"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
-
-const (
-	reserved = 256
-	usable   = 24000
-)
-
-var (
-	quarter = Request{Count: 1}
-	whole   = Request{Count: 1, Fraction: 1}
-)
-
-func fixed(m size.MiB) Request { return Request{Count: 1, Memory: m} }
-
-// node is a ledger with a clock, which admits after every step.
-type node struct {
-	*Ledger
-	now     time.Time
-	list    []model.Card
-	pools   map[string]model.Pool
-	running map[string]Grant
-}
-
-// newNode takes cards as "A" or "A:pool".
-func newNode(cards ...string) *node {
-	n := &node{
-		Ledger: New(reserved), now: time.Unix(1e9, 0), running: map[string]Grant{},
-		pools: map[string]model.Pool{"": {RunsPerCard: 4}, "class": {RunsPerCard: 1}},
-	}
-	for _, c := range cards {
-		uuid, pool, _ := strings.Cut(c, ":")
-		n.list = append(n.list, model.Card{Card: gpu.Card{UUID: uuid}, Pool: model.Pool{Name: pool}, Usable: usable})
-		n.Observe(uuid, Pressure{})
-	}
-	n.pass(0)
-	return n
-}
-
-func (n *node) configure() {
-	var pools []model.Pool
-	for name, p := range n.pools {
-		p.Name = name
-		pools = append(pools, p)
-	}
-	n.Configure(n.list, pools)
-}
-
-func (n *node) pass(d time.Duration) {
-	n.now = n.now.Add(d)
-	n.configure()
-	for _, a := range n.Admit(n.now) {
-		n.running[a.ID] = a.Grant
-	}
-}
-
-func (n *node) arrive(r Request, ids ...string) {
-	for _, id := range ids {
-		alloc, _, _ := strings.Cut(id, "/")
-		n.Enqueue(Ticket{ID: id, Name: strings.TrimRight(id, "'"), Alloc: alloc, Arrived: n.now, Request: r})
-		n.pass(time.Millisecond)
-	}
-}
-
-func (n *node) exit(ids ...string) {
-	for _, id := range ids {
-		delete(n.running, id)
-		n.Remove(id, n.now)
-		n.pass(time.Millisecond)
-	}
-}
-
-func (n *node) see(uuid string, p Pressure) {
-	n.Observe(uuid, p)
-	n.pass(time.Millisecond)
-}
-
-func (n *node) rerun(id string, offenders ...string) {
-	delete(n.running, id)
-	var exclusions []Exclusion
-	for _, offender := range offenders {
-		exclusions = append(exclusions, Exclusion{offender, n.now.Add(ExcludeFor)})
-	}
-	n.Rerun(id, exclusions, n.now)
-	n.pass(time.Millisecond)
-}
-
-func (n *node) on(id string) string { return strings.Join(n.running[id].Cards, "") }
-
-func (n *node) obstacle(id string) Obstacle {
-	for _, w := range n.Queue(n.now) {
-		if w.ID == id {
-			return w.Obstacle
-		}
-	}
-	return -1
-}
 
 func TestSpreadAlternatesAndPackFills(t *testing.T) {
 	for placement, want := range map[string]string{"spread": "ABA", "pack": "AAA"} {
@@ -247,9 +150,9 @@ func TestThreeNeighbours104MiBOverKeepAVictimWaiting(t *testing.T) {
 	n.see("A", Pressure{Excess: 3 * 104})
 	n.rerun("victim")
 	n.pass(patience)
-	must.Eq(t, "victim", n.Queue(n.now)[0].ID)
+	must.Eq(t, "victim", n.Queue(all)[0].ID)
 	must.MapLen(t, 3, n.running)
-	n.Observe("A", Pressure{Excess: 2 * 104})
+	n.observe("A", Pressure{Excess: 2 * 104})
 	n.exit("a")
 	must.Eq(t, "A", n.on("victim"))
 }
@@ -274,7 +177,7 @@ func TestRestartedOffenderStaysOffItsVictimsCardForTenMinutes(t *testing.T) {
 	must.Eq(t, Excluded, n.obstacle("hog'"))
 	must.Eq(t, Excluded, n.obstacle("pig'"))
 	must.Eq(t, "AA", n.on("victim")+n.on("bystander"))
-	n.pass(ExcludeFor)
+	n.pass(excludeFor)
 	must.Eq(t, "A", n.on("hog'"))
 }
 
@@ -331,18 +234,18 @@ func TestDeadlockIsFoundAndHoldsUpNoOne(t *testing.T) {
 	n.list[1].Drained = true
 	n.arrive(sidecar, "1/sidecar", "2/sidecar")
 	n.arrive(main, "1/main")
-	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("for all that is known, the second allocation will end"))
+	must.SliceEmpty(t, n.deadlocked(isSidecar), must.Sprint("for all that is known, the second allocation will end"))
 
 	n.arrive(main, "2/main")
-	must.Eq(t, []string{"1/main", "2/main"}, n.Deadlocked(isSidecar))
-	must.SliceEmpty(t, n.Deadlocked(func(id string) bool { return id == "1/sidecar" }), must.Sprint("a holder that is no sidecar will end"))
+	must.SliceEmpty(t, n.deadlocked(func(id string) bool { return id == "1/sidecar" }), must.Sprint("a holder that is no sidecar will end"))
 	must.Eq(t, BehindWaiters, n.obstacle("1/main"))
 	n.arrive(fixed(1024), "small")
 	must.Eq(t, "A", n.on("small"))
 
+	must.Eq(t, []string{"2/main"}, n.deadlocked(isSidecar))
 	n.exit("2/main", "2/sidecar")
 	must.Eq(t, "A", n.on("1/main"))
-	must.SliceEmpty(t, n.Deadlocked(isSidecar))
+	must.SliceEmpty(t, n.deadlocked(isSidecar))
 }
 
 func TestWaitThatOtherTasksWillEndIsNoDeadlock(t *testing.T) {
@@ -350,7 +253,7 @@ func TestWaitThatOtherTasksWillEndIsNoDeadlock(t *testing.T) {
 	n.arrive(quarter, "1/sidecar", "2/sidecar", "a", "b")
 	n.arrive(Request{Count: 1, Fraction: 0.75}, "1/main")
 	n.arrive(Request{Count: 1, Fraction: 0.5}, "2/main")
-	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("the second can finish, and then the first"))
+	must.SliceEmpty(t, n.deadlocked(isSidecar), must.Sprint("the second can finish, and then the first"))
 	n.exit("a", "b")
 	must.Eq(t, "A", n.on("2/main"))
 
@@ -359,18 +262,18 @@ func TestWaitThatOtherTasksWillEndIsNoDeadlock(t *testing.T) {
 	n.see("A", Pressure{Steady: 20000})
 	n.arrive(fixed(9000), "1/main")
 	must.Eq(t, Foreign, n.obstacle("1/main"))
-	must.SliceEmpty(t, n.Deadlocked(isSidecar))
+	must.SliceEmpty(t, n.deadlocked(isSidecar))
 
 	n = newNode("A")
 	n.arrive(quarter, "1/sidecar", "2/sidecar")
 	n.see("A", Pressure{Steady: 4096})
 	n.arrive(fixed(10000), "1/main", "2/main")
-	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("a foreign program can end"))
+	must.SliceEmpty(t, n.deadlocked(isSidecar), must.Sprint("a foreign program can end"))
 
 	n = newNode("A")
 	n.arrive(fixed(10000), "1/sidecar", "2/sidecar")
 	n.arrive(fixed(15000), "1/poststart", "2/poststart")
-	must.SliceEmpty(t, n.Deadlocked(isSidecar), must.Sprint("neither would fit even beside its own allocation"))
+	must.SliceEmpty(t, n.deadlocked(isSidecar), must.Sprint("neither would fit even beside its own allocation"))
 }
 
 func TestLingeringMemoryDelaysTheNextTaskWithoutShrinkingIt(t *testing.T) {
@@ -402,29 +305,4 @@ func TestExclusiveCardTakesOneTaskAtATime(t *testing.T) {
 	must.Eq(t, Full, n.obstacle("b"))
 	n.exit("a")
 	must.Eq(t, "A", n.on("b"))
-}
-
-// The decision frees one share and admits the next of 1,000 waiters.
-func BenchmarkAdmitWith1000WaitersOf100OwnersOn8Cards(b *testing.B) {
-	n := newNode(strings.Split("ABCDEFGH", "")...)
-	requests := []Request{quarter, fixed(3000), {Count: 2}, quarter, whole, {Count: 1, Pool: "class"}}
-	next := 0
-	for b.Loop() {
-		for ; len(n.queue) < 1000; next++ {
-			r := requests[next%len(requests)]
-			if r.Pool != "" && next > 3000 {
-				r = quarter // enough waiters that can never run
-			}
-			n.Enqueue(Ticket{
-				ID: fmt.Sprint(next), Alloc: fmt.Sprint(next), Arrived: n.now.Add(time.Duration(next)), Request: r,
-				Owner: Owner{Name: fmt.Sprint(next % 100)}, Priority: 50 + next%7/6, Preemptible: next%5 == 0,
-			})
-		}
-		for id := range n.running {
-			delete(n.running, id)
-			n.Remove(id, n.now)
-			break
-		}
-		n.pass(time.Millisecond)
-	}
 }

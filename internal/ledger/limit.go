@@ -10,31 +10,31 @@ import (
 
 // overLimit reports whether max_per_owner holds the waiter back.
 func (l *Ledger) overLimit(e *entry, d demand) bool {
-	needs := l.needsOfLimit(e, d)
+	needs, a := l.needsOfLimit(e, d), e.account
 	if needs == 0 {
 		return false
 	}
-	limit := l.pools[e.Request.Pool].MaxPerOwner
-	if needs <= limit && e.account.booked+e.account.earmarked+needs > limit {
-		e.account.atLimit = l.pass
+	if a.pass != l.pass {
+		a.pass, a.earmarked, a.atLimit = l.pass, 0, false
 	}
+	limit := l.pools[e.Request.Pool].MaxPerOwner
+	a.atLimit = a.atLimit || needs <= limit && a.booked+a.earmarked+needs > limit
 	// An allocation that holds a share waits for no turn: its owner's earlier waiters may be waiting for its sidecar.
 	if l.allocHolds(e) {
-		return e.account.booked+needs > limit
+		return a.booked+needs > limit
 	}
-	return needs > limit || e.account.atLimit == l.pass
+	return needs > limit || a.atLimit
 }
 
 // needsOfLimit is how much of max_per_owner the waiter must find free.
-func (l *Ledger) needsOfLimit(e *entry, d demand) size.MiB {
+func (l *Ledger) needsOfLimit(e *entry, d demand) (share size.MiB) {
 	// A service must always be able to wake.
 	if l.pools[e.Request.Pool].MaxPerOwner == 0 || e.Sleeps {
 		return 0
 	}
-	var share size.MiB
 	for _, c := range l.cards {
 		if c.serves(&e.Request) {
-			share = max(share, c.share(d))
+			share = max(share, d.least, c.share(d, 0))
 		}
 	}
 	return share * size.MiB(e.Request.Count)
@@ -42,12 +42,10 @@ func (l *Ledger) needsOfLimit(e *entry, d demand) size.MiB {
 
 // earmarkLimit counts a waiter that has just earmarked cards toward its owner's limit, or the
 // owner's later tasks would push it over. One that only goes from service to service would hold them for hours.
-func (l *Ledger) earmarkLimit(e *entry) {
-	if len(e.earmarks) == 0 || e.earmarks[0].earmarkedBy != e {
-		return
-	}
-	d := l.demand(e)
-	if e.lapses == 0 || !slices.ContainsFunc(e.earmarks, func(c *card) bool { return c.servicesKeepOut(e, d, l.serial) }) {
+func (l *Ledger) earmarkLimit(e *entry, d demand) {
+	if len(e.earmarks) > 0 && (e.lapses == 0 || !slices.ContainsFunc(e.earmarks, func(c *card) bool {
+		return new(l.lack(e, d, c)).servicesKeepOut(e, l.serial)
+	})) {
 		e.account.earmarked += l.needsOfLimit(e, d)
 	}
 }
@@ -56,4 +54,15 @@ func (l *Ledger) earmarkLimit(e *entry) {
 func (l *Ledger) withinLimit(e *entry, d demand, booked size.MiB) bool {
 	needs := l.needsOfLimit(e, d)
 	return needs == 0 || booked+needs <= l.pools[e.Request.Pool].MaxPerOwner
+}
+
+func (l *Ledger) holdsOf(a *account) (holds []Hold) {
+	for _, c := range l.cards {
+		for _, h := range c.holds {
+			if h.entry != nil && !h.outside && h.account == a {
+				holds = append(holds, c.show(h))
+			}
+		}
+	}
+	return holds
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/gpushare/gpushare/internal/model"
 )
 
-func batchIn(alloc string) func(*Ticket) {
-	return func(t *Ticket) { t.Alloc, t.Ends = alloc, true }
+func batchIn(alloc string) func(*Claim) {
+	return func(t *Claim) { t.Task.Alloc, t.Lifespan = alloc, Ends }
 }
 
 func TestAnOwnersLimitHoldsItsOwnTasksInOrderAndNobodyElses(t *testing.T) {
@@ -55,7 +55,7 @@ func TestAnOwnersWaiterDoesNotHoldBackTheTaskThatASidecarWaitsFor(t *testing.T) 
 		n.join("a3", quarter, batchIn("y"))
 		n.pass(2 * time.Minute)
 		n.exit("batch")
-		must.True(t, n.Holds("a3"))
+		must.True(t, n.runs("a3"))
 		n.exit("a3")
 		n.exit("a2")
 		must.Eq(t, "B", n.on("a1"))
@@ -65,10 +65,10 @@ func TestAnOwnersWaiterDoesNotHoldBackTheTaskThatASidecarWaitsFor(t *testing.T) 
 		n := newNode("A", "B")
 		n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
 		n.join("a1", quarter, batchIn("x"))
-		n.join("a2", whole, batchIn("y"), func(t *Ticket) { t.Priority = 90 })
+		n.join("a2", whole, batchIn("y"), func(t *Claim) { t.Priority = 90 })
 		n.join("a3", quarter, batchIn("x"))
 		n.join("a4", quarter, batchIn("z"))
-		must.True(t, n.Holds("a3"))
+		must.True(t, n.runs("a3"))
 		must.Eq(t, OwnerLimit, n.obstacle("a4"))
 	})
 }
@@ -81,18 +81,18 @@ func TestSidecarsThatFillTheirOwnersLimitAreADeadlock(t *testing.T) {
 	n.join("a3", fixed(5000), batchIn("x"))
 	n.join("a4", fixed(5000), batchIn("y"))
 	must.Eq(t, OwnerLimit, n.obstacle("a3"))
-	must.Eq(t, []string{"a3", "a4"}, n.Deadlocked(func(string) bool { return true }))
-	must.SliceEmpty(t, n.Deadlocked(func(id string) bool { return id == "a1" }), must.Sprint("a2 will end by itself"))
+	must.SliceEmpty(t, n.deadlocked(func(id string) bool { return id == "a1" }), must.Sprint("a2 will end by itself"))
+	must.Eq(t, []string{"a4"}, n.deadlocked(func(string) bool { return true }))
 
 	n.exit("a4")
 	n.exit("a2")
-	must.True(t, n.Holds("a3"))
+	must.True(t, n.runs("a3"))
 
 	// It may be meant to run after the other task of its allocation.
 	n.exit("a3")
 	n.join("a5", fixed(8000), batchIn("x"))
 	must.Eq(t, OwnerLimit, n.obstacle("a5"))
-	must.SliceEmpty(t, n.Deadlocked(func(string) bool { return true }))
+	must.SliceEmpty(t, n.deadlocked(func(string) bool { return true }))
 }
 
 func TestAWaiterThatServicesKeepOutHoldsItsOwnersTasksForOnePeriod(t *testing.T) {
@@ -100,12 +100,12 @@ func TestAWaiterThatServicesKeepOutHoldsItsOwnersTasksForOnePeriod(t *testing.T)
 		n := newNode(cards...)
 		n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: usable}
 		for i := range cards {
-			n.join(fmt.Sprint("service", i), quarter, func(t *Ticket) { t.Owner.Name = t.ID })
+			n.join(fmt.Sprint("service", i), quarter, func(t *Claim) { t.Owner.Name = t.ID })
 		}
 		n.join("a1", whole)
 		n.join("a2", quarter)
-		must.False(t, n.Holds("a2"))
+		must.False(t, n.runs("a2"))
 		n.pass(earmarkPeriod)
-		must.True(t, n.Holds("a2"))
+		must.True(t, n.runs("a2"))
 	}
 }

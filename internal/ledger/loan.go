@@ -20,35 +20,38 @@ type loan struct {
 // Lend raises a holder's loan on a card to most, or as near to it as there is room for.
 // If that is below least it returns 0, and soon is true if memory that is about to be free would do.
 func (l *Ledger) Lend(id, uuid string, least, most size.MiB, now time.Time) (lent size.MiB, soon bool) {
+	l.Trace("Lend", id, uuid, least, most, now)
 	e, c := l.entries[id], l.card(uuid)
-	if e == nil || e.grant.Share+least > e.grant.Limit {
+	if e == nil || e.booking.Share+least > e.booking.Limit {
 		return 0, false
 	}
 	// What it has taken unasked is lent to it only if there is room for that too.
-	inTheEnd := max(e.loans[c].size, c.beyondShare(e)+c.lendable())
+	inTheEnd := max(e.loans[c].size, c.beyondShare(e)+c.claims().Lendable)
 	atOnce := max(e.loans[c].size, inTheEnd-c.Lingering-c.spill(c.Steady+c.Fresh)+c.spill(c.Steady))
 	if atOnce < least || !c.working() {
 		return 0, inTheEnd >= least
 	}
-	lent = min(most, atOnce, e.grant.Limit-e.grant.Share)
-	l.SetLoan(id, uuid, lent, now)
+	lent = min(most, atOnce, e.booking.Limit-e.booking.Share)
+	e.setLoan(c, lent, now)
 	return lent, false
 }
 
 // SetLoan records a loan whether or not there is room: one that has shrunk, or that an earlier driver granted.
 func (l *Ledger) SetLoan(id, uuid string, lent size.MiB, now time.Time) {
-	e, c := l.entries[id], l.card(uuid)
-	if e == nil || e.grant.Cards == nil {
-		return
+	l.Trace("SetLoan", id, uuid, lent, now)
+	if e := l.entries[id]; e != nil && e.State == Running {
+		e.setLoan(l.card(uuid), lent, now)
 	}
+}
+
+func (e *entry) setLoan(c *card, lent size.MiB, now time.Time) {
 	if e.loans == nil {
 		e.loans = map[*card]loan{}
 	}
 	if e.loans[c].size > 0 {
 		now = e.loans[c].since
 	}
-	e.loans[c] = loan{min(lent, e.grant.Limit-e.grant.Share), now}
-	c.countLoans()
+	e.loans[c] = loan{min(lent, e.booking.Limit-e.booking.Share), now}
 }
 
 // beyondShare is what a holder has, or has been promised, above its share.
@@ -60,16 +63,4 @@ func (c *card) yieldsFor(h *entry, now time.Time) size.MiB {
 		return c.excess[h.Task]
 	}
 	return c.beyondShare(h)
-}
-
-// lendable leaves the reserve alone, as that absorbs what holders use within the tolerance.
-func (c *card) lendable() size.MiB {
-	return c.Usable - c.booked - c.Excess - c.unusedLoans - c.spill(c.Steady)
-}
-
-func (c *card) countLoans() {
-	c.unusedLoans = 0
-	for _, h := range c.holders {
-		c.unusedLoans += c.beyondShare(h) - c.excess[h.Task]
-	}
 }

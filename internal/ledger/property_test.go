@@ -27,7 +27,6 @@ type mirror struct {
 	*node
 	asked     map[string]Request
 	rerunning map[string]Grant
-	pressure  map[string]Pressure
 	arrivals  int
 }
 
@@ -55,14 +54,14 @@ func (m *mirror) arrive(t *rapid.T) {
 	m.arrivals++
 	id := fmt.Sprint(m.arrivals)
 	m.asked[id] = r
-	m.Enqueue(Ticket{ID: id, Name: id, Arrived: m.now, Request: r})
+	m.add(Claim{ID: id, Task: model.Task{Name: id}, Request: r})
 }
 
 func (m *mirror) leave(id string) {
 	delete(m.asked, id)
 	delete(m.rerunning, id)
 	delete(m.running, id)
-	m.Remove(id, m.now)
+	m.end(id, 0)
 }
 
 func pick[V any](t *rapid.T, from map[string]V) string {
@@ -85,17 +84,17 @@ func (m *mirror) used(uuid string) (sum size.MiB) {
 func (m *mirror) admit(t *rapid.T) {
 	m.now = m.now.Add(time.Millisecond)
 	m.configure()
-	for _, a := range m.Admit(m.now) {
-		r, g := m.asked[a.ID], a.Grant
-		must.MapContainsKey(t, m.asked, a.ID)
-		must.MapNotContainsKey(t, m.running, a.ID)
+	for _, id := range m.Admit(m.now) {
+		r, g := m.asked[id], m.Order(id).Grant
+		must.MapContainsKey(t, m.asked, id)
+		must.MapNotContainsKey(t, m.running, id)
 		must.Len(t, r.Count, slices.Compact(slices.Sorted(slices.Values(g.Cards))))
 		must.True(t, r.Memory == 0 || g.Share == r.Memory)
-		before, isRerun := m.rerunning[a.ID]
+		before, isRerun := m.rerunning[id]
 		must.GreaterEq(t, before.Share, g.Share, must.Sprint("a rerun gets what it had"))
 		keptBooking := isRerun && slices.Equal(before.Cards, g.Cards)
-		m.running[a.ID] = g
-		delete(m.rerunning, a.ID)
+		m.obey(id)
+		delete(m.rerunning, id)
 		for _, c := range m.list {
 			if p := m.pressure[c.UUID]; slices.Contains(g.Cards, c.UUID) {
 				must.False(t, c.Problem != "" || p.Unreadable || c.Drained && !keptBooking)
@@ -133,8 +132,8 @@ func (m *mirror) checkFraction(t *rapid.T, r Request, g Grant, c model.Card) {
 func (m *mirror) checkBooks(t *rapid.T) {
 	for id, g := range m.running {
 		for _, c := range m.list {
-			if holders := m.Holders(c.UUID); slices.Contains(g.Cards, c.UUID) {
-				must.SliceContainsOp(t, holders, Holding{id, g.Share})
+			if holders := m.Holds(c.UUID); slices.Contains(g.Cards, c.UUID) {
+				must.True(t, slices.ContainsFunc(holders, func(h Hold) bool { return h.ID == id && h.Size == g.Share }))
 				must.True(t, len(holders) == 1 || !g.Whole && !c.Exclusive)
 			}
 		}
@@ -147,7 +146,7 @@ func (m *mirror) checkNoOneIsStranded(t *rapid.T) {
 		return
 	}
 	contested := map[string]bool{}
-	for _, w := range m.Queue(m.now) {
+	for _, w := range m.Queue(all) {
 		r, fitting := m.asked[w.ID], 0
 		var open []string
 		for _, c := range m.list {
@@ -155,9 +154,9 @@ func (m *mirror) checkNoOneIsStranded(t *rapid.T) {
 				continue
 			}
 			open = append(open, c.UUID)
-			alone := c.Exclusive || slices.ContainsFunc(m.Holders(c.UUID), func(h Holding) bool { return m.running[h.ID].Whole })
+			alone := c.Exclusive || slices.ContainsFunc(m.Holds(c.UUID), func(h Hold) bool { return m.running[h.ID].Whole })
 			free := m.used(c.UUID) == 0 || !alone
-			if free && !contested[c.UUID] && m.pressure[c.UUID] == (Pressure{}) && m.demand(&entry{Ticket: Ticket{Request: r}}).of(c.Usable) <= c.Usable-m.used(c.UUID) {
+			if free && !contested[c.UUID] && m.pressure[c.UUID] == (Pressure{}) && m.demand(&entry{Claim: Claim{Request: r}}).of(c.Usable) <= c.Usable-m.used(c.UUID) {
 				fitting++
 			}
 		}
@@ -168,14 +167,9 @@ func (m *mirror) checkNoOneIsStranded(t *rapid.T) {
 	}
 }
 
-func (m *mirror) observe(uuid string, p Pressure) {
-	m.pressure[uuid] = p
-	m.Observe(uuid, p)
-}
-
 func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &mirror{node: newNode("A", "B", "C", "D:class", "E:class"), asked: map[string]Request{}, rerunning: map[string]Grant{}, pressure: map[string]Pressure{}}
+		m := &mirror{node: newNode("A", "B", "C", "D:class", "E:class"), asked: map[string]Request{}, rerunning: map[string]Grant{}}
 		m.list[2].Usable, m.list[4].Exclusive = 7700, true
 		amounts := rapid.SampledFrom([]size.MiB{0, 0, 0, 104, 900, 5000})
 		t.Repeat(map[string]func(*rapid.T){
@@ -199,8 +193,7 @@ func TestNoHistoryOverbooksACardOrStrandsATask(t *testing.T) {
 			"rerun": func(t *rapid.T) {
 				id := pick(t, m.running)
 				m.rerunning[id] = m.running[id]
-				delete(m.running, id)
-				m.Rerun(id, nil, m.now)
+				m.move(id, Rerunning)
 			},
 		})
 

@@ -32,9 +32,10 @@ type account struct {
 	Use
 	booked  size.MiB
 	entries int
-	// atLimit is the pass in which one of its waiters met max_per_owner. Its later ones stay behind that one.
-	atLimit int
-	// earmarked is what its waiters that have earmarked cards in this pass will book.
+	// The rest hold for this pass. atLimit is true once one of its waiters has met max_per_owner: its later ones stay behind that one.
+	pass    int
+	atLimit bool
+	// earmarked is what its waiters that have earmarked cards will book.
 	// Its later ones must leave them that much of the limit, or they could keep them over it for ever.
 	earmarked size.MiB
 }
@@ -57,6 +58,7 @@ func (a *account) settle(now time.Time, halfLife time.Duration) {
 
 // Uses lists the accounts, for the next driver. It forgets those that have faded away.
 func (l *Ledger) Uses(now time.Time) (uses []Use) {
+	l.Trace("Uses", now)
 	for owner, a := range l.accounts {
 		if a.settle(now, l.HalfLife); a.entries == 0 && a.Amount < float64(size.GiB) {
 			delete(l.accounts, owner)
@@ -69,6 +71,7 @@ func (l *Ledger) Uses(now time.Time) (uses []Use) {
 
 // RestoreUses takes over an earlier driver's accounts. Restored bookings are charged from then on.
 func (l *Ledger) RestoreUses(uses []Use) {
+	l.Trace("RestoreUses", uses)
 	for _, u := range uses {
 		l.account(u.Owner).Use = u
 	}
@@ -99,11 +102,13 @@ type place struct {
 
 func (l *Ledger) placeOf(e *entry, now time.Time) place {
 	switch {
-	case e.victim:
+	case e.own != nil:
+		return place{claim: -4} // it takes nothing that is the queue's to give
+	case e.State == Rerunning:
 		return place{claim: -3}
-	case e.heir || e.promised:
+	case e.first || e.promised:
 		return place{claim: -2}
-	case e.home.Cards != nil:
+	case e.Wakes || e.amongWakes:
 		return place{claim: -1}
 	case now.Sub(e.Arrived) > l.HalfLife && now.Sub(e.ownersTurn) > l.HalfLife:
 		// Or a row of new owners, or of devices, could keep it waiting for ever.
@@ -133,18 +138,18 @@ func compare(a, b *entry) (int, Rule) {
 	return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID)), ByArrival
 }
 
-func (l *Ledger) order(waiters []*entry, now time.Time) {
+func (l *Ledger) sort(waiters []*entry) {
 	for _, e := range waiters {
-		e.place = l.placeOf(e, now)
+		e.place = l.placeOf(e, l.now)
 	}
 	slices.SortFunc(waiters, func(a, b *entry) int { order, _ := compare(a, b); return order })
 }
 
 // noteTurn tells the waiters of e's owner and priority that one of them has started. One that it overtook has had no turn.
-func (l *Ledger) noteTurn(e *entry, now time.Time) {
+func (l *Ledger) noteTurn(e *entry) {
 	for _, w := range l.queue {
 		if w.account == e.account && w.Priority == e.Priority && !w.Arrived.Before(e.Arrived) {
-			w.ownersTurn = now
+			w.ownersTurn = l.now
 		}
 	}
 }

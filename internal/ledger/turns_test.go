@@ -11,17 +11,6 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 )
 
-// join enqueues a ticket whose owner and role are the letters of its id.
-func (n *node) join(id string, r Request, edits ...func(*Ticket)) {
-	name := strings.TrimRight(id, "0123456789")
-	t := Ticket{ID: id, Name: id, Role: name, Owner: Owner{Name: name}, Arrived: n.now, Request: r, Priority: 50}
-	for _, edit := range edits {
-		edit(&t)
-	}
-	n.Enqueue(t)
-	n.pass(time.Millisecond)
-}
-
 func (n *node) only() (id string) {
 	for id = range n.running {
 	}
@@ -29,7 +18,7 @@ func (n *node) only() (id string) {
 }
 
 func (n *node) line() (ids []string, rules []Rule) {
-	for _, w := range n.Queue(n.now) {
+	for _, w := range n.Queue(all) {
 		ids, rules = append(ids, w.ID), append(rules, w.Rule)
 	}
 	return ids, rules[1:]
@@ -38,7 +27,7 @@ func (n *node) line() (ids []string, rules []Rule) {
 func TestQueueGoesByPriorityThenDeviceThenUseThenArrival(t *testing.T) {
 	n := newNode("A")
 	n.join("heavy1", whole)
-	n.join("low", whole, func(t *Ticket) { t.Priority = 49 })
+	n.join("low", whole, func(t *Claim) { t.Priority = 49 })
 	n.join("heavy2", whole)
 	n.join("light1", whole)
 	n.join("light2", whole)
@@ -47,7 +36,7 @@ func TestQueueGoesByPriorityThenDeviceThenUseThenArrival(t *testing.T) {
 	must.Eq(t, []Rule{ByArrival, ByUse, ByPriority}, rules)
 
 	n.join("heavy3", Request{Count: 1, Cards: []string{"A"}, Memory: 1024})
-	n.join("heavy4", whole, func(t *Ticket) { t.Priority = 51 })
+	n.join("heavy4", whole, func(t *Claim) { t.Priority = 51 })
 	ids, _ = n.line()
 	must.Eq(t, []string{"heavy4", "heavy3", "light1"}, ids[:3])
 }
@@ -93,7 +82,7 @@ func TestARowOfNewOwnersOrOfDevicesStarvesNobody(t *testing.T) {
 }
 
 func TestWholeCardWaiterStartsWhenTheHourLongTasksThatWereThereHaveEnded(t *testing.T) {
-	n, ends := newNode("A"), func(t *Ticket) { t.Ends = true }
+	n, ends := newNode("A"), func(t *Claim) { t.Lifespan = Ends }
 	n.join("a1", quarter, ends)
 	n.join("a2", quarter, ends)
 	n.join("a3", whole)
@@ -109,13 +98,12 @@ func TestWholeCardWaiterStartsWhenTheHourLongTasksThatWereThereHaveEnded(t *test
 
 func TestNobodyYieldsForMemoryThatANewDriverFindsLingering(t *testing.T) {
 	n := newNode("A")
-	n.WhoYields = func(_ *Ticket, _ Lack, holders []Holder, _ time.Time) []Yield { return []Yield{{ID: holders[0].ID}} }
-	n.join("holder", fixed(8000), func(t *Ticket) { t.Preemptible = true })
+	n.join("holder", fixed(8000), func(t *Claim) { t.Preemptible = true })
 	n.see("A", Pressure{Steady: 9000})
-	n.join("waiter", fixed(8000))
-	must.SliceEmpty(t, n.TakeYields())
+	n.join("waiter", fixed(8000), priority(60))
+	must.SliceEmpty(t, n.yielders())
 	n.pass(gpu.LongestLinger)
-	must.Len(t, 1, n.TakeYields())
+	must.Len(t, 1, n.yielders())
 	must.Eq(t, Yielders, n.obstacle("waiter"))
 }
 

@@ -10,153 +10,171 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// The ledger works out what a waiter lacks, and keeps what is freed for it. The policy says who yields.
+// This file says to whom a hold gives way. Only a task that asked for it ever yields.
 
-// Lack is what must leave a card for a waiter to start. Each part may be 0 or less.
-type Lack struct {
-	// Booked counts shares. Used counts what holders use beyond them too.
-	Booked, Used size.MiB
-	// Fixed counts only the shares that no sleeper's wake could move.
-	Fixed size.MiB
-}
-
-// Met reports whether nothing more is lacking.
-func (l Lack) Met() bool { return max(l.Booked, l.Used, l.Fixed) <= 0 }
-
-// Holder is a running task that has asked to be able to yield.
-type Holder struct {
-	*Ticket
-	Service
-	Since         time.Time
-	Share, Excess size.MiB
-	Borrows       bool
-	Fixed         bool
-}
-
-// Cause is why a task yields. Their order is that in which tasks are asked, and their numbers are in tasks' records.
-type Cause int
-
-// The causes.
 const (
-	Idle Cause = iota
-	Loan
-	Priority
-	// Turn: a busy service has had its turn, and another is wanted.
-	Turn
+	// idleAfter keeps the gap between two requests of one client from counting as idleness.
+	idleAfter = time.Second
+	// headroom is what idle services leave free for a foreign program, for growsFor after it has grown.
+	headroom, growsFor = 2 * size.GiB, 3 * time.Second
 )
 
-// Yield tells a holder to make way.
-type Yield struct {
-	ID    string
-	Cause Cause
-	For   model.Task
+// Cause is why a task yields.
+type Cause int
+
+// The causes. A waiter asks holders in this order. Their numbers are in tasks' records.
+const (
+	Idle     Cause = 0
+	Loan     Cause = 1
+	Priority Cause = 2
+	// Turn: a busy service has had its turn, and another is wanted.
+	Turn Cause = 3
+	// Wake: a preemptible task has the room of a service of its own priority.
+	Wake Cause = 4
+	// Outsider: a foreign program is running out of memory.
+	Outsider Cause = 5
+	// Stalemate: two borrowers each wait for the other's loan.
+	Stalemate Cause = 6
+)
+
+// offer is a holder that may be asked to yield.
+type offer struct {
+	*entry
+	cause Cause
+	// loan is what it has beyond its share.
+	loan size.MiB
+	// givesShare is false for a borrower whose share is guaranteed: its going helps only against its loan.
+	givesShare bool
 }
 
-// Policy picks holders that would meet the lack, or none.
-type Policy func(waiter *Ticket, lack Lack, holders []Holder, now time.Time) []Yield
-
-// TakeYields returns those that Admit has decided on since the last call.
-func (l *Ledger) TakeYields() []Yield {
-	yields := l.yields
-	l.yields = nil
-	return yields
+func preempts(waiter, holder *entry) bool {
+	return holder.Preemptible && holder.Priority < waiter.Priority
 }
 
-// SetYielding notes that a holder is on its way out, so that no other is asked for the same memory.
-func (l *Ledger) SetYielding(id string) {
-	if e := l.entries[id]; e != nil && e.grant.Cards != nil {
-		e.yielding = true
+// pushesOut reports whether a task would yield to a service that wakes. One of the same priority does
+// only if the service's share, and the task's unless it holds that, would not fit with all other services asleep.
+func (c *card) pushesOut(service, task *entry, shares size.MiB) bool {
+	return preempts(service, task) ||
+		task.Preemptible && !task.Sleeps && task.Priority == service.Priority && shares > c.roomBeside(func(e *entry) bool { return !e.Sleeps })
+}
+
+func (l *Ledger) isIdle(h *entry) bool {
+	since := h.Service.IdleSince
+	if h.State == Kept {
+		since = h.Since
 	}
+	return h.Sleeps && !since.IsZero() && l.now.Sub(since) >= idleAfter
 }
 
-// Promise puts a waiter first again, for which a task yielded before a restart.
-func (l *Ledger) Promise(waiter model.Task) {
-	for _, e := range l.queue {
-		// Not as promised, which would lapse while the cards have yet to be read.
-		e.heir = e.heir || e.Task == waiter
+// loanOf is what a borrower can be asked to yield for.
+func (l *Ledger) loanOf(h *entry, c *card) size.MiB {
+	return c.yieldsFor(h, l.now) * size.MiB(one(h.booking.Limit > h.booking.Share))
+}
+
+// givesWay says whether a holder yields to the waiter. A kept share does as its task would have.
+func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
+	o, s := offer{entry: h, loan: l.loanOf(h, k.card), givesShare: true}, &h.Service
+	// A task that has just given up its loan for a batch task would only take turns with it.
+	recalls := o.loan > 0 && (!e.Refused || h.Task != e.MadeWayFor || h.Lifespan == Stays)
+	switch {
+	case k.needs > k.share:
+		// No share is given up so that the waiter can borrow.
+		o.cause, o.givesShare = Loan, false
+		return o, recalls
+	// A service that could push the waiter out again would take turns with it for ever.
+	case l.isIdle(h) && (e.Sleeps || !k.pushesOut(h, e, h.booking.Share+k.share)):
+		o.cause = Idle
+	case recalls:
+		o.cause, o.givesShare = Loan, preempts(e, h) || e.Sleeps && k.pushesOut(e, h, k.share)
+	case preempts(e, h):
+		o.cause = Priority
+	case h.Sleeps && (e.Sleeps || e.amongWakes) && (e.Wakes || !s.Unasked) && !s.TurnEnds.IsZero() && !l.now.Before(s.TurnEnds):
+		o.cause = Turn
+	case e.Sleeps && k.pushesOut(e, h, k.share):
+		o.cause = Wake
+	default:
+		return o, false
 	}
+	return o, true
 }
 
-// ObserveExcess records what each task uses beyond its share, if it may go on doing so.
-func (l *Ledger) ObserveExcess(uuid string, excess map[model.Task]size.MiB) {
-	c := l.card(uuid)
-	c.excess = excess
-	c.countLoans()
-}
-
-// Requeue frees the share of a task that has yielded. It waits for no less than it had.
-func (l *Ledger) Requeue(t Ticket, had size.MiB, now time.Time) {
-	l.Remove(t.ID, now)
-	l.Enqueue(t)
-	l.entries[t.ID].had = had
-}
-
-// outlook is a card as it will be once the tasks that are yielding have gone.
-type outlook struct {
-	pass           int
-	booked, excess size.MiB
-	leavingFixed   size.MiB
-	holders        []Holder
-}
-
-func (l *Ledger) outlookOf(c *card, now time.Time) *outlook {
-	if c.outlook.pass == l.pass {
-		return &c.outlook
+// sooner orders offers: kept shares; idle services, longest idle first; the largest loans; the lowest priority, youngest first; busy services.
+func sooner(a, b offer) int {
+	if order := cmp.Or(one(a.State == Running)-one(b.State == Running), cmp.Compare(a.cause, b.cause)); order != 0 {
+		return order
 	}
-	o := outlook{pass: l.pass, holders: c.outlook.holders[:0]}
-	_, lowest := c.wakes()
-	for _, h := range c.holders {
-		if h.yielding {
-			o.leavingFixed += h.grant.Share * size.MiB(one(h.fixed(lowest)))
-			continue
+	switch a.cause {
+	case Idle, Outsider:
+		return a.Service.IdleSince.Compare(b.Service.IdleSince)
+	case Loan:
+		return cmp.Compare(b.loan, a.loan)
+	case Turn:
+		return a.Service.TurnEnds.Compare(b.Service.TurnEnds)
+	}
+	return cmp.Or(cmp.Compare(a.Priority, b.Priority), b.Since.Compare(a.Since))
+}
+
+// fitsWithout reports whether the waiter could start once these holders have gone, and all that is leaving already.
+func (k *lack) fitsWithout(e *entry, offers []offer) bool {
+	stays := func(h *hold, onPaper bool) bool {
+		return e.counts(h) && h.kind != Yielders && h.kind != Settling && (!onPaper || h.kind != Excess) &&
+			!slices.ContainsFunc(offers, func(o offer) bool { return o.entry == h.entry && (o.givesShare || !onPaper) })
+	}
+	return k.needs <= k.room(func(h *hold) bool { return stays(h, false) }) && k.needs <= k.room(func(h *hold) bool { return stays(h, true) })
+}
+
+// whoYields picks no more holders than it takes, and none unless that lets the waiter start.
+func (l *Ledger) whoYields(e *entry, k *lack) (offers []offer) {
+	// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
+	if k.spill(k.Steady) > 0 && l.now.Sub(k.watchedSince) < gpu.LongestLinger {
+		return nil
+	}
+	for i := range k.holds {
+		// One that has yet to take its grant is asked once it has.
+		if h := &k.holds[i]; h.isShare() && h.order.Verb == 0 {
+			if o, does := l.givesWay(h.entry, e, k); does {
+				offers = append(offers, o)
+			}
 		}
-		excess, borrows := c.yieldsFor(h, now), h.grant.Limit > h.grant.Share
-		o.booked, o.excess = o.booked+h.grant.Share, o.excess+excess
-		if (h.Preemptible || h.Sleeps || borrows) && h.waitingSince.IsZero() && h.keptUntil.IsZero() {
-			o.holders = append(o.holders, Holder{&h.Ticket, h.service, h.since, h.grant.Share, excess, borrows, h.fixed(lowest)})
+	}
+	if offers == nil || !k.fitsWithout(e, offers) {
+		return nil
+	}
+	slices.SortStableFunc(offers, sooner)
+	// Spare each, from the last to be asked to the first, if the rest are enough.
+	for i := len(offers) - 1; i >= 0; i-- {
+		if rest := slices.Concat(offers[:i], offers[i+1:]); k.fitsWithout(e, rest) {
+			offers = rest
 		}
 	}
-	c.outlook = o
-	return &c.outlook
+	return offers
 }
 
 // plan is a card that a waiter can have, and who must yield for that.
 type plan struct {
-	*card
-	yields []Yield
+	lack
+	offers []offer
 }
 
 // cost is lower for a plan that is under way, then for gentler causes, then for fewer tasks.
 func (p plan) cost() (cost int) {
-	for _, y := range p.yields {
-		cost = max(cost, int(y.Cause+1)<<16)
+	for _, o := range p.offers {
+		cost = max(cost, one(o.State == Running)*int(o.cause+1)<<16)
 	}
-	return cost + len(p.yields)
+	return cost + len(p.offers)
 }
 
-// makeWay has tasks yield if that lets the waiter start, and earmarks their cards for it.
-func (l *Ledger) makeWay(e *entry, d demand, now time.Time) bool {
+// makeWay has tasks yield if that lets the waiter start, and chooses their cards as its earmarks.
+func (l *Ledger) makeWay(e *entry, lacks []lack) bool {
 	var plans []plan
-	for _, c := range l.cards {
-		if !l.available(c, e, now) {
-			continue
-		}
-		o, needs := l.outlookOf(c, now), c.needs(d)
-		lack := Lack{
-			Booked: needs + o.booked + c.spill(c.Steady) - c.Usable,
-			Used:   needs + o.booked + c.Steady + o.excess - c.reserved - c.Usable,
-			Fixed:  c.wakeLack(e, d) - o.leavingFixed,
-		}
-		if c.taken() {
-			lack.Booked = max(lack.Booked, o.booked)
-		}
-		// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
-		settled := c.spill(c.Steady) == 0 || now.Sub(c.watchedSince) >= gpu.LongestLinger
-		if lack.Met() {
-			plans = append(plans, plan{card: c})
-		} else if len(o.holders) > 0 && c.fitsWhenEmpty(d) && settled {
-			if yields := l.WhoYields(&e.Ticket, lack, o.holders, now); yields != nil {
-				plans = append(plans, plan{c, yields})
+	for i := range lacks {
+		switch k := &lacks[i]; {
+		case k.bar != none || k.short == Foreign:
+		case k.short.softness() >= Yielders.softness():
+			plans = append(plans, plan{lack: *k})
+		default:
+			if offers := l.whoYields(e, k); offers != nil {
+				plans = append(plans, plan{*k, offers})
 			}
 		}
 	}
@@ -164,29 +182,84 @@ func (l *Ledger) makeWay(e *entry, d demand, now time.Time) bool {
 		e.promised = false
 		return false
 	}
-	slices.SortStableFunc(plans, func(a, b plan) int {
-		return cmp.Or(cmp.Compare(a.cost(), b.cost()), one(slices.Contains(e.earmarks, b.card))-one(slices.Contains(e.earmarks, a.card)))
-	})
+	slices.SortStableFunc(plans, func(a, b plan) int { return cmp.Or(cmp.Compare(a.cost(), b.cost()), e.byNearness(a.lack, b.lack)) })
 	plans = plans[:e.Request.Count]
-	if e.promised = e.promised || plans[len(plans)-1].yields != nil || slices.ContainsFunc(plans, func(p plan) bool { return p.outlook.booked < p.booked }); !e.promised {
+	if e.promised = e.promised || slices.ContainsFunc(plans, func(p plan) bool { return p.short != none && p.short != Settling }); !e.promised {
 		return false // it waits only for memory to settle
 	}
 	e.earmarks = e.earmarks[:0]
 	for _, p := range plans {
-		e.earmarks, p.earmarkedBy = append(e.earmarks, p.card), e
-		for _, y := range p.yields {
-			if h := l.entries[y.ID]; !h.yielding { // it may be on several of the cards
-				h.yielding, y.For = true, e.Task
-				l.yields = append(l.yields, y)
-			}
+		e.earmarks = append(e.earmarks, p.card)
+		for _, o := range p.offers {
+			l.ask(o, e.Task)
 		}
 	}
-	l.forgetOutlooks()
 	return true
 }
 
-func (l *Ledger) forgetOutlooks() {
-	for _, c := range l.cards {
-		c.outlook.pass = 0
+// ask has a holder yield. It may be on several of the waiter's cards.
+func (l *Ledger) ask(o offer, waiter model.Task) {
+	switch {
+	case o.State == Kept && o.Sleeps:
+		l.unbook(o.entry, l.now)
+		o.State = KeptAsleep
+	case o.State != Running:
+		l.letGo(o.entry)
+	case !o.yielding():
+		l.give(o.entry, Order{Verb: Yield, Cause: o.cause, For: waiter})
 	}
+	l.survey()
+}
+
+// relieve has holders yield for those that cannot queue: a task of another driver, a foreign program, and a borrower that runs.
+func (l *Ledger) relieve() {
+	for _, c := range l.cards {
+		var loans, idle, starved []offer
+		var leaving size.MiB
+		for _, h := range c.holders {
+			switch loan := l.loanOf(h, c); {
+			case h.State != Running:
+			case h.yielding():
+				leaving += h.booking.Share + loan
+			case l.isIdle(h):
+				idle = append(idle, offer{entry: h, cause: Outsider})
+			case loan > 0:
+				if loans = append(loans, offer{entry: h, cause: Loan, loan: loan}); l.now.Before(h.StarvedUntil) {
+					starved = append(starved, offer{entry: h, cause: Stalemate})
+				}
+			}
+		}
+		slices.SortStableFunc(loans, sooner)
+		for _, o := range loans {
+			if slices.ContainsFunc(c.holders, func(h *entry) bool { return h.State == Reserved }) && c.roomForReservations() < 0 {
+				l.ask(o, model.Task{})
+			}
+		}
+		if slices.SortStableFunc(idle, sooner); l.now.Sub(c.grewAt) < growsFor {
+			short := max(headroom-(c.Usable+c.reserved-c.used)-c.Lingering, -c.roomBeside(func(*entry) bool { return true })+leaving) - leaving
+			for i := 0; i < len(idle) && short > 0; i++ {
+				short -= idle[i].booking.Share
+				l.ask(idle[i], model.Task{})
+			}
+		}
+		if slices.SortStableFunc(starved, sooner); len(starved) > 1 && leaving == 0 {
+			l.ask(starved[0], starved[len(starved)-1].Task)
+		}
+	}
+}
+
+// roomForReservations is what they will leave. A kept share is left out, as it is most likely kept for that very task.
+func (c *card) roomForReservations() size.MiB {
+	return c.room(func(h *hold) bool { return h.kind != Yielders && h.kind != Settling && h.kind != KeptShare })
+}
+
+// MakingWay reports whether borrowers yield on a reservation's card, and it still lacks their memory.
+func (l *Ledger) MakingWay(id string) bool {
+	e := l.entries[id]
+	if e == nil {
+		return false
+	}
+	c := l.card(e.Grant.Cards[0])
+	e.promised = e.promised || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && h.outside })
+	return e.promised && c.room(func(h *hold) bool { return h.kind != KeptShare }) < min(0, c.roomForReservations()-Drift)
 }

@@ -118,3 +118,6 @@ type Task struct {
 	Name      string `json:"task"`
 	Alloc     string `json:"alloc_id"`
 }
+
+// Lineage names a task by only what is certain of it: its allocation and its name there.
+func (t Task) Lineage() string { return t.Alloc + "/" + t.Name }

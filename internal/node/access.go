@@ -37,9 +37,9 @@ func checkOwnersLimit(pool model.Pool, r ledger.Request, smallest size.MiB) erro
 	return nil
 }
 
-// sparesFor lists the cards that can stand in where Nomad has put two `device` blocks on one: those
+// standInsFor lists the cards that can stand in where Nomad has put two `device` blocks on one: those
 // of the same pool that no constraint but one on the index or the UUID could tell from it.
-func (n *Node) sparesFor(j Job) (spares []string, err error) {
+func (n *Node) standInsFor(j Job) (standIns []string, err error) {
 	r := j.Request
 	var pool []model.Card
 	for _, c := range n.layout.Load().Cards {
@@ -54,11 +54,11 @@ func (n *Node) sparesFor(j Job) (spares []string, err error) {
 	}
 	for _, c := range pool {
 		if alike(c) {
-			spares = append(spares, c.UUID)
+			standIns = append(standIns, c.UUID)
 		}
 	}
-	if len(r.Cards)+len(spares) < r.Count {
+	if len(r.Cards)+len(standIns) < r.Count {
 		return nil, errDevicesOnOneCard(r.Count, pool)
 	}
-	return spares, nil
+	return standIns, nil
 }

@@ -1,35 +1,47 @@
 package node
 
 import (
+	"cmp"
+	"context"
 	"errors"
+	"syscall"
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/ledger"
-	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
-// savePeakEvery bounds what a restart of the driver forgets of a task's peak and use.
-const savePeakEvery = 30 * time.Second
+const (
+	// savePeakEvery bounds what a restart of the driver forgets of a task's peak and use.
+	savePeakEvery = 30 * time.Second
+	// lookEveryWhileEnding is how soon a kill reaches an attempt that was being launched.
+	lookEveryWhileEnding = 250 * time.Millisecond
+	// launchWithin bounds how long a frozen supervisor keeps a share empty.
+	launchWithin = time.Minute
+	// reapWithin is how long a supervisor has to report the end of an attempt that the driver has killed.
+	reapWithin = 2 * time.Second
+)
 
-// attempt leaves the running phase.
+// attempt leaves the running phase, unless its record turns out to be out of date.
 func (t *Task) attempt() {
-	if cards := t.node.cards(t.Grant.Cards); len(cards) > 0 {
-		var shares []report.Card
-		for _, c := range cards {
-			shares = append(shares, report.Card{Name: cardName(c), Share: t.Grant.Share, Total: c.Total})
-		}
-		t.recorder().Attempt(t.Attempt, t.Since, shares)
-		if t.borrows() {
+	if t.wantsCard() {
+		if t.openAttempt(t.Grant); t.borrows() {
 			t.recorder().MayBorrow(t.Grant.Limit)
 		}
-		if t.watch == nil {
-			t.startWatch(false)
+		if t.watches == nil {
+			t.watchAttempt(false)
 		}
 	}
+	attempt := t.Attempt
+	// The kill needs neither the supervisor nor this goroutine, which may be waiting for the disk.
+	defer context.AfterFunc(t.killed, func() { t.killAttempt(attempt) })()
 	exit, problem := t.supervise()
-	if exit == nil {
+	if t.Attempt != attempt {
+		return
+	}
+	lost := exit == nil
+	if lost {
 		// A launch may yet be on its way to the supervisor.
 		t.killSupervisor()
 		// The share stays booked for as long as a process could hold memory.
@@ -39,89 +51,127 @@ func (t *Task) attempt() {
 		}
 		exit = &sandbox.Exit{At: time.Now(), Code: noExitCode}
 	}
-	t.conclude(*exit, problem, t.endWatch(*exit))
+	t.conclude(*exit, problem, t.judge(*exit), lost)
 }
 
 // supervise launches the attempt, unless an earlier driver has, and follows it
 // to its end. It returns the exit, or else why there is none.
 func (t *Task) supervise() (*sandbox.Exit, string) {
 	var (
-		launched         bool
-		claimed, stopped = t.claimed.Done(), t.stopped.Done()
-		notices          <-chan enforcer.Notice
-		noted            <-chan struct{}
-		yields           <-chan ledger.Yield
-		looks            <-chan time.Time
+		launching, attending bool
+		launched             <-chan error
+		unconfirmed          <-chan time.Time
+		stopped              = t.stopped.Done()
+		notices              <-chan enforcer.Notice
+		noted                <-chan struct{}
+		looks                <-chan time.Time
+		goneSince            time.Time
+		refusals             refusals
 	)
-	// The guard could not wake a service again.
-	if t.Job.Sleep != nil && !t.node.isGuard {
-		ticker := time.NewTicker(lookAtServiceEvery)
-		defer ticker.Stop()
-		looks = ticker.C
-	}
-	if t.watch != nil {
-		notices, noted = t.watch.Notices, t.watch.Noted
-	}
-	// Only the supervisor knows whether an earlier driver launched the attempt.
-	// A new task goes straight to its launch, which gives up on one that never answers.
-	if t.status.Protocol == 0 && !t.restoredAt.IsZero() {
-		var alive bool
-		if t.status, alive = <-t.updates; !alive {
-			return t.lastExit()
-		}
+	if t.watches != nil {
+		notices, noted = t.watches[0].Notices, t.watches[0].Noted
 	}
 	peaks := time.NewTicker(untilNextSave(time.Since(t.Since)))
 	defer peaks.Stop()
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
-		if launched = launched || t.status.Attempt == t.Attempt; launched && yields == nil {
-			yields = t.yields
+		var claimed <-chan struct{}
+		switch {
+		case t.status.Attempt == t.Attempt && !attending:
+			launching, attending, unconfirmed = true, true, nil
 			defer t.attendLimiter()()
 			t.askToYield()
+		// Only the supervisor knows whether an earlier driver launched the attempt.
+		case !launching && t.hasHeard() && t.stopped.Err() == nil:
+			claimed = t.claimed.Done()
+		}
+		if looks == nil && (t.Job.Sleep != nil || t.Yield != nil || t.Order != nil || t.Stopping) {
+			looks = time.Tick(lookEveryWhileEnding)
 		}
 		select {
-		case y := <-yields:
-			t.beginYield(y)
+		case <-t.ordered:
+			if o := t.order(); o.Verb == ledger.Yield {
+				t.beginYield(o.Cause, o.For)
+			}
 		case <-looks:
-			if t.status.Attempt == t.Attempt {
+			if attending && t.Job.Sleep != nil && !t.node.isGuard { // the guard could not wake a service again
 				t.lookAtService()
 			}
-		case <-claimed:
-			if claimed = nil; launched || t.stopped.Err() != nil {
-				continue
+			if !t.killIfDue() {
+				goneSince = time.Time{}
+			} else if goneSince = cmp.Or(goneSince, time.Now()); time.Since(goneSince) >= reapWithin {
+				return t.unreportedExit()
 			}
-			launched = true
-			if err := t.launch(); errors.Is(err, sandbox.ErrNoAnswer) {
+		case <-claimed:
+			l, err := t.prepare()
+			if err != nil {
+				return &sandbox.Exit{At: time.Now(), Code: noExitCode}, couldNotStart(err.Error())
+			}
+			launching, launched = true, t.post(func() error { return t.supervisor.Launch(l) })
+			unconfirmed = time.After(launchWithin)
+		case <-unconfirmed:
+			return nil, supervisorDied(neverAnswered)
+		case err := <-launched:
+			if errors.Is(err, sandbox.ErrNoAnswer) {
 				return t.lastExit()
 			} else if err != nil {
 				return nil, couldNotStart(err.Error())
 			}
 		case status, alive := <-t.updates:
-			if t.status = status; !alive {
+			if !alive {
 				return t.lastExit()
 			}
+			if status.LastGPUError.At.After(t.status.LastGPUError.At) {
+				t.noteRefusal(&refusals)
+			}
+			if t.hear(status) {
+				return nil, ""
+			}
+		case <-t.refused:
+			t.noteRefusal(&refusals)
 		case notice := <-notices:
 			t.onNotice(notice)
 		case <-noted:
-			t.Notes = t.watch.Notes()
+			t.Notes = t.watches[0].Notes()
 			t.save()
 		case <-stopped:
-			if !launched {
+			if !launching && t.hasHeard() {
 				return nil, stoppedUnstarted(t.Attempt - 1)
 			}
 			// After a restart of the driver, the signal has been sent already.
 			if stopped = nil; !t.Stopping {
 				t.Stopping, t.KillAt = true, time.Unix(0, t.killAt.Load())
 				t.save()
-				_ = t.supervisor.Stop(t.signalToStop()) // the kill follows in any case
+				signal := t.signalToStop()
+				t.post(func() error { return t.supervisor.Stop(signal) }) // the kill follows in any case
 			}
 		case <-peaks.C:
-			peaks.Reset(untilNextSave(time.Since(t.Since)))
-			if t.notePeak(); t.wantsCard() {
+			if peaks.Reset(untilNextSave(time.Since(t.Since))); t.wantsCard() {
 				t.save()
 			}
 		}
 	}
 	return t.status.Exit, ""
+}
+
+// killIfDue kills an attempt that must be gone by now, and reports whether it is. No stop, yield or verdict depends on the supervisor.
+func (t *Task) killIfDue() (gone bool) {
+	if t.Order == nil && t.killed.Err() == nil && !t.yieldIsOverdue() {
+		return false
+	}
+	pids, err := t.cgroup().Pids()
+	if gone = err == nil && len(pids) == 0; !gone {
+		t.killProcesses()
+	}
+	return gone
+}
+
+// unreportedExit stands for that of a killed attempt. A supervisor that has not even confirmed the launch might yet carry it out.
+func (t *Task) unreportedExit() (*sandbox.Exit, string) {
+	if t.status.Attempt != t.Attempt && t.hasHeard() {
+		return nil, supervisorDied(neverAnswered)
+	}
+	t.unreaped = true
+	return &sandbox.Exit{At: time.Now(), Code: 128 + int(syscall.SIGKILL), Signal: int(syscall.SIGKILL), Yielded: t.Yield != nil}, ""
 }
 
 // lastExit is the exit that a lost supervisor wrote down, or else why there is none.

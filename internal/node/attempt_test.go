@@ -59,7 +59,7 @@ func TestATaskWhoseSupervisorNeverAnswersFailsAndFreesItsShare(t *testing.T) {
 
 		time.Sleep(time.Minute) // past any time for which the share is kept
 		synctest.Wait()
-		must.True(t, n.ledger.Empty())
+		must.Zero(t, n.ledger.Claims(m.cards[0].UUID).Booked)
 		must.StrContains(t, log.String(), "supervisor does not answer")
 	})
 }

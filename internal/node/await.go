@@ -13,23 +13,13 @@ import (
 // quietWait is a wait too short to spend one of Nomad's ten events on.
 const quietWait = 500 * time.Millisecond
 
-func (t *Task) enqueue() {
-	if t.wantsCard() {
-		t.node.changeLedger(func(l *ledger.Ledger, _ time.Time) {
-			l.Enqueue(t.ticket())
-			t.node.learn(t.key, &t.record)
-		})
-	}
-}
-
 // await leaves the waiting or rerunning phase.
 func (t *Task) await() {
 	var (
-		claimed    = t.claimed.Done()
-		granted    <-chan ledger.Admission
-		tell       <-chan time.Time
-		deadline   <-chan time.Time
-		rearranged <-chan struct{}
+		claimed             = t.claimed.Done()
+		opened              <-chan error
+		ordered, rearranged <-chan struct{}
+		tell, deadline      <-chan time.Time
 	)
 	for {
 		if t.Unchecked {
@@ -42,66 +32,76 @@ func (t *Task) await() {
 		select {
 		case <-rearranged:
 			rearranged = nil
-		case <-t.deadlocked.Done():
-			t.GaveWay = true
-			t.fail(gaveWay)
-			return
 		case <-claimed:
 			if err := t.removeEarlierStarts(); err != nil && t.stopped.Err() == nil {
 				t.fail(couldNotStart(err.Error()))
 				return
 			}
-			if err := t.openPort(); err != nil {
+			claimed, opened = nil, t.openPort()
+		case err := <-opened:
+			if err != nil {
 				t.fail(couldNotStart(err.Error()))
 				return
 			}
 			if !t.wantsCard() {
-				t.begin(ledger.Grant{})
+				t.begin(ledger.Order{})
 				return
 			}
-			claimed, granted = nil, t.granted
-			if !t.ToldWaiting {
+			if ordered = t.ordered; !t.ToldWaiting {
 				tell = time.After(quietWait)
 			}
 			if t.Job.MaxWait > 0 && !t.Slept {
 				deadline = time.After(time.Until(t.Since.Add(t.Job.MaxWait)))
 			}
-		case a := <-granted:
-			if !a.Asleep {
-				t.begin(a.Grant)
+		case <-ordered:
+			if t.obey() {
 				return
 			}
-			t.Grant = a.Grant
-			t.event(startsAsleep(a.Grant.Share, t.node.cards(a.Grant.Cards)))
-			t.fallAsleep("")
-			return
 		case <-tell:
-			if wait, queued := t.node.waitOf(t.key); queued {
+			if wait := t.node.waitOf(t.key); wait.Place > 0 && !wait.HasBooking {
 				t.tellWait(wait)
 			} else {
-				tell = time.After(quietWait) // a victim that still has its booking
+				tell = time.After(quietWait)
 			}
 		case wait := <-t.waits:
-			if t.ToldWaiting && time.Since(t.Since) >= quietWait && t.Told.outdatedBy(wait.Waiter, time.Now()) {
+			// A wake goes on for nobody only if others have made way for it already.
+			if t.Slept && t.Phase == waiting && !t.wanted && t.hasHeard() && wait.Obstacle != ledger.Yielders && wait.Obstacle != ledger.Settling {
+				t.fallAsleep("")
+				return
+			}
+			if t.ToldWaiting && time.Since(t.Since) >= quietWait && !wait.HasBooking && t.Told.outdatedBy(wait.Waiter, time.Now()) {
 				t.tellWait(wait)
 			}
 		case <-deadline:
-			if len(granted) > 0 {
-				continue
+			if !t.obey() {
+				t.fail(t.verdict(control.WaitedTooLong, waitedTooLong(t.Job.MaxWait, t.node.waitOf(t.key), t.Task.Namespace)))
 			}
-			wait, _ := t.node.waitOf(t.key)
-			t.fail(t.verdict(control.WaitedTooLong, waitedTooLong(t.Job.MaxWait, wait, t.Task.Namespace)))
 			return
 		case <-t.stopped.Done():
 			t.fail(stoppedUnstarted(t.Attempt))
 			return
 		case status, alive := <-t.updates:
-			if t.status = status; !alive {
-				t.fail(supervisorDied(t.supervisor.LastWords()))
+			if t.leftBy(status, alive) {
 				return
 			}
 		}
 	}
+}
+
+// obey ends the wait if the ledger has an order for that, and reports whether it had.
+func (t *Task) obey() bool {
+	switch o := t.order(); o.Verb {
+	case ledger.Start:
+		t.begin(o)
+	case ledger.BreakDeadlock:
+		t.GaveWay = true
+		t.fail(gaveWay)
+	case ledger.CannotFit:
+		t.fail(t.verdict(control.OutOfMemory, cannotFit(t.Needs, o.Most, t.node.occupants(o.Beside), t.Task.Namespace)))
+	default:
+		return false
+	}
+	return true
 }
 
 // checkRequest makes up for the check at the task's start, once the cards have answered.
@@ -110,32 +110,27 @@ func (t *Task) checkRequest() error {
 	if errors.Is(err, errCardsMissing) {
 		return nil
 	}
-	t.Unchecked = false
-	t.node.changeLedger(func(l *ledger.Ledger, _ time.Time) {
-		if err == nil && len(t.granted) == 0 {
-			if t.Job.Request = request; clamped != "" {
-				t.Remarks = append(t.Remarks, clamped)
-			}
-			l.Resize(t.key, request)
-			t.node.learn(t.key, &t.record)
+	if t.Unchecked = false; err == nil && t.order().Verb == 0 {
+		if t.Job.Request = request; clamped != "" {
+			t.Remarks = append(t.Remarks, clamped)
 		}
-	})
+	}
 	t.save()
 	return err
 }
 
 // begin takes a grant for the next attempt.
-func (t *Task) begin(grant ledger.Grant) {
+func (t *Task) begin(o ledger.Order) {
 	if t.stopped.Err() != nil {
 		t.fail(stoppedUnstarted(t.Attempt))
 		return
 	}
-	if t.wantsCard() {
+	if grant := o.Grant; t.wantsCard() {
 		waited := time.Since(t.Since)
 		t.node.metrics.Waited(t.Job.Request.Pool, waited)
 		resumes := t.Phase == waiting && !t.Slept
 		if !slices.Equal(grant.Cards, t.Grant.Cards) || grant.Share != t.Grant.Share || resumes {
-			remarks := append(t.Remarks, t.sizeRemark()...) //nolint:gocritic // t.Remarks is dropped below
+			remarks := slices.Concat(t.Remarks, t.sizeRemarks(o))
 			if grant.Limit > grant.Share {
 				remarks = append(remarks, mayBorrow(grant.Limit))
 			}
@@ -148,13 +143,12 @@ func (t *Task) begin(grant ledger.Grant) {
 		} else {
 			t.event(attemptStarts(t.Attempt+1, t.Restart))
 		}
-		// A later attempt needs what this one had, whatever the default or the history says by then.
-		if t.Job.Request.Fraction = grant.Fraction; grant.Fraction == 0 {
-			t.Job.Request.Memory = grant.Share
+		if t.Job.Auto {
+			t.Wants = max(t.Wants, grant.Share) // whatever the history says by its next attempt
 		}
 	}
 	t.Told.Place = 0 // a later wait is news, whatever its place
-	t.asService, t.MadeWayFor = ledger.Service{}, model.Task{}
-	t.Attempt, t.Grant, t.Remarks, t.Unchecked = t.Attempt+1, grant, nil, false
+	t.signs, t.MadeWayFor = signs{wanted: t.wanted}, model.Task{}
+	t.Attempt, t.Grant, t.Remarks, t.Unchecked = t.Attempt+1, o.Grant, nil, false
 	t.enter(running)
 }

@@ -86,8 +86,7 @@ func (t *Task) Exec(ctx context.Context, e nomadplugin.Exec) (nomadplugin.Exit, 
 }
 
 func (t *Task) whyNotRunning() string {
-	w, _ := t.node.waitOf(t.key)
-	return notRunning(t.now(t.view.Load(), w))
+	return notRunning(t.now(t.view.Load(), t.node.waitOf(t.key)))
 }
 
 // complain writes where the caller looks. A terminal, as in Nomad's UI, has only stdout.

@@ -40,7 +40,7 @@ func (n *Node) rearrange(layout *inventory.Layout) {
 func (n *Node) countHolders(uuid string) int {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return len(n.ledger.Holders(uuid))
+	return len(slices.DeleteFunc(n.ledger.Holds(uuid), func(h ledger.Hold) bool { return !h.IsTenants() }))
 }
 
 // refresh keeps the device plugin's files up to date, tries again what a full disk refused, and replaces a guard that was killed.
@@ -74,11 +74,10 @@ func (n *Node) observe(r enforcer.Reading) ledger.Claims {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.readings[r.UUID] = r
-	n.ledger.Observe(r.UUID, r.Pressure)
-	n.ledger.ObserveExcess(r.UUID, r.Lasting)
+	n.ledger.Observe(r.UUID, r.Pressure, r.Used, r.Lasting, time.Now())
 	n.admit()
 	claims := n.ledger.Claims(r.UUID)
-	if n.isGuard {
+	if claims.Lendable < 0 || n.isGuard {
 		claims.Lendable = 0
 	}
 	return claims

@@ -82,8 +82,7 @@ type Job struct {
 	Limiter        bool          `json:"limiter,omitempty"`
 	AllocationWait time.Duration `json:"allocation_wait_ns,omitempty"`
 	// Owner is whose use this counts as, within the namespace. It is empty for the namespace itself.
-	Owner string `json:"owner"`
-	// Priority is 0 in the first release's records.
+	Owner        string        `json:"owner"`
 	Priority     int           `json:"priority"`
 	Preemptible  bool          `json:"preemptible"`
 	YieldSignal  string        `json:"yield_signal"`

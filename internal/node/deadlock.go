@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -48,15 +49,14 @@ func (n *Node) breakDeadlocks() {
 			}
 			sidecars[key] = activity{cpu, last.busyAt}
 		}
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		stuck := n.ledger.Deadlocked(func(key string) bool {
-			a, is := sidecars[key]
-			return is && time.Since(a.busyAt) >= idleFor
-		})
-		if len(stuck) > 0 {
-			// The latest has waited least, and the rest may then fit.
-			n.tasks[stuck[len(stuck)-1]].giveWay()
+		var idle []string
+		for key, a := range sidecars {
+			if time.Since(a.busyAt) >= idleFor {
+				idle = append(idle, key)
+			}
+		}
+		if idle != nil {
+			n.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.BreakDeadlock(idle) })
 		}
 		return nil
 	})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
 	"github.com/gpushare/gpushare/internal/testbed/statetest"
 )
@@ -40,7 +41,12 @@ func TestVersion1RecordIsReadWhole(t *testing.T) {
 	n, key := nodeWithRecord(t, text)
 	task := n.newTask(key)
 	task.load()
-	statetest.KeptWhole(t, fixture, task.record)
+	readsWhole[storedRecord](t, fixture)
+	stored, err := statefile.Read[storedRecord](fixture)
+	must.NoError(t, err)
+	must.Eq(t, []ledger.Exclusion{stored.Exclusion}, task.Exclusions)
+	must.Eq(t, stored.Verdict, task.Order.Cause)
+	must.Eq(t, []any{stored.Grant.Share, DefaultPriority}, []any{task.Grant.Limit, task.Job.Priority})
 	must.Eq(t, key, keyOf(task.Task.ID))
 	must.Eq(t, []phase{"pulling", "waiting", "running", "paused", "ended"}, []phase{pulling, waiting, running, rerunning, ended})
 }
@@ -57,23 +63,51 @@ func TestRecordInEachPhaseIsReadWhole(t *testing.T) {
 			n, key := nodeWithRecord(t, text)
 			task := n.newTask(key)
 			task.load()
-			statetest.KeptWhole(t, fixture, task.record)
+			// A yield's id is the task's own.
+			readsWhole[storedRecord](t, fixture, ".yield.ID")
 			must.Eq(t, want, task.Phase)
+			if name == "raised" {
+				stored, err := statefile.Read[storedRecord](fixture)
+				must.NoError(t, err)
+				must.Greater(t, stored.Grant.Share, task.Wants)
+				must.Eq(t, []size.MiB{stored.Job.Request.Max, *stored.Peak, 0}, []size.MiB{task.Wants, task.Needs, task.Job.Request.Memory})
+			}
 		})
 	}
 }
 
-func readsWhole[T any](t *testing.T, name string) {
+func readsWhole[T any](t *testing.T, fixture string, redundant ...string) {
 	t.Helper()
-	fixture := filepath.Join(stateWithQueue, name)
 	read, err := statefile.Read[T](fixture)
 	must.NoError(t, err)
-	statetest.KeptWhole(t, fixture, read)
+	statetest.KeptWhole(t, fixture, read, redundant...)
 }
 
-func TestQueueFileIsReadWhole(t *testing.T) { readsWhole[queueState](t, "queue.json") }
+func TestQueueFileIsWholeAfterTheLedgerHasHadIt(t *testing.T) {
+	fixture := filepath.Join(stateWithQueue, "queue.json")
+	state, err := statefile.Read[queueState](fixture)
+	must.NoError(t, err)
+	l := ledger.New(0)
+	for _, k := range state.Kept {
+		l.Set(k.claim(), k.Ticket.Ended)
+	}
+	state.Kept = nil
+	for _, c := range l.Kept() {
+		state.Kept = append(state.Kept, storedKeepOf(c))
+	}
+	// A ticket's name is its task's allocation and name.
+	statetest.KeptWhole(t, fixture, state, ".ticket.Name")
+}
 
-func TestGuestsRecordIsReadWhole(t *testing.T) { readsWhole[guestRecord](t, "guest.json") }
+func TestGuestsRecordIsWrittenAsItWasRead(t *testing.T) {
+	fixture := filepath.Join(stateWithQueue, "guest.json")
+	r, err := statefile.Read[guestRecord](fixture)
+	must.NoError(t, err)
+	var written any
+	n := &Node{config: Config{StateDir: t.TempDir()}, host: Host{WriteFile: func(_ string, value any) error { written = value; return nil }}}
+	n.newGuest(r).write()
+	statetest.KeptWhole(t, fixture, written)
+}
 
 // Records hold these as numbers. The number of a constant that is deleted must stay unused.
 func TestStoredNumbersKeepTheirMeaning(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -48,6 +49,7 @@ func watchWithoutDriver(ctx context.Context, config Config, host Host, log hclog
 	if err := n.takeOver(true); err != nil {
 		return err
 	}
+	n.changeLedger(func(*ledger.Ledger, time.Time) { n.admitting = true }) // so that kept shares lapse
 	go n.inventory.KeepLooking(ctx, func() {})
 	var attempts sync.WaitGroup
 	for _, t := range n.allTasks() {
@@ -68,7 +70,7 @@ func (n *Node) adjustGuard() {
 	}
 	n.guarding.Lock()
 	defer n.guarding.Unlock()
-	busy := slices.ContainsFunc(n.allGuests(), (*Guest).running) || slices.ContainsFunc(n.allTasks(), func(t *Task) bool {
+	busy := slices.ContainsFunc(n.allTenants(), func(t *tenant) bool {
 		v := t.view.Load()
 		return v.wantsCard() && v.Phase != ended
 	})

@@ -4,19 +4,15 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
-	"slices"
-	"sync/atomic"
 	"syscall"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-
 	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/guest"
-	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/nudge"
-	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
@@ -38,84 +34,69 @@ type guestRecord struct {
 	// Order is why the watchdog is killing it. Reported keeps a verdict that stops nothing to one.
 	Order    *enforcer.Notice `json:"order"`
 	Reported bool             `json:"reported"`
-	// Untold are the verdicts of the guard, which the next driver passes on.
-	Untold []news `json:"untold"`
+	// PendingEvents are the verdicts of the guard, which the next driver passes on.
+	PendingEvents []news `json:"untold"`
 	// Meter and Peak are for `gpushare usage`.
 	Meter usage.Meter `json:"meter"`
 	Peak  *size.MiB   `json:"peak_mib"`
 }
 
-func (r guestRecord) key() string { return keyOf(nameOf(r.Task.Task)) }
-
-func (r guestRecord) cards() (uuids []string) {
-	for _, grant := range grantsOf(r.Reservations) {
-		uuids = append(uuids, grant.Cards...)
-	}
-	return uuids
-}
-
-func (r guestRecord) devicesOn(uuid string) (devices int) {
-	for _, e := range r.Reservations {
-		if e.Card == uuid {
-			devices += len(e.Instances)
-		}
-	}
-	return devices
-}
-
-// Guest is one start of another driver's task. Its goroutine, run, owns the record. Others read saved.
+// Guest is one start of another driver's task.
 type Guest struct {
-	guestRecord
-	saved atomic.Pointer[guestRecord]
-	node  *Node
-	// watches has one for each card, as the shares may differ.
-	watches []*enforcer.Watch
-	report  Report
-	// seenAt is when it was last seen to run.
+	tenant
+	task         guest.Task
+	reservations []reservation.Entry
+	reported     bool
+	// seenAt is when it was last seen to run. It is counted no further than that, since it may have ended in a reboot long ago.
 	seenAt time.Time
-	// ordered wakes its goroutine to save the watchdog's order.
-	ordered chan struct{}
-	done    chan struct{}
 }
 
-// book puts the guest in the ledger and under watch. It runs already, so it is booked whether or not it fits.
+// newGuest gives it as much of a task's record as is known of it.
+func (n *Node) newGuest(r guestRecord) *Guest {
+	g, task := &Guest{task: r.Task, reservations: r.Reservations, reported: r.Reported}, r.Task
+	g.init(n, keyOf(task.Lineage()))
+	g.driver, g.record = task.Driver, record{
+		Task: nomadplugin.Task{
+			ID: g.key, Namespace: task.Namespace, Job: task.Job, JobID: task.JobID, ParentID: task.ParentID, Name: task.Name,
+			AllocID: task.Alloc, AllocDir: task.AllocDir, DeviceEnv: map[string]string{},
+		},
+		// Nomad may restart it, and would not wait for room.
+		Job: Job{Keep: new(defaultKeep)}, Exit: nomadplugin.Exit{Code: noExitCode},
+		Phase: running, Started: r.Since, Since: r.Since, Attempt: r.Attempt, Order: r.Order, PendingEvents: r.PendingEvents, Meter: r.Meter, Peak: r.Peak,
+	}
+	for _, e := range r.Reservations {
+		g.Task.DeviceEnv[e.Token] = e.Card
+		g.Job.Devices = append(g.Job.Devices, fingerprint.Reservation{Card: e.Card, Type: e.Type, Instance: e.First(), Count: len(e.Instances)})
+	}
+	for _, grant := range grantsOf(r.Reservations) {
+		if g.Job.Request.Count++; grant.Share > g.Grant.Share {
+			g.Grant = grant
+		}
+	}
+	if r.Ended {
+		g.Phase = ended
+		close(g.done)
+	}
+	g.killProcesses = func() {
+		if err := n.host.Guests.Kill(task); err != nil {
+			g.log().Error("could not kill a task of another driver", "error", err)
+		}
+	}
+	g.saved.Store(g.publish())
+	return g
+}
+
+// book puts the guest under watch and in the ledger. It runs already, so it is booked whether or not it fits.
 func (g *Guest) book() {
-	n, task := g.node, g.Task
-	g.report = n.host.OpenReport(report.Subject{AllocDir: task.AllocDir, Task: task.Name, Job: task.Job, Alloc: task.Alloc})
-	grants := grantsOf(g.Reservations)
-	var shares []report.Card
-	for i, c := range n.cards(g.cards()) {
-		shares = append(shares, report.Card{Name: cardName(c), Share: grants[i].Share, Total: c.Total})
+	grants := grantsOf(g.reservations)
+	g.openAttempt(grants...)
+	for _, grant := range grants {
+		g.startWatch(enforcer.Tenant{Grant: grant, Guest: true, Pids: func() ([]int, error) { return g.node.host.Guests.Pids(g.task) }})
 	}
-	g.report.Attempt(g.Attempt, g.Since, shares)
-	chartBusy := g.report.Busy
-	for i, grant := range grants {
-		g.watches = append(g.watches, n.watchdog.Watch(enforcer.Tenant{
-			Task: task.Task, Grant: grant, Guest: true, ChartBusy: chartBusy,
-			ChartEach: func(_ int, at time.Time, own, others size.MiB) { g.report.Sample(i, at, own, others) },
-			Pids:      func() ([]int, error) { return n.host.Guests.Pids(task) }, Kill: g.onOrder,
-		}))
-		chartBusy = nil // only the first card's is kept
-	}
-	n.changeLedger(func(l *ledger.Ledger, now time.Time) {
-		n.guests[g.key()] = g
-		for _, grant := range grants {
-			l.Restore(ledger.Ticket{ID: g.key() + "/" + grant.Cards[0], Name: nameOf(task.Task), Alloc: task.Alloc, Task: task.Task, Role: g.key()}, grant, now)
-		}
-	})
-}
-
-// grantsOf adds up the reservations on each card.
-func grantsOf(reservations []reservation.Entry) (grants []ledger.Grant) {
-	for _, r := range reservations {
-		i := slices.IndexFunc(grants, func(g ledger.Grant) bool { return g.Cards[0] == r.Card })
-		if i < 0 {
-			i, grants = len(grants), append(grants, ledger.Grant{Cards: []string{r.Card}})
-		}
-		grants[i].Share += r.Share
-		grants[i].Limit += r.Share
-	}
-	return grants
+	g.node.mu.Lock()
+	g.node.guests[g.key] = g
+	g.node.mu.Unlock()
+	g.commit()
 }
 
 // run follows the guest to its end.
@@ -123,14 +104,17 @@ func (g *Guest) run() {
 	looks := time.NewTicker(guestEndEvery)
 	defer looks.Stop()
 	for {
-		if pids, err := g.node.host.Guests.Pids(g.Task); err == nil && len(pids) == 0 {
+		if pids, err := g.node.host.Guests.Pids(g.task); err == nil && len(pids) == 0 {
 			g.end()
 			return
 		}
-		g.seen()
+		saved := cmp.Or(g.Meter.At, g.Since)
+		if g.seenAt = time.Now(); g.seenAt.Sub(saved) >= untilNextSave(saved.Sub(g.Since)) {
+			g.save()
+		}
 		if g.Order != nil {
 			// The last driver may have died between the order and the kill, or a fork may have outrun it.
-			g.kill()
+			g.killProcesses()
 		}
 		select {
 		case <-g.ordered:
@@ -138,15 +122,7 @@ func (g *Guest) run() {
 		case <-g.node.ctx.Done():
 			return
 		}
-		g.takeNotices()
-	}
-}
-
-func (g *Guest) takeNotices() {
-	for _, w := range g.watches {
-		for len(w.Notices) > 0 {
-			g.onNotice(<-w.Notices)
-		}
+		g.takeNotices(g.onNotice)
 	}
 }
 
@@ -155,54 +131,27 @@ func (g *Guest) onNotice(n enforcer.Notice) {
 	case n.Kind != enforcer.Exceeded:
 		return
 	case n.Stopped:
-		g.Order = cmp.Or(g.Order, &n)
-	case !g.Reported:
-		g.Reported = true
+		g.takeOrder(n)
+	case !g.reported:
+		g.reported = true
 		g.verdict(control.Reported, n)
 	}
 	g.save()
 }
 
-// onOrder is the watchdog's way to stop the guest, and does not block.
-func (g *Guest) onOrder() {
-	nudge.Send(g.ordered)
-	go g.kill()
-}
-
-// kill may be called from any goroutine. It cannot reach a later start of the task.
-func (g *Guest) kill() {
-	task := g.saved.Load().Task
-	awaitRecord(func() bool { return g.saved.Load().Order != nil && g.node.blameIsOnRecord(task.Task) })
-	if err := g.node.host.Guests.Kill(task); err != nil {
-		g.log().Error("could not kill a task of another driver", "error", err)
-	}
-}
-
-// end is the one place where a guest ends. Its share is freed last.
+// end is the one place where a guest ends.
 func (g *Guest) end() {
-	for _, w := range g.watches {
-		w.End()
-	}
-	g.takeNotices()
-	code := noExitCode
-	if g.Order != nil {
-		code = 128 + int(syscall.SIGKILL)
+	g.endWatch(g.onNotice)
+	if g.Outcome = usage.Ended; g.Order != nil {
+		g.Outcome, g.Exit.Code = usage.ShareExceeded, 128+int(syscall.SIGKILL)
 		g.verdict(control.ShareExceeded, *g.Order)
 	}
-	g.report.Ended(time.Now(), code)
+	g.report.Ended(time.Now(), g.Exit.Code)
 	g.report.Finish(control.Now{State: control.Ended, Time: time.Now()})
-	g.Ended = true
+	g.Phase = ended
+	g.meter(g.seenAt)
+	g.recordRun() // before it is saved, as no driver looks at the guest again after that
 	g.save()
-	g.node.changeLedger(func(l *ledger.Ledger, now time.Time) {
-		for _, w := range g.watches {
-			// Nomad may be restarting it, and would not wait for room.
-			if id := g.key() + "/" + w.Grant.Cards[0]; g.Order == nil {
-				l.Keep(id, now.Add(defaultKeep), now)
-			} else {
-				l.Remove(id, now)
-			}
-		}
-	})
 	close(g.done)
 	// Its next start may be running already, and could not be booked until now.
 	nudge.Send(g.node.lookout.soon)
@@ -211,27 +160,14 @@ func (g *Guest) end() {
 
 // verdict goes to the allocation's files in place of an event, which only the task's own driver can send.
 func (g *Guest) verdict(kind control.VerdictKind, n enforcer.Notice) {
-	card, share := g.node.card(n.Card), g.watchOn(n.Card).Grant.Share
-	what := news{Time: time.Now(), Verdict: kind, Message: guestExceeded(card, n, share)}
-	g.report.Verdict(what.Time, kind, what.Message, g.node.ceilingOn([]string{n.Card}).mendForDevices(g.devicesOn(n.Card), share, n.Used))
-	g.Untold = append(g.Untold, what)
-	g.tellUntold()
-}
-
-func (g *Guest) tellUntold() {
+	_, grant := g.usage(n.Card)
+	what := news{Time: time.Now(), Verdict: kind, Message: guestExceeded(g.node.card(n.Card), n, grant.Share)}
+	g.report.Verdict(what.Time, kind, what.Message, g.node.ceilingOn(grant.Cards).mendForDevices(g.devicesOn(n.Card), grant.Share, n.Used))
 	if g.node.isGuard {
-		return
+		g.PendingEvents = append(g.PendingEvents, what)
+	} else {
+		g.announce(what)
 	}
-	for _, what := range g.Untold {
-		g.log().Info("verdict", "kind", what.Verdict, "namespace", g.Task.Namespace, "attempt", g.Attempt,
-			"cards", g.cards(), "share_mib", int64(grantsOf(g.Reservations)[0].Share), "reason", what.Message)
-		g.node.noteVerdict(g.Task.Task, what)
-	}
-	g.Untold = nil
-}
-
-func (g *Guest) watchOn(card string) *enforcer.Watch {
-	return g.watches[slices.IndexFunc(g.watches, func(w *enforcer.Watch) bool { return w.Grant.Cards[0] == card })]
 }
 
 // running is true until its share is free.
@@ -244,17 +180,18 @@ func (g *Guest) running() bool {
 	}
 }
 
-// save may fail: the next driver then finds the task anew.
 func (g *Guest) save() {
-	g.meter()
-	path := g.node.guestPath(g.key())
-	_ = os.MkdirAll(filepath.Dir(path), 0o700) // the write fails too
-	if err := g.node.host.WriteFile(path, g.guestRecord); err != nil {
-		g.log().Warn("could not save the record of another driver's task", "error", err)
-	}
-	g.saved.Store(new(g.guestRecord))
+	g.meter(g.seenAt)
+	g.write()
+	g.commit()
 }
 
-func (g *Guest) log() hclog.Logger {
-	return g.node.log.With("alloc_id", g.Task.Alloc, "job", g.Task.Job, "task", g.Task.Name, "task_driver", g.Task.Driver)
+// write may fail: the next driver then finds the task anew.
+func (g *Guest) write() {
+	path := g.node.guestPath(g.key)
+	_ = os.MkdirAll(filepath.Dir(path), 0o700) // the write fails too
+	r := guestRecord{formatVersion, g.task, g.reservations, g.Attempt, g.Since, g.Phase == ended, g.Order, g.reported, g.PendingEvents, g.Meter, g.Peak}
+	if err := g.node.host.WriteFile(path, r); err != nil {
+		g.log().Warn("could not save the record of another driver's task", "error", err)
+	}
 }

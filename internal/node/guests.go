@@ -54,12 +54,6 @@ func (n *Node) guestPath(key string) string {
 	return filepath.Join(n.config.StateDir, "guests", key+".json")
 }
 
-func (n *Node) newGuest(r guestRecord) *Guest {
-	g := &Guest{guestRecord: r, node: n, ordered: make(chan struct{}, 1), done: make(chan struct{})}
-	g.saved.Store(&r)
-	return g
-}
-
 func (n *Node) allGuests() []*Guest {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -75,18 +69,22 @@ func (n *Node) restoreGuests() {
 			continue
 		}
 		g := n.newGuest(r)
-		if g.tellUntold(); len(g.Untold) < len(r.Untold) {
-			g.save()
+		if !n.isGuard && g.PendingEvents != nil {
+			for _, what := range g.PendingEvents {
+				g.announce(what)
+			}
+			g.PendingEvents = nil
+			g.write()
 		}
-		if !g.Ended {
+		if g.running() {
 			g.book()
 			continue
 		}
-		close(g.done)
 		n.mu.Lock()
-		n.guests[g.key()] = g
+		n.guests[g.key] = g
 		n.mu.Unlock()
 	}
+	n.findReservations()
 }
 
 // keepGuests is the only goroutine that adds or forgets one. It is apart from
@@ -119,9 +117,13 @@ func (n *Node) keepGuests() {
 func (n *Node) meetStranger() {
 	if n.lookout.overdue() {
 		nudge.Send(n.lookout.soon)
-		return
+	} else {
+		n.awaitLook(lookWithin)
 	}
-	late, cancel := context.WithTimeout(n.ctx, lookWithin)
+}
+
+func (n *Node) awaitLook(within time.Duration) {
+	late, cancel := context.WithTimeout(n.ctx, within)
 	defer cancel()
 	looked := make(chan struct{})
 	select {
@@ -154,7 +156,7 @@ func (n *Node) lookForGuests() {
 
 // findGuests books each task that has a reservation and no booking.
 func (n *Node) findGuests() {
-	open := n.openReservations()
+	open := n.findReservations()
 	if len(open) == 0 {
 		return
 	}
@@ -164,11 +166,11 @@ func (n *Node) findGuests() {
 		if r.Reservations = reservationsOf(task, open, guests); len(r.Reservations) == 0 {
 			continue
 		}
-		if i := slices.IndexFunc(guests, func(g *Guest) bool { return g.saved.Load().key() == r.key() }); i >= 0 {
+		if i := slices.IndexFunc(guests, func(g *Guest) bool { return g.key == keyOf(task.Lineage()) }); i >= 0 {
 			if guests[i].running() {
 				continue
 			}
-			r.Attempt, r.Untold = guests[i].Attempt+1, guests[i].Untold
+			r.Attempt, r.PendingEvents = guests[i].Attempt+1, guests[i].PendingEvents
 		}
 		// A container's cgroup outlasts its processes for a moment.
 		if pids, _ := n.host.Guests.Pids(task); len(pids) == 0 {
@@ -186,20 +188,23 @@ func (n *Node) findGuests() {
 	}
 }
 
-// openReservations are those that no running guest has. It drops those of our own tasks, which are booked as they start.
-func (n *Node) openReservations() []reservation.Entry {
+// findReservations returns those that no running guest has. It drops those of our own tasks, which are booked as they start.
+func (n *Node) findReservations() []reservation.Entry {
 	folder, tasks, guests := reservation.In(n.config.StateDir), n.allTasks(), n.allGuests()
-	return slices.DeleteFunc(folder.All(), func(e reservation.Entry) bool {
-		if slices.ContainsFunc(tasks, func(t *Task) bool { return t.view.Load().Task.DeviceEnv[e.Token] != "" }) {
+	open := slices.DeleteFunc(folder.All(), func(e reservation.Entry) bool {
+		if slices.ContainsFunc(tasks, func(t *Task) bool { return t.view.Load().has(e) }) {
 			_ = folder.Remove(e.Token) // the next look tries again
 			return true
 		}
 		return slices.ContainsFunc(guests, func(g *Guest) bool { return g.running() && g.saved.Load().has(e) })
 	})
-}
-
-func (r guestRecord) has(e reservation.Entry) bool {
-	return slices.ContainsFunc(r.Reservations, func(own reservation.Entry) bool { return own.Token == e.Token })
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if len(open)+len(n.reserved) > 0 {
+		n.claimReservations(open)
+		n.admit()
+	}
+	return open
 }
 
 // reservationsOf picks those that Nomad made for this task. It may also have
@@ -208,8 +213,7 @@ func reservationsOf(task guest.Task, open []reservation.Entry, guests []*Guest) 
 	return slices.DeleteFunc(slices.Clone(open), func(e reservation.Entry) bool {
 		_, named := task.Env[e.Token]
 		return !named || !task.CouldReserveAt(e.Made) || slices.ContainsFunc(guests, func(g *Guest) bool {
-			other := g.saved.Load()
-			return other.has(e) && nameOf(other.Task.Task) != nameOf(task.Task)
+			return g.saved.Load().has(e) && g.task.Lineage() != task.Lineage()
 		})
 	})
 }
@@ -217,20 +221,20 @@ func reservationsOf(task guest.Task, open []reservation.Entry, guests []*Guest) 
 // forgetGuests removes those whose allocations Nomad has deleted, and their reservations first.
 func (n *Node) forgetGuests() {
 	for _, g := range n.allGuests() {
-		if g.running() || len(g.Untold) > 0 {
+		if g.running() || len(g.PendingEvents) > 0 {
 			continue
 		}
 		if _, err := os.Stat(g.Task.AllocDir); !errors.Is(err, fs.ErrNotExist) {
 			continue
 		}
 		var err error
-		for _, e := range g.Reservations {
+		for _, e := range g.reservations {
 			err = errors.Join(err, reservation.In(n.config.StateDir).Remove(e.Token))
 		}
 		if err == nil {
-			_ = os.Remove(n.guestPath(g.key())) // the next driver tries again
+			_ = os.Remove(n.guestPath(g.key)) // the next driver tries again
 			n.mu.Lock()
-			delete(n.guests, g.key())
+			delete(n.guests, g.key)
 			n.mu.Unlock()
 		}
 	}

@@ -24,7 +24,7 @@ func TestGuestGetsOnlyTheReservationsMadeForIt(t *testing.T) {
 	task := guest.Task{Task: model.Task{Alloc: "a", Name: "work"}, Prepared: placed, Launched: placed.Add(time.Second),
 		Env: map[string]string{"own": "", "restarted": "", "stale": "", "later": "", "taken": "", "sibling's": ""}}
 	entry := func(token string, after time.Duration) reservation.Entry {
-		return reservation.Entry{Token: token, Made: placed.Add(after)}
+		return reservation.Entry{Token: token, Card: "A", Instances: []string{"A-0"}, Made: placed.Add(after)}
 	}
 	own, restarted, taken, siblings := entry("own", 1), entry("restarted", 1), entry("taken", 1), entry("sibling's", 1)
 	seen := func(who model.Task, e reservation.Entry) *Guest {

@@ -43,6 +43,8 @@ type Host struct {
 	JobTypes func(allocDir string, allocs []string) (batch map[string]bool, err error)
 	// WriteFile replaces a JSON file in state_dir.
 	WriteFile func(path string, value any) error
+	// TraceLedger, if set, is the ledger's Trace.
+	TraceLedger func(call string, args ...any)
 }
 
 // Cards is NVML, as gpu.Library has it.

@@ -32,7 +32,7 @@ func TestJobsKeepTheirUsersAndShareNone(t *testing.T) {
 
 func TestAFullTableReusesTheBlockThatHasBeenIdleLongest(t *testing.T) {
 	n := &Node{config: Config{StateDir: t.TempDir()}, tasks: map[string]*Task{"running": {}}}
-	n.tasks["running"].view.Store(&view{})
+	n.tasks["running"].view.Store(&state{})
 	blocks := []int{sandbox.FirstJobID, sandbox.FirstJobID + blockSize, sandbox.FirstJobID + 2*blockSize}
 	for i, block := range blocks {
 		first, err := n.claimBlock(strconv.Itoa(i), blocks)
@@ -41,7 +41,7 @@ func TestAFullTableReusesTheBlockThatHasBeenIdleLongest(t *testing.T) {
 		used := unix.Timeval{Sec: int64(i)}
 		must.NoError(t, unix.Lutimes(n.config.StateDir+"/users/"+strconv.Itoa(first), []unix.Timeval{used, used}))
 	}
-	n.tasks["running"].view.Store(&view{record: record{User: sandbox.User{FirstID: blocks[0]}}})
+	n.tasks["running"].view.Store(&state{record: record{User: sandbox.User{FirstID: blocks[0]}}})
 	first, err := n.claimBlock("new", blocks)
 	must.NoError(t, err)
 	must.Eq(t, blocks[1], first)

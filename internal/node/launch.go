@@ -20,18 +20,18 @@ import (
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-// launch describes the attempt to the supervisor, which starts it.
-func (t *Task) launch() error {
+// prepare describes the attempt for the supervisor, which starts it.
+func (t *Task) prepare() (l sandbox.Launch, _ error) {
 	if t.Job.Image != "" && t.image.Rootfs == "" {
-		return errImageGone
+		return l, errImageGone
 	}
 	args, err := t.argv()
 	if err != nil {
-		return err
+		return l, err
 	}
 	cover, err := t.hideTaskAPI()
 	if err != nil {
-		return fmt.Errorf("hiding /secrets/api.sock: %w", err)
+		return l, fmt.Errorf("hiding /secrets/api.sock: %w", err)
 	}
 	cards := t.node.cards(t.Grant.Cards)
 	share := caps.Share{
@@ -42,13 +42,13 @@ func (t *Task) launch() error {
 		share.Offer = t.defaultShareOn(cards[0])
 	}
 	if t.Job.Sleep != nil {
-		if share.Port, err = t.node.host.FreePort(t.service()); err != nil {
-			return fmt.Errorf("finding a port for the service: %w", err)
+		if share.Port, err = t.node.host.FreePort(t.port()); err != nil {
+			return l, fmt.Errorf("finding a port for the service: %w", err)
 		}
 	}
 	for _, c := range cards {
 		if c.Total == 0 {
-			return errCardGone(c.UUID)
+			return l, errCardGone(c.UUID)
 		}
 		share.CardTotal = max(share.CardTotal, c.Total-c.Reserve)
 	}
@@ -57,7 +57,7 @@ func (t *Task) launch() error {
 		t.chooseLimit(cards, &share)
 	}
 	env, args := caps.Apply(t.env(), args, share)
-	l := sandbox.Launch{
+	l = sandbox.Launch{
 		Attempt: t.Attempt, Args: args, User: t.User, Image: t.image.Rootfs,
 		WorkDir: path.Join("/", cmp.Or(t.Job.WorkDir, t.image.Config.WorkingDir)),
 		Mounts:  append(cover, t.mounts()...), Hidden: slices.Concat(t.node.agentPaths, dataPaths(t.Task.AllocDir)),
@@ -77,7 +77,7 @@ func (t *Task) launch() error {
 	}
 	t.addNVIDIADriver(&l, env)
 	l.SetEnv(env)
-	return t.supervisor.Launch(l)
+	return l, nil
 }
 
 func (t *Task) argv() ([]string, error) {

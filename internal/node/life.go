@@ -30,10 +30,9 @@ var moves = map[[2]phase]string{
 	{running, ended}:     "its processes are gone",
 	{running, waiting}:   "it has yielded",
 	{running, asleep}:    "it was idle, or made way",
-	{waiting, asleep}:    "no room at its start",
+	{waiting, asleep}:    "its requests have gone",
 	{asleep, waiting}:    "a request has come",
 	{asleep, ended}:      "stopped",
-	{rerunning, asleep}:  "no room after a restart",
 	{rerunning, running}: "its share is free again",
 	{rerunning, ended}:   "stopped, or waited too long",
 }
@@ -41,8 +40,6 @@ var moves = map[[2]phase]string{
 // run is the task's goroutine. Each step returns in a new phase.
 func (t *Task) run() {
 	t.updates = t.supervisor.Watch(t.removed)
-	stopKilling := t.killWhenAsked()
-	defer stopKilling()
 	defer t.closeReport()
 	if t.wantsCard() && t.Phase != ended {
 		t.Restart = t.recorder().Restarts()
@@ -66,10 +63,11 @@ func (t *Task) run() {
 	t.recordRun()
 	t.unmountTaskAPI()
 	// Nomad's collector must see the end of the logs before Nomad sees the end of the task.
-	_ = t.supervisor.CloseLogs() // a dead supervisor has closed them
+	select {
+	case <-t.post(t.supervisor.CloseLogs): // a dead supervisor has closed them
+	case <-time.After(reapWithin):
+	}
 	t.closeReport()
-	// A repeated start has the same cgroup, which a late kill would reach.
-	stopKilling()
 	time.Sleep(time.Until(t.mendedAt.Add(eventLead)))
 	close(t.done)
 	t.node.adjustGuard()
@@ -86,8 +84,8 @@ func (t *Task) enter(next phase) {
 // end records the exit, and only then frees the share.
 func (t *Task) end(exit nomadplugin.Exit) {
 	t.Exit, t.Stopping = exit, t.stopped.Err() != nil
+	t.Outcome = t.outcome()
 	t.enter(ended)
-	t.node.release(t)
 }
 
 // fail ends a task that has no process.

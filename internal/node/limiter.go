@@ -10,6 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -42,7 +43,7 @@ func (t *Task) whyNoLimiter() (asked bool, cause error) {
 func (t *Task) chooseLimit(cards []model.Card, share *caps.Share) {
 	asked, cause := t.whyNoLimiter()
 	if t.HardLimit = t.setHardLimit(cards); t.HardLimit {
-		t.watch.SetLimited()
+		t.watches[0].SetLimited()
 	}
 	t.Limiter, t.LacksLimiter = cause == nil, cause != nil && !asked
 	share.Limiter, share.HardLimit = t.Limiter, t.HardLimit
@@ -66,7 +67,7 @@ func (t *Task) terms(share caps.Share) *limiter.Terms {
 	t.node.mu.Lock()
 	defer t.node.mu.Unlock()
 	for _, uuid := range g.Cards {
-		terms.Offers = append(terms.Offers, g.Share+t.node.ledger.Claims(uuid).Lendable)
+		terms.Offers = append(terms.Offers, g.Share+max(0, t.node.ledger.Claims(uuid).Lendable))
 	}
 	return terms
 }
@@ -102,7 +103,13 @@ func (t *Task) attendLimiter() (stop func()) {
 	var attending sync.WaitGroup
 	attending.Go(func() {
 		for ctx.Err() == nil {
-			t.supervisor.AttendLimiter(ctx, readings, func(loan limiter.Loan) size.MiB { return t.node.lend(ctx, t.key, cards[loan.Card], loan) })
+			t.supervisor.AttendLimiter(ctx, readings, func(asked limiter.Loan) size.MiB {
+				loan := t.node.lend(ctx, t.key, cards[asked.Card], asked)
+				if loan < asked.Least {
+					nudge.Send(t.refused)
+				}
+				return loan
+			})
 			select {
 			case <-ctx.Done():
 			case <-time.After(attendAgainAfter):

@@ -80,9 +80,9 @@ func TestBlockedLogHoldsUpNoSampleAndNoAdmission(t *testing.T) {
 
 		task := n.newTask(keyOf("waiter"))
 		task.Task.ID, task.Phase, task.Job.Request = "waiter", waiting, ledger.Request{Pool: model.DefaultPool, Count: 1}
-		task.publish()
-		n.changeLedger(func(*ledger.Ledger, time.Time) { n.tasks[task.key] = task })
-		task.enqueue()
+		task.saved.Store(task.publish())
+		n.changeLedger(func(*ledger.Ledger, time.Time) { n.tasks[task.key], n.admitting = task, true })
+		task.commit()
 		must.Zero(t, n.countHolders("A"))
 		card.lost.Store(false)
 		time.Sleep(time.Minute)

@@ -344,6 +344,8 @@ func supervisorDied(lastWords string) string {
 
 // Parts of messages.
 
+const neverAnswered = "it did not answer, and was killed"
+
 func seeMend(mend string, t model.Task) string {
 	if mend == "" {
 		return ""
@@ -384,7 +386,7 @@ func blame(c enforcer.Culprit, card model.Card, namespace string) string {
 
 // describeTask keeps other namespaces' names from a reader who may not be allowed to see them.
 func describeTask(t model.Task, readerNamespace string) string {
-	if t.Namespace != readerNamespace {
+	if t.Namespace != readerNamespace || t.Alloc == "" {
 		return "another task"
 	}
 	return fmt.Sprintf("task %s of job %s", quoted(t.Name), quoted(t.Job))

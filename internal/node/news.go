@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 )
 
@@ -50,7 +49,7 @@ func (t *Task) tell(what news) {
 	what.Time = cmp.Or(what.Time, time.Now())
 	n := t.node
 	if n.isGuard {
-		t.Untold = append(t.Untold, what)
+		t.PendingEvents = append(t.PendingEvents, what)
 		return
 	}
 	if what.Event {
@@ -63,33 +62,34 @@ func (t *Task) tell(what news) {
 	if what.Verdict == "" {
 		return
 	}
-	t.log().Info("verdict", "kind", what.Verdict, "namespace", t.Task.Namespace, "attempt", t.Attempt,
-		"cards", t.Grant.Cards, "share_mib", int64(t.Grant.Share), "reason", what.Message)
 	if what.Verdict == control.ShareExceeded {
 		n.metrics.Stopped(what.Took)
 	}
 	if t.wantsCard() {
 		t.recorder().Verdict(what.Time, what.Verdict, what.Message, what.Mend)
 	}
-	n.noteVerdict(t.who(), what)
+	t.announce(what)
 }
 
-// noteVerdict adds one to the status and the metrics.
-func (n *Node) noteVerdict(who model.Task, what news) {
+// announce adds a verdict to the log, the metrics and the status.
+func (t *tenant) announce(what news) {
+	n := t.node
+	t.log().Info("verdict", "kind", what.Verdict, "namespace", t.Task.Namespace, "attempt", t.Attempt,
+		"cards", t.Grant.Cards, "share_mib", int64(t.Grant.Share), "reason", what.Message)
 	n.metrics.Verdict(what.Verdict)
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.verdicts = append(n.verdicts, control.Verdict{Task: who, Time: what.Time, Kind: what.Verdict, Message: what.Message})
+	n.verdicts = append(n.verdicts, control.Verdict{Task: t.who(), Time: what.Time, Kind: what.Verdict, Message: what.Message})
 	slices.SortStableFunc(n.verdicts, func(a, b control.Verdict) int { return a.Time.Compare(b.Time) })
 	n.verdicts = n.verdicts[max(0, len(n.verdicts)-keptVerdicts):]
 }
 
-// tellUntold passes on what the guard could tell nobody.
-func (t *Task) tellUntold() {
-	for _, what := range t.Untold {
+// tellPending passes on what the guard could tell nobody.
+func (t *Task) tellPending() {
+	for _, what := range t.PendingEvents {
 		t.tell(what)
 	}
-	t.Untold = nil
+	t.PendingEvents = nil
 }
 
 // holdEvents is for a recovered task. Nomad drops its events until it waits for it.

@@ -19,6 +19,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/metrics"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
@@ -60,7 +61,8 @@ type Node struct {
 	trials  trials
 
 	// queueChanged has a value when a share has come or gone since the queue's state was saved.
-	queueChanged chan struct{}
+	// stalled has one when a waiter needs to know which holders will end.
+	queueChanged, stalled chan struct{}
 
 	// starting makes a repeated start find the first one's task.
 	starting sync.Mutex
@@ -78,16 +80,23 @@ type Node struct {
 	ledger    *ledger.Ledger
 	readings  map[string]enforcer.Reading
 	verdicts  []control.Verdict
+	// reserved are the reservations that have a claim.
+	reserved []reservation.Entry
+	// admitting is true once every record is back in the ledger, and historyRead once `auto` can be sized.
+	admitting, historyRead bool
 }
 
 func newNode(ctx context.Context, config Config, host Host, log hclog.Logger) *Node {
 	n := &Node{
 		ctx: ctx, config: config, host: host, log: neverBlocking(ctx, log), ledger: ledger.New(config.Reserved), unfit: host.NoCgroups,
 		tasks: map[string]*Task{}, readings: map[string]enforcer.Reading{},
-		guests: map[string]*Guest{}, lookout: newLookout(), queueChanged: make(chan struct{}, 1),
+		guests: map[string]*Guest{}, lookout: newLookout(), queueChanged: make(chan struct{}, 1), stalled: make(chan struct{}, 1),
 	}
 	n.watchdog, n.metrics = enforcer.New(ctx, config.Watchdog, host.Cards, n.observe), metrics.New(n.Status)
-	n.ledger.HalfLife = cmp.Or(config.FairHalfLife, n.ledger.HalfLife)
+	n.ledger.HalfLife, n.ledger.MaxKeep = cmp.Or(config.FairHalfLife, n.ledger.HalfLife), cmp.Or(config.MaxKeep, n.ledger.MaxKeep)
+	if host.TraceLedger != nil {
+		n.ledger.Trace = host.TraceLedger
+	}
 	n.watchdog.Identify, n.watchdog.Stranger = host.Identify, n.meetStranger
 	n.inventory = n.newInventory()
 	return n
@@ -104,8 +113,7 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	context.AfterFunc(ctx, func() { _ = lock.Close() })
 	n := newNode(ctx, config, host, log)
 	n.lock, n.events, n.agentPaths = lock, events, agentPaths(config.StateDir)
-	// The guard starts no task, and so has none yield.
-	n.usage, n.ledger.WhoYields = n.newUsageStore(), config.Watchdog.WhoYields
+	n.usage = n.newUsageStore()
 
 	// The guard goes on watching while NVML starts.
 	patience, cancel := context.WithTimeout(ctx, firstLook)
@@ -126,8 +134,7 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	go n.inventory.KeepLooking(ctx, cancel)
 	n.inventory.CheckStateDir()
 	n.dropEarlierBoots()
-	n.usage.Open(ctx)
-	n.learnAll()
+	n.readHistory()
 	images, err := host.OpenImages(config.Images)
 	if n.noImages = err; err == nil {
 		n.images = images
@@ -136,7 +143,7 @@ func Open(ctx context.Context, config Config, host Host, log hclog.Logger, event
 	<-patience.Done()
 	n.resumeTasks()
 	go n.keepQueueSaved()
-	go n.findBatches()
+	go n.findLifespans()
 	go n.breakDeadlocks()
 	go n.refresh()
 	go n.keepShowing()

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -22,7 +23,7 @@ func (n *Node) keepShowing() {
 			return
 		case <-time.After(time.Until(time.Now().Truncate(showEvery).Add(showEvery))):
 		}
-		waits := n.waits()
+		waits := n.waits(everyone)
 		for _, t := range n.allTasks() {
 			v := t.view.Load()
 			if v.report == nil || v.Phase == ended {
@@ -30,6 +31,9 @@ func (n *Node) keepShowing() {
 			}
 			w, queued := waits[t.key]
 			if v.report.Show(t.now(v, w)); queued {
+				if waited := time.Since(w.Since); waited >= askTypesAfter || waited >= quietWait && (w.Auto || w.Wants > 0) {
+					nudge.Send(n.stalled)
+				}
 				select {
 				case t.waits <- w:
 				default: // its goroutine is busy, and gets the next
@@ -45,23 +49,25 @@ func (n *Node) keepShowing() {
 }
 
 // now takes the zero wait for a task that is not in the queue.
-func (t *Task) now(v *view, w wait) control.Now {
+func (t *Task) now(v *state, w wait) control.Now {
 	now := control.Now{Time: time.Now()}
 	share, reason := v.Grant.Share, ""
 	switch v.Phase {
 	case pulling:
 		now.State, share, reason = control.Pulling, v.Job.Request.Memory, whyPulling(v.Job.Image, t.pulled.Load())
 	case waiting, rerunning:
-		if now.State, reason = control.Waiting, aboutToStart; w.Place > 0 {
-			now.Position, share, reason = &w.Place, w.Needs, w.reason(v.Task.Namespace)
+		if now.State, reason = control.Waiting, aboutToStart; w.Place > 0 && (v.Phase == waiting || !w.HasBooking) {
+			now.Position, share, reason = &w.Place, w.Share, w.reason(v.Task.Namespace)
+		} else if v.unreaped {
+			reason = awaitsSupervisor
 		} else if v.Phase == rerunning {
 			now.Cards, reason = v.Grant.Cards, awaitsRerun
 		}
 	case asleep:
 		now.State, now.Cards, reason = control.Asleep, v.Grant.Cards, whyAsleep
 	case running:
-		if v.watch != nil {
-			now = t.node.using(v.watch)
+		if v.watches != nil {
+			now = t.node.using(v.watches...)
 		}
 		if now.State, now.Cards = control.Running, v.Grant.Cards; v.Yield != nil {
 			now.State, reason = control.Yielding, whyYielding(*v.Yield, v.Task.Namespace)

@@ -16,22 +16,25 @@ import (
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
+// excludeFor is the longest that an offender is kept off its victim's card.
+const excludeFor = 10 * time.Minute
+
 // conclude leaves the running phase as the policy says. problem is why there is no true exit, if there is none.
-func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Finding) {
+func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Finding, supervisorGone bool) {
 	t.Stopping = t.stopped.Err() != nil
 	ending := enforcer.Ending{
 		Stop: t.Order, Finding: finding, Succeeded: exit.Code == 0,
 		RetriesLeft: t.attempts() - t.Attempt, Cancelled: t.Stopping, Pinned: len(t.Job.Devices) > 0,
-		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.lackedLoan(exit) && !finding.Recovered,
+		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.lackedLoan(exit, finding),
 	}
 	result := nomadplugin.Exit{Code: exit.Code, Signal: exit.Signal, OOMKilled: exit.OutOfRAM && exit.Code != 0}
 	switch ending.Outcome() {
 	case enforcer.Resumes:
-		if t.MadeWayFor.Alloc != "" {
+		if t.Yield != nil && (t.Yield.Cause != ledger.Idle || t.MadeWayFor.Alloc != "") {
 			t.Yields++
 		}
-		if t.borrows() && t.Peak != nil && *t.Peak > t.Grant.Share+t.node.config.Watchdog.Tolerance {
-			t.guaranteeMore(exit)
+		if t.borrows() && t.Peak != nil && *t.Peak > t.Grant.Share {
+			t.guaranteeMore(exit, finding, t.Yield != nil && t.Yield.Cause == ledger.Stalemate)
 		}
 		t.resume()
 		return
@@ -43,12 +46,12 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 			what.Verdict, what.Message = recalled.Verdict, recalled.Message
 		}
 		t.tell(what)
-		t.guaranteeMore(exit)
+		t.guaranteeMore(exit, finding, t.Order == nil)
 		t.resume()
 		return
 	case enforcer.RerunAfterBurst:
 		if finding.Culprit.Borrowed {
-			t.Free++
+			t.FreeAttempts++
 		}
 		t.exclude(finding.Offenders)
 		t.rerun(control.Rerun, retrying(t.blameOf(finding.Culprit), t.Attempt+1, t.attempts()))
@@ -59,14 +62,14 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 	case enforcer.EndsStopped:
 		result.Message = t.endWith(t.describe(*t.Order))
 	case enforcer.Ends:
-		if result.Message = cmp.Or(t.OldVerdict, problem); result.Message == "" && !t.Stopping {
+		if result.Message = problem; result.Message == "" && !t.Stopping {
 			result.Message = t.explain(exit, finding)
 		}
 	}
-	if t.wakeFailed() {
+	if t.wakeFailed() && !supervisorGone {
 		message := strings.TrimSpace(wakeFailed(exit.Code, result.Message))
 		t.event(message)
-		t.Free++
+		t.FreeAttempts++
 		t.forgetAttempt()
 		t.fallAsleep(message)
 		return
@@ -78,17 +81,13 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 }
 
 // attempts is how many the task may have in all, as far as is known by now.
-func (t *Task) attempts() int { return 1 + t.Job.Retries + t.Free }
+func (t *Task) attempts() int { return 1 + t.Job.Retries + t.FreeAttempts }
 
 // rerun keeps the task's booking for now.
 func (t *Task) rerun(kind control.VerdictKind, message string) {
 	t.tell(news{Verdict: kind, Message: message, Event: true})
 	t.forgetAttempt()
 	t.enter(rerunning)
-	t.node.changeLedger(func(l *ledger.Ledger, now time.Time) {
-		t.dropYield()
-		l.Rerun(t.key, t.exclusions(), now)
-	})
 }
 
 // forgetAttempt clears what must not hold for the next one.
@@ -100,15 +99,10 @@ func (t *Task) forgetAttempt() {
 // exclude keeps these offenders off the task's card, beside those of its earlier attempts.
 func (t *Task) exclude(offenders []model.Task) {
 	now := time.Now()
-	t.Exclusions = slices.DeleteFunc(t.exclusions(), func(x ledger.Exclusion) bool { return !now.Before(x.Until) })
-	t.OldExclusion = ledger.Exclusion{}
+	t.Exclusions = slices.DeleteFunc(slices.Clone(t.Exclusions), func(x ledger.Exclusion) bool { return !now.Before(x.Until) })
 	for _, offender := range offenders {
-		t.Exclusions = append(t.Exclusions, ledger.Exclusion{Name: nameOf(offender), Until: now.Add(ledger.ExcludeFor)})
+		t.Exclusions = append(t.Exclusions, ledger.Exclusion{Name: offender.Lineage(), Until: now.Add(excludeFor)})
 	}
-}
-
-func (r *record) exclusions() []ledger.Exclusion {
-	return append(slices.Clone(r.Exclusions), r.OldExclusion)
 }
 
 // describe gives the verdict for one of the watchdog's orders.
@@ -121,6 +115,9 @@ func (t *Task) describe(n enforcer.Notice) news {
 		return news{Verdict: control.Fault, Message: cardFault(card, n)}
 	case enforcer.Recalled:
 		return news{Verdict: control.Yield, Message: loanRecalled(card, n.Used, t.Grant.Share) + onlyReported(n)}
+	}
+	if n.Cause != "" {
+		return news{Verdict: control.ShareExceeded, Message: n.Cause} // an earlier release has worded it
 	}
 	var why string
 	if t.Limiter {
@@ -160,7 +157,7 @@ func (t *Task) explain(exit sandbox.Exit, f enforcer.Finding) string {
 	case ofGPUError && refusal.Source == oomtext.FailedWait:
 		return t.verdict(control.OutOfMemory, waitRanOut(t.Grant.Share))
 	case ofGPUError:
-		mend := t.mend(max(t.neededAt(exit), t.Grant.Limit))
+		mend := t.mend(max(t.neededAt(exit, f), t.Grant.Limit))
 		return t.endWith(news{Verdict: control.OutOfMemory, Message: shareTooSmall(t.Grant, t.Peak, t.Job) + seeMend(mend, t.who()), Mend: mend})
 	case exit.OutOfRAM:
 		return outOfRAM(t.limits().Memory, t.Task.MemoryMax != 0)

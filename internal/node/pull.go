@@ -28,6 +28,12 @@ func (t *Task) pull() {
 		Username: t.Job.Auth.Username, Password: t.Job.Auth.Password,
 		Progress: func(done, total size.MiB) {
 			t.pulled.Store(&[2]size.MiB{done, total})
+			t.show(func(s *signs) {
+				// Unpacking brings no data.
+				if s.pulledAt = time.Now().Truncate(time.Second); done >= total {
+					s.pulledAt = t.Since.Add(t.node.ledger.MaxKeep)
+				}
+			})
 			if now := time.Now(); now.After(next) {
 				t.event(pullingImage(t.Job.Image, done, total))
 				next, gap = now.Add(gap), 4*gap
@@ -52,6 +58,5 @@ func (t *Task) pull() {
 		t.ImageID, t.Job.Auth = img.ID, Auth{}
 		t.Arrived = t.node.placeInQueue(t)
 		t.enter(waiting)
-		t.enqueue()
 	}
 }

@@ -1,13 +1,11 @@
 package node
 
 import (
-	"maps"
 	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
-	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -18,14 +16,11 @@ const (
 	saveQueueAtMost = 250 * time.Millisecond
 	// askTypesAfter is half the time after which a waiter would take a card's holders for services.
 	askTypesAfter = 30 * time.Second
+	// A holder is asked about once it has run for askTypesEvery, and Nomad's database is read no more often. Each error doubles that.
+	askTypesEvery, askTypesAtLeast = 3 * time.Second, time.Hour
+	// historyWithin is how long the queue waits for the usage store. A million runs take less, unless the disk is slow.
+	historyWithin = 2 * time.Second
 )
-
-// queueState is the owners' recent use, and the shares that are kept.
-type queueState struct {
-	Version int           `json:"version"`
-	Uses    []ledger.Use  `json:"uses"`
-	Kept    []ledger.Kept `json:"kept"`
-}
 
 func (n *Node) queuePath() string { return filepath.Join(n.config.StateDir, "queue.json") }
 
@@ -35,21 +30,33 @@ func (n *Node) restoreQueue() {
 	n.ledger.RestoreUses(saved.Uses)
 	tasks := n.allTasks()
 	for _, k := range saved.Kept {
-		// The file may be from just before the heir got its share.
+		// The file may be from just before the successor got its share.
 		if !slices.ContainsFunc(tasks, func(t *Task) bool {
-			return t.role() == k.Ticket.Role && t.Attempt > 0 && t.Started.After(k.Ticket.Arrived)
+			return t.role() == k.Ticket.Role && t.Attempt > 0 && t.Started.After(k.Ticket.Ended)
 		}) {
-			n.ledger.RestoreKept(k, time.Now())
+			n.ledger.Set(k.claim(), time.Now())
 		}
 	}
-	for _, t := range tasks {
-		if t.Phase == pulling && t.wantsCard() {
-			n.ledger.Expect(t.ticket())
-		}
-		if t.MadeWayFor.Alloc != "" {
-			n.ledger.Promise(t.MadeWayFor)
-		}
+}
+
+// readHistory opens the queue. Waiters that learn their size join it only when the usage store has been read.
+func (n *Node) readHistory() {
+	read := make(chan struct{})
+	go func() {
+		defer close(read)
+		n.usage.Open(n.ctx)
+		n.changeLedger(func(*ledger.Ledger, time.Time) {
+			n.historyRead = true
+			for _, t := range n.tasks {
+				n.claim(&t.tenant)
+			}
+		})
+	}()
+	select {
+	case <-read:
+	case <-time.After(historyWithin):
 	}
+	n.changeLedger(func(*ledger.Ledger, time.Time) { n.admitting = true })
 }
 
 // keepQueueSaved writes when a share has come or gone. The use of running tasks since then can be worked out.
@@ -61,55 +68,59 @@ func (n *Node) keepQueueSaved() {
 			return
 		}
 		n.mu.Lock()
-		state := queueState{formatVersion, n.ledger.Uses(time.Now()), n.ledger.AllKept()}
+		state := queueState{Version: formatVersion, Uses: n.ledger.Uses(time.Now())}
+		for _, c := range n.ledger.Kept() {
+			state.Kept = append(state.Kept, storedKeepOf(c))
+		}
 		n.mu.Unlock()
 		_ = n.host.WriteFile(n.queuePath(), state) // the next change tries again
 		time.Sleep(saveQueueAtMost)
 	}
 }
 
-// findBatches tells the ledger which holders will end, once that matters to a waiter.
-func (n *Node) findBatches() {
-	// asked has the attempt of each holder whose type is known.
-	asked := map[string]int{}
-	_ = nomadplugin.Every(n.ctx, deadlockEvery, func() error {
-		var (
-			waited   bool
-			allocDir string
-			holders  = map[string][]string{}
-		)
-		tasks := n.allTasks()
-		maps.DeleteFunc(asked, func(key string, _ int) bool {
-			return !slices.ContainsFunc(tasks, func(t *Task) bool { return t.key == key })
-		})
-		for _, t := range tasks {
+// findLifespans tells the ledger which holders will end and which will stay, once that matters to a waiter.
+func (n *Node) findLifespans() {
+	for pause := askTypesEvery; ; time.Sleep(askTypesEvery) {
+		select {
+		case <-n.stalled:
+		case <-n.ctx.Done():
+			return
+		}
+		var allocs []string
+		n.mu.Lock()
+		holders := slices.DeleteFunc(n.tenants(), func(t *tenant) bool {
 			v := t.view.Load()
-			waited = waited || v.wantsCard() && (v.Phase == waiting || v.Phase == rerunning) && time.Since(v.Since) >= askTypesAfter
-			// A card on which tasks come and go needs no answer.
-			if v.Phase == running && v.wantsCard() && !v.ticket().Ends && asked[t.key] != v.Attempt && time.Since(v.Since) >= askTypesAfter && v.Task.AllocDir != "" {
-				holders[v.Task.AllocID], allocDir = append(holders[v.Task.AllocID], t.key), v.Task.AllocDir
-			}
+			return t.asked || v.Phase != running || !v.wantsCard() || v.Task.AllocDir == "" || time.Since(v.Since) < askTypesEvery
+		})
+		n.mu.Unlock()
+		for _, t := range holders {
+			allocs = append(allocs, t.view.Load().Task.AllocID)
 		}
-		if !waited || len(holders) == 0 {
-			return nil
+		if allocs == nil {
+			continue
 		}
-		batch, err := n.host.JobTypes(allocDir, slices.Collect(maps.Keys(holders)))
+		batch, err := n.host.JobTypes(holders[0].view.Load().Task.AllocDir, allocs)
 		if err != nil {
 			n.log.Debug("could not tell batch jobs from services", "error", err)
-			return nil
+			select {
+			case <-time.After(pause):
+			case <-n.ctx.Done():
+			}
+			pause = min(2*pause, askTypesAtLeast)
+			continue
 		}
-		n.changeLedger(func(l *ledger.Ledger, _ time.Time) {
-			for alloc, keys := range holders {
-				for _, key := range keys {
-					if t := n.tasks[key]; t != nil {
-						asked[key] = t.view.Load().Attempt
-					}
-					if batch[alloc] {
-						l.SetEnds(key)
-					}
+		pause = askTypesEvery
+		n.changeLedger(func(*ledger.Ledger, time.Time) {
+			for i, t := range holders {
+				if ends, known := batch[allocs[i]]; ends {
+					t.lifespan = ledger.Ends
+				} else if known {
+					t.lifespan = ledger.Stays
+				}
+				if t.asked = true; t.saved.Load().Phase != ended {
+					n.claim(t)
 				}
 			}
 		})
-		return nil
-	})
+	}
 }

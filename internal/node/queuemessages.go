@@ -54,13 +54,19 @@ func constraint(attribute, operator string, value int) string {
 
 // Events.
 
-func yieldingTo(y ledger.Yield, namespace string, order sandbox.Yield) string {
-	why := "has a higher priority"
-	if y.Cause == ledger.Loan {
-		why = "needs the memory that this task had borrowed"
-	}
+func yieldingTo(y yield, namespace string, order sandbox.Yield) string {
+	why := map[ledger.Cause]string{
+		ledger.Priority:  "has a higher priority",
+		ledger.Loan:      "needs the memory that this task had borrowed",
+		ledger.Wake:      "is a service that wakes, and this task had its room",
+		ledger.Stalemate: "and this task each keep asking for memory that the other has borrowed",
+	}[y.Cause]
 	return fmt.Sprintf("Yielding: %s %s. This task gets %s and %s to save its work, and runs again in this allocation when there is room.",
-		describeTask(y.For, namespace), why, signalName(order), order.Timeout)
+		yieldsTo(y, namespace), why, signalName(order), order.Timeout)
+}
+
+func firstStartYields(y yield, namespace string) string {
+	return fmt.Sprintf("First start put off: the service is not ready yet, and %s needs the memory. It is tried again when there is room, with twice the time.", yieldsTo(y, namespace))
 }
 
 func loanRecalled(card model.Card, used, share size.MiB) string {
@@ -76,21 +82,37 @@ func fallingAsleep(after time.Duration) string {
 	return fmt.Sprintf("Asleep: no request for %s, so the service gives up its GPU share. The next request wakes it.", after)
 }
 
-func sleepingFor(y ledger.Yield, namespace string) string {
-	return fmt.Sprintf("Asleep: %s needs the memory, so the service gives up its GPU share once its requests have ended. The next request wakes it.", describeTask(y.For, namespace))
-}
-
-func startsAsleep(share size.MiB, cards []model.Card) string {
-	return fmt.Sprintf("Asleep from the start: there is no room for its %s on %s now. The first request wakes it.", share, strings.Join(cardNames(cards), ", "))
+func sleepingFor(y yield, namespace string) string {
+	return fmt.Sprintf("Asleep: %s needs the memory, so the service gives up its GPU share once its requests have ended. The next request wakes it.", yieldsTo(y, namespace))
 }
 
 func wakeFailed(code int, message string) string {
 	return fmt.Sprintf("Wake failed: the service ended with exit code %d before it was ready. The next request tries again. %s", code, message)
 }
 
+// Exit messages.
+
+func cannotFit(needs, most size.MiB, beside []occupant, namespace string) string {
+	return fmt.Sprintf("GPU out of memory beside tasks that stay: the task needs at least %s, and at most %s can be had on this node%s. "+
+		"Use less, or run it where there is more room. To have it wait for them instead, set gpu.memory to what it needs.", needs, most, listOccupants(beside, namespace))
+}
+
 // Parts of messages.
 
-const raisedShare = "It is larger than before, so that the task need not borrow again."
+const (
+	raisedShare = "It is larger than before, so that the task need not borrow again."
+	cutShare    = "No more can be guaranteed beside the other tasks."
+)
+
+func yieldsTo(y yield, namespace string) string {
+	switch {
+	case y.For.Alloc != "":
+		return describeTask(y.For, namespace)
+	case y.Cause == ledger.Outsider:
+		return "a program outside Nomad"
+	}
+	return "a task for which Nomad has reserved a device"
+}
 
 func learnedFrom(runs int) string {
 	if runs == 0 {

@@ -65,29 +65,31 @@ type record struct {
 	// Limiter is true if this attempt has the limiter, and LacksLimiter if it should have and cannot.
 	Limiter      bool `json:"limiter,omitempty"`
 	LacksLimiter bool `json:"lacks_limiter,omitempty"`
-	// Exclusions are the offenders that must stay away. The first release wrote only one.
-	Exclusions   []ledger.Exclusion `json:"exclusions"`
-	OldExclusion ledger.Exclusion   `json:"bar"`
+	// Exclusions are the offenders that must stay away.
+	Exclusions []ledger.Exclusion `json:"exclusions"`
 	// Notes are the times when neighbours took the task's memory. Blame needs them if another process takes over.
 	Notes []enforcer.Note `json:"notes"`
 	// Peak is over all attempts, and nil when not measured.
 	Peak *size.MiB `json:"peak_mib"`
-	// Order is why the watchdog is killing this attempt. The first release wrote the exit message instead.
-	Order      *enforcer.Notice `json:"order"`
-	OldVerdict string           `json:"verdict"`
+	// Order is why the watchdog is killing this attempt.
+	Order *enforcer.Notice `json:"order"`
 	// Yield is why this attempt has been asked to make way.
-	Yield *ledger.Yield `json:"yield"`
+	Yield *yield `json:"yield"`
 	// MadeWayFor is the waiter that the last attempt yielded to, until the next one starts.
 	MadeWayFor model.Task `json:"made_way_for,omitzero"`
-	// Free counts the attempts whose end cost none of gpu.retries.
-	Free int `json:"free"`
+	// FreeAttempts counts those whose end cost none of gpu.retries.
+	FreeAttempts int `json:"free"`
 	// Raised is true once a borrower's share has been made larger.
 	Raised bool `json:"raised"`
-	// Slept is true once a service has slept. Grant is then its home, and FailedAt is when a wake last failed.
+	// Wants, Needs and Refused are as in ledger.Claim.
+	Wants   size.MiB `json:"wants_mib,omitempty"`
+	Needs   size.MiB `json:"needs_mib,omitempty"`
+	Refused bool     `json:"refused,omitempty"`
+	// Slept is true once a service has slept. FailedAt is when a wake last failed.
 	Slept    bool      `json:"slept"`
 	FailedAt time.Time `json:"failed_at,omitzero"`
-	// Untold are the events and verdicts of the guard, which the next driver passes on.
-	Untold []news `json:"untold"`
+	// PendingEvents are the events and verdicts of the guard, which the next driver passes on.
+	PendingEvents []news `json:"untold"`
 	// Stopping is true once Nomad has asked for the end, and KillAt is when its patience runs out.
 	Stopping bool      `json:"stopping"`
 	KillAt   time.Time `json:"kill_at"`
@@ -110,9 +112,6 @@ func (r *record) who() model.Task {
 	return model.Task{Namespace: r.Task.Namespace, Job: r.Task.Job, Name: r.Task.Name, Alloc: r.Task.AllocID}
 }
 
-// nameOf is what a task keeps when Nomad restarts it under a new id.
-func nameOf(t model.Task) string { return t.Alloc + "/" + t.Name }
-
 func (r *record) wantsCard() bool { return r.Job.Request.Count > 0 }
 
 // role is what a task keeps when Nomad replaces its allocation.
@@ -120,12 +119,13 @@ func (r *record) role() string {
 	return fmt.Sprintf("%q", []string{r.Task.Namespace, cmp.Or(r.Task.JobID, r.Task.Job), r.Task.Group, r.Task.Name})
 }
 
-func (r *record) ticket() ledger.Ticket {
-	j := &r.Job
-	return ledger.Ticket{
-		ID: keyOf(r.Task.ID), Name: nameOf(r.who()), Alloc: r.Task.AllocID, Task: r.who(), Role: r.role(), Arrived: r.Arrived, Request: j.Request,
-		Owner:    ledger.Owner{Pool: j.Request.Pool, Namespace: r.Task.Namespace, Name: cmp.Or(j.Owner, r.Task.Namespace)},
-		Priority: cmp.Or(j.Priority, DefaultPriority), Preemptible: j.Preemptible, Sleeps: j.Sleep != nil,
-		Ends: j.Sleep == nil && (r.Task.ParentID != "" || j.TimeLimit > 0),
+func (r *record) owner() string { return cmp.Or(r.Job.Owner, r.Task.Namespace) }
+
+func (r *record) devicesOn(uuid string) (devices int) {
+	for _, d := range r.Job.Devices {
+		if d.Card == uuid {
+			devices += d.Count
+		}
 	}
+	return devices
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -84,25 +85,37 @@ func (n *Node) dropEarlierBoots() {
 // load takes the later of the record's copies. The file may be damaged or,
 // after a full disk, out of date; the supervisor may be dead or frozen.
 func (t *Task) load() {
-	var remembered record
-	written, err := statefile.Read[record](filepath.Join(t.dir, recordName))
+	var remembered storedRecord
+	written, err := statefile.Read[storedRecord](filepath.Join(t.dir, recordName))
 	// A later format need not decode, and is refused for its version.
 	onDisk := err == nil && written.Version > 0 || written.Version > formatVersion
+	// What is really running decides.
+	var unknown []int
+	if onDisk && written.Version == formatVersion && written.Phase != running && written.Phase != ended {
+		unknown, _ = t.node.host.Cgroup(written.Cgroup).Pids() // there is no cgroup between attempts
+	}
 	patience := answerWithin
 	// Only a read-only disk keeps a copy that is out of date.
-	if onDisk && unix.Access(t.dir, unix.W_OK) == nil {
+	if onDisk && len(unknown) == 0 && unix.Access(t.dir, unix.W_OK) == nil {
 		patience = confirmWithin
 	}
-	status, _ := t.supervisor.Status(patience)
-	inMemory := json.Unmarshal(status.Memo, &remembered) == nil
-	switch {
-	case inMemory && (!onDisk || remembered.Revision >= written.Revision):
-		t.record = remembered
-		if !onDisk || remembered.Revision > written.Revision {
+	t.status, _ = t.supervisor.Status(patience)
+	inMemory := json.Unmarshal(t.status.Memo, &remembered) == nil
+	switch later := cmp.Or(remembered.Attempt-written.Attempt, remembered.Revision-written.Revision); {
+	case inMemory && (!onDisk || later >= 0):
+		t.record = remembered.current()
+		if t.publish(); !onDisk || later > 0 {
 			t.write()
 		}
+	case onDisk && len(unknown) > 0:
+		// Nothing says what share that attempt has, so it could not be held to it. It is run again.
+		t.record, t.unreaped = written.current(), true
+		t.Attempt, t.FreeAttempts = t.Attempt+1, t.FreeAttempts+1
+		t.publish()
+		t.write()
+		t.killProcesses()
 	case onDisk:
-		t.record = written
+		t.record = written.current()
 	default:
 		// All that can be saved is the exit code. Forgetting the task would have
 		// Nomad run it a second time.
@@ -110,68 +123,39 @@ func (t *Task) load() {
 		last, _ := t.supervisor.LastStatus()
 		t.record = record{Version: formatVersion, Phase: running, Attempt: last.Attempt, Cgroup: sandbox.TaskCgroup(t.key, "")}
 	}
+	t.restoredAt, t.wanted, t.pulledAt = time.Now(), !t.status.Service.Wanted.IsZero(), time.Now()
+	t.saved.Store(t.publish())
 }
 
 // restore runs before the task's goroutine, and before any card is sampled.
 func (t *Task) restore(watched bool) {
-	t.Grant.Limit = max(t.Grant.Limit, t.Grant.Share) // the first release wrote none
-	t.restoredAt = time.Now()
-	t.publish()
 	if t.Stopping {
 		t.stopBy(t.KillAt)
 	}
-	if t.Phase == running && (t.Order != nil || t.OldVerdict != "") {
-		// The last driver may have died between the order and the kill.
-		t.killProcesses()
-	}
 	if t.Phase == running {
+		if t.Order != nil {
+			t.killProcesses() // the last driver may have died between the order and the kill
+		}
 		// An earlier release left the socket in sight, and a restarted agent is about to make it anew.
 		if _, err := t.hideTaskAPI(); err != nil {
 			t.log().Error("could not hide /secrets/api.sock", "error", err)
 		}
-	}
-	if !t.wantsCard() {
-		return
-	}
-	switch l := t.node.ledger; t.Phase {
-	case asleep:
-		l.RestoreAsleep(t.ticket(), t.Grant)
-	case waiting:
-		if !t.Slept {
-			l.Requeue(t.ticket(), t.Grant.Share, time.Now())
-			return
+		if t.wantsCard() {
+			t.watchAttempt(watched)
 		}
-		l.RestoreAsleep(t.ticket(), t.Grant)
-		l.Wake(t.key, t.Arrived)
-	case rerunning:
-		// Its booking may have lapsed and gone to another; first place in the queue is as good.
-		l.EnqueueVictim(t.ticket(), t.Grant, t.exclusions())
-	case running:
-		l.Restore(t.ticket(), t.Grant, time.Now())
-		l.Protect(t.key, append(t.exclusions(), t.recentOffenders()...))
-		if t.Yield != nil {
-			l.SetYielding(t.key)
-		}
-		t.startWatch(watched)
 	}
+	t.commit()
 }
 
 // watchRestored samples the running tasks' cards, without waiting for NVML to
 // start. Until it has, they read as failing, and `unreadable_after` applies.
 func (n *Node) watchRestored() {
-	var uuids []string
-	for _, t := range n.allTasks() {
-		if t.watch != nil {
-			uuids = append(uuids, t.Grant.Cards...)
+	for _, t := range n.allTenants() {
+		for _, w := range t.view.Load().watches {
+			for _, c := range n.cards(w.Grant.Cards) {
+				n.watchdog.Add(c.UUID, c.Total-c.Reserve)
+			}
 		}
-	}
-	for _, g := range n.allGuests() {
-		if g.running() {
-			uuids = append(uuids, g.saved.Load().cards()...)
-		}
-	}
-	for _, c := range n.cards(uuids) {
-		n.watchdog.Add(c.UUID, c.Total-c.Reserve)
 	}
 }
 
@@ -188,8 +172,8 @@ func (n *Node) resumeTasks() {
 		}
 	}
 	for _, t := range tasks {
-		if t.holdEvents(); len(t.Untold) > 0 {
-			t.tellUntold()
+		if t.holdEvents(); len(t.PendingEvents) > 0 {
+			t.tellPending()
 			t.save()
 		}
 		go t.run()

@@ -6,43 +6,52 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 const (
-	// lookAtServiceEvery is how soon it is seen that an awake service has been idle for long enough.
-	lookAtServiceEvery = 250 * time.Millisecond
+	// firstTry is how long a new service that nobody has asked for keeps a wake waiting. It doubles with each try.
+	firstTry = 30 * time.Second
 	// A busy service's turn is as long as its start took, within these bounds, so that it serves at least half of the time.
 	shortestTurn, longestTurn = 2 * time.Second, 30 * time.Second
 	// busyLasts covers the time between two readings of how busy a card is.
 	busyLasts = 3 * time.Second
 )
 
-func (t *Task) service() sandbox.Service {
+func (t *Task) port() sandbox.Service {
 	return sandbox.Service{Config: *t.Job.Sleep, Namespace: t.Task.Network.Namespace}
 }
 
 // openPort may be repeated.
-func (t *Task) openPort() error {
+func (t *Task) openPort() <-chan error {
 	if t.Job.Sleep == nil {
-		return nil
+		needless := make(chan error, 1)
+		needless <- nil
+		return needless
 	}
-	return t.supervisor.Serve(t.service())
+	port := t.port()
+	return t.post(func() error { return t.supervisor.Serve(port) })
 }
+
+// hasServed is false until a service has got through its first start.
+func (t *Task) hasServed() bool { return t.Slept || !t.status.Service.Ready.IsZero() }
 
 // lookAtService tells the ledger whether an awake service may be asked to make way, and sends it to sleep when it is time.
 func (t *Task) lookAtService() {
 	use, config, now := t.status.Service, t.Job.Sleep, time.Now()
 	busyAt := t.restoredAt // what an earlier driver saw of the card is lost
-	if t.watch != nil {
-		busyAt = cmp.Or(t.watch.Usage("").BusyAt, busyAt)
+	if t.watches != nil {
+		busyAt = cmp.Or(t.watches[0].Usage("").BusyAt, busyAt)
 	}
 	// One that never gets ready has its turn until a wake would have timed out.
 	s := ledger.Service{IdleSince: t.Since.Add(config.WakeTimeout), TurnEnds: t.Since.Add(config.WakeTimeout)}
 	if !use.Ready.IsZero() {
 		s.IdleSince = slices.MaxFunc([]time.Time{use.Ready, use.LastUse, busyAt}, time.Time.Compare)
 		s.TurnEnds = use.Ready.Add(min(max(use.Ready.Sub(t.Since), shortestTurn), longestTurn))
+	} else if s.Unasked = !t.Slept && !t.wanted; s.Unasked {
+		s.TurnEnds = t.Since.Add(firstTry << min(t.Yields, 20))
 	}
 	working := now.Sub(busyAt) < busyLasts && busyAt.After(use.Ready)
 	if working && !use.Busy && !use.LastUse.IsZero() {
@@ -52,12 +61,9 @@ func (t *Task) lookAtService() {
 	if use.Busy || !use.Wanted.IsZero() || working {
 		s.IdleSince = time.Time{}
 	}
-	if s != t.asService {
-		t.asService = s
-		t.node.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.SetService(t.key, s) })
-	}
+	t.show(func(shown *signs) { shown.service = s })
 	if !s.IdleSince.IsZero() && now.Sub(s.IdleSince) >= config.After {
-		t.beginYield(ledger.Yield{Cause: ledger.Idle})
+		t.beginYield(ledger.Idle, model.Task{})
 	}
 }
 
@@ -66,19 +72,15 @@ func (t *Task) fallAsleep(failure string) {
 	if t.Slept = true; failure != "" {
 		t.FailedAt = time.Now()
 	}
-	service := t.service()
-	service.Asleep, service.Failure = true, failure
-	_ = t.supervisor.Serve(service) // its death is seen through updates
+	port := t.port()
+	port.Asleep, port.Failure = true, failure
+	t.post(func() error { return t.supervisor.Serve(port) }) // its death is seen through updates
 	t.enter(asleep)
-	t.node.changeLedger(func(l *ledger.Ledger, now time.Time) {
-		t.dropYield()
-		l.Sleep(t.key, now)
-	})
 }
 
 // wakeFailed reports whether an attempt that has ended was a wake that never served. At the first start, that fails the task.
 func (t *Task) wakeFailed() bool {
-	return t.Slept && !t.Stopping && t.status.Exit != nil && t.status.Service.Ready.Before(t.Since)
+	return t.Slept && !t.Stopping && t.status.Service.Ready.Before(t.Since)
 }
 
 // sleep leaves the asleep phase.
@@ -89,13 +91,11 @@ func (t *Task) sleep() {
 			t.end(nomadplugin.Exit{})
 			return
 		case status, alive := <-t.updates:
-			if t.status = status; !alive {
-				t.fail(supervisorDied(t.supervisor.LastWords()))
+			if t.leftBy(status, alive) {
 				return
 			}
 		}
 	}
 	t.Arrived = time.Now()
 	t.enter(waiting)
-	t.node.changeLedger(func(l *ledger.Ledger, now time.Time) { l.Wake(t.key, now) })
 }

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
@@ -32,20 +30,17 @@ func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
 		return refusal
 	}
 	t.Arrived = n.placeInQueue(t)
+	t.publish()
 	if err := t.spawn(); err != nil {
 		n.inventory.CheckStateDir()
 		return nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
 	}
-	t.publish()
-	n.mu.Lock()
-	n.tasks[t.key] = t
-	n.mu.Unlock()
-	if t.Phase == waiting {
-		// Here rather than in its goroutine, so that the queue has the order of the starts.
-		t.enqueue()
-	} else if t.wantsCard() {
-		n.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.Expect(t.ticket()) })
-	}
+	t.saved.Store(t.publish())
+	// Here rather than in its goroutine, so that the queue has the order of the starts.
+	n.changeLedger(func(*ledger.Ledger, time.Time) {
+		n.tasks[t.key] = t
+		n.claim(&t.tenant)
+	})
 	go t.run()
 	go t.removeIfAbandoned()
 	go n.adjustGuard()
@@ -67,10 +62,10 @@ func (n *Node) makeWayFor(t *Task) (already bool, err error) {
 			if err := other.withdraw(); err != nil {
 				return false, nomadplugin.Recoverable(fmt.Errorf("removing an earlier start of this task: %w", err))
 			}
-		case nameOf(v.who()) == nameOf(t.who()) && v.GaveWay:
+		case v.who().Lineage() == t.who().Lineage() && v.GaveWay:
 			// A restart would wait beside the same sidecar. A refusal ends the allocation, and so the sidecar.
 			return false, errors.New(gaveWay)
-		case nameOf(v.who()) == nameOf(t.who()):
+		case v.who().Lineage() == t.who().Lineage():
 			other.kill()
 		}
 	}
@@ -92,19 +87,13 @@ func (t *Task) withdraw() error {
 // removeEarlierStarts returns once those that makeWayFor killed are gone.
 func (t *Task) removeEarlierStarts() error {
 	for _, other := range t.node.allTasks() {
-		if v := other.view.Load(); nameOf(v.who()) == nameOf(t.who()) && v.Started.Before(t.Started) {
+		if v := other.view.Load(); v.who().Lineage() == t.who().Lineage() && v.Started.Before(t.Started) {
 			if err := other.Destroy(t.stopped); err != nil {
 				return fmt.Errorf("removing an earlier start of this task: %w", err)
 			}
 		}
 	}
 	return nil
-}
-
-func (n *Node) allTasks() []*Task {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return slices.Collect(maps.Values(n.tasks))
 }
 
 func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {

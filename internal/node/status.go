@@ -5,12 +5,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/version"
@@ -68,10 +67,9 @@ func (n *Node) snapshot() control.Status {
 	for _, c := range layout.Cards {
 		s.Cards = append(s.Cards, n.cardStatus(c))
 	}
-	for _, w := range n.ledger.Queue(s.Time) {
-		v := n.tasks[w.ID].view.Load()
+	for _, w := range n.ledger.Queue(everyone) {
 		s.Queue = append(s.Queue, control.Waiter{
-			Task: v.who(), Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Needs, Since: v.Since, Reason: whyWaiting(w),
+			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: whyWaiting(w),
 			Priority: w.Priority, Owner: w.Owner.Name,
 		})
 	}
@@ -92,73 +90,47 @@ func (n *Node) cardStatus(c model.Card) control.Card {
 	for _, f := range reading.Foreign {
 		s.Foreign = append(s.Foreign, control.Process(f))
 	}
-	for _, h := range n.ledger.Holders(c.UUID) {
-		holder, used, devices := n.holderOf(h.ID, c.UUID)
-		if holder.Share, holder.Busy = h.Share, used.Busy; used.Measured {
-			holder.Peak = &used.Peak
+	for _, h := range n.ledger.Holds(c.UUID) {
+		switch absent := (control.Absent{Task: h.Task, Share: h.Size, Since: h.Since}); {
+		case h.Kind == ledger.Sleepers:
+			s.Asleep = append(s.Asleep, absent)
+		case h.State == ledger.Kept:
+			s.Kept = append(s.Kept, absent)
+		case h.IsTenants():
+			t := n.tenant(h.ID)
+			s.Holders, s.DevicesInUse = append(s.Holders, t.asHolder(h)), s.DevicesInUse+t.view.Load().devicesOn(c.UUID)
 		}
-		if used.Current {
-			holder.Used = &used.Used
-		}
-		if holder.Limit = max(holder.Limit, h.Share); holder.Limit > h.Share {
-			holder.Loan = max(0, used.Used-h.Share)
-		}
-		s.Holders, s.DevicesInUse = append(s.Holders, holder), s.DevicesInUse+devices
-	}
-	for _, k := range n.ledger.AllKept() {
-		if !k.Asleep && slices.Contains(k.Grant.Cards, c.UUID) {
-			s.Kept = append(s.Kept, control.Absent{Task: k.Ticket.Task, Share: k.Grant.Share, Since: k.Ticket.Arrived})
-		}
-	}
-	for _, h := range n.ledger.Sleepers(c.UUID) {
-		v := n.tasks[h.ID].view.Load()
-		s.Asleep = append(s.Asleep, control.Absent{Task: v.who(), Share: h.Share, Since: v.Since})
 	}
 	return s
 }
 
-// holderOf describes a booking on a card, which is a task's or a guest's. It needs n.mu.
-func (n *Node) holderOf(id, uuid string) (holder control.Holder, used enforcer.Usage, devices int) {
-	if key, _, isGuest := strings.Cut(id, "/"); isGuest {
-		g := n.guests[key]
-		r := g.saved.Load()
-		return control.Holder{Task: r.Task.Task, Driver: r.Task.Driver, Attempt: r.Attempt, Since: r.Since}, g.watchOn(uuid).Usage(uuid), r.devicesOn(uuid)
+func (t *tenant) asHolder(h ledger.Hold) control.Holder {
+	v := t.view.Load()
+	used, grant := v.usage(h.Card)
+	holder := control.Holder{
+		Task: h.Task, Driver: t.driver, Attempt: v.Attempt, Restart: v.Restart, Since: v.Since,
+		Share: h.Size, Limit: max(grant.Limit, h.Size), Busy: used.Busy, Yielding: v.Yield != nil,
 	}
-	v := n.tasks[id].view.Load()
-	for _, d := range v.Job.Devices {
-		if d.Card == uuid {
-			devices += d.Count
-		}
+	if used.Measured {
+		holder.Peak = &used.Peak
 	}
-	return control.Holder{Task: v.who(), Attempt: v.Attempt, Restart: v.Restart, Since: v.Since, Limit: v.Grant.Limit, Yielding: v.Yield != nil}, v.usage(uuid), devices
-}
-
-func (v *view) usage(uuid string) enforcer.Usage {
-	if v.watch == nil {
-		return enforcer.Usage{}
+	if used.Current {
+		holder.Used = &used.Used
 	}
-	return v.watch.Usage(uuid)
+	if holder.Limit > h.Size {
+		holder.Loan = max(0, used.Used-h.Size)
+	}
+	return holder
 }
 
 // deviceUsage reports on one instance of each reservation, as Nomad prints a row for each.
 func (n *Node) deviceUsage() []nomadplugin.DeviceUsage {
 	var all []nomadplugin.DeviceUsage
-	for _, t := range n.allTasks() {
+	for _, t := range n.allTenants() {
 		v := t.view.Load()
 		for _, d := range v.Job.Devices {
-			if u := v.usage(d.Card); u.Current {
-				all = append(all, nomadplugin.DeviceUsage{Type: d.Type, Name: d.Card, Instance: d.Instance, Used: u.Used, Peak: u.Peak, Share: v.Grant.Share})
-			}
-		}
-	}
-	for _, g := range n.allGuests() {
-		if !g.running() {
-			continue
-		}
-		for _, e := range g.saved.Load().Reservations {
-			w := g.watchOn(e.Card)
-			if u := w.Usage(e.Card); u.Current {
-				all = append(all, nomadplugin.DeviceUsage{Type: e.Type, Name: e.Card, Instance: slices.Min(e.Instances), Used: u.Used, Peak: u.Peak, Share: w.Grant.Share})
+			if u, grant := v.usage(d.Card); u.Current && v.Phase == running {
+				all = append(all, nomadplugin.DeviceUsage{Type: d.Type, Name: d.Card, Instance: d.Instance, Used: u.Used, Peak: u.Peak, Share: grant.Share})
 			}
 		}
 	}

@@ -5,13 +5,10 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"sync"
 	"time"
 )
 
 const (
-	// killEvery is how soon a kill reaches an attempt that was being launched.
-	killEvery = 200 * time.Millisecond
 	// claimWithin is how long Nomad has to ask for a task. It does so within
 	// seconds, unless it has lost the task.
 	claimWithin = 5 * time.Minute
@@ -37,42 +34,6 @@ func (t *Task) stopBy(killAt time.Time) {
 	t.killAt.Store(killAt.UnixNano())
 	t.markStopping()
 	time.AfterFunc(time.Until(killAt), t.kill)
-}
-
-// killWhenAsked works beside the task's goroutine, which may be waiting for a
-// frozen supervisor. It kills nothing once stop has returned.
-func (t *Task) killWhenAsked() (stop func()) {
-	over, end := context.WithCancel(context.Background())
-	var killing sync.WaitGroup
-	killing.Go(func() {
-		select {
-		case <-t.killed.Done():
-			t.killUntil(over)
-		case <-over.Done():
-		}
-	})
-	return func() { end(); killing.Wait() }
-}
-
-func (t *Task) killUntil(over context.Context) {
-	for {
-		t.killProcesses()
-		select {
-		case <-over.Done():
-			return
-		case <-time.After(killEvery):
-		}
-		if _, answered := t.supervisor.Status(answerWithin); !answered {
-			t.killSupervisor()
-		}
-	}
-}
-
-// killProcesses may be called from any goroutine.
-func (t *Task) killProcesses() {
-	if err := t.cgroup().Kill(); err != nil {
-		t.node.log.Error("could not kill a task", "task", t.key, "error", err)
-	}
 }
 
 func (t *Task) killSupervisor() {

@@ -53,7 +53,7 @@ func (t *Task) hideTaskAPI() ([]sandbox.Mount, error) {
 func (t *Task) unmountTaskAPI() {
 	succeeded := slices.ContainsFunc(t.node.allTasks(), func(other *Task) bool {
 		v := other.view.Load()
-		return v.Phase == running && nameOf(v.who()) == nameOf(t.who())
+		return v.Phase == running && v.who().Lineage() == t.who().Lineage()
 	})
 	if t.Task.AllocDir != "" && !succeeded {
 		sandbox.UnmountTaskAPI(t.Task.Dir())

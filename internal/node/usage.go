@@ -6,7 +6,6 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
 )
@@ -33,14 +32,9 @@ func (n *Node) newUsageStore() *usage.Store {
 
 func (n *Node) liveRuns() (runs []usage.Record) {
 	now := time.Now()
-	for _, t := range n.allTasks() {
-		if v := t.view.Load(); v.wantsCard() {
+	for _, t := range n.allTenants() {
+		if v := t.view.Load(); v.wantsCard() && (v.Phase != ended || t.driver == "") {
 			runs = append(runs, v.asRun(now))
-		}
-	}
-	for _, g := range n.allGuests() {
-		if r := g.saved.Load(); !r.Ended {
-			runs = append(runs, r.asRun(g.watches, now))
 		}
 	}
 	return runs
@@ -57,24 +51,10 @@ func (n *Node) recordRun(r usage.Record) {
 // untilNextSave is short for a young attempt, whose last saved reading may say nothing of its use.
 func untilNextSave(age time.Duration) time.Duration { return min(max(age, time.Second), savePeakEvery) }
 
-// holdings takes a nil watch for an attempt that is not watched yet.
-func holdings(grant ledger.Grant, watch *enforcer.Watch, until time.Time) (all []usage.Holding) {
-	for _, uuid := range grant.Cards {
-		h := usage.Holding{UUID: uuid, Share: grant.Share}
-		if watch != nil {
-			h.Reading = usage.Reading(watch.Integral(uuid, until))
-		}
-		all = append(all, h)
-	}
-	return all
-}
-
-// highestPeak is nil if neither the earlier figure nor any watch was measured.
-func highestPeak(peak *size.MiB, watches ...*enforcer.Watch) *size.MiB {
-	for _, w := range watches {
-		if w == nil {
-			continue
-		}
+// peak is nil if neither an earlier attempt nor this one was measured.
+func (v *state) peak() *size.MiB {
+	peak := v.Peak
+	for _, w := range v.watches {
 		if u := w.Usage(""); u.Measured && (peak == nil || u.Peak > *peak) {
 			peak = &u.Peak
 		}
@@ -86,23 +66,19 @@ func highestPeak(peak *size.MiB, watches ...*enforcer.Watch) *size.MiB {
 func (r *record) usageJob() string { return cmp.Or(r.Task.ParentID, r.Task.JobID, r.Task.Job) }
 
 // meter begins each save.
-func (t *Task) meter() {
-	before, until := t.view.Load(), time.Now()
+func (t *tenant) meter(until time.Time) {
+	before := t.view.Load()
 	if !t.wantsCard() || before.Phase == ended {
 		return
 	}
-	if exit := t.status.Exit; before.Phase == running && t.status.Attempt == before.Attempt && exit != nil {
-		until = exit.At // there may have been no driver since
-	}
-	if t.Meter = before.metered(until); t.Phase == ended {
-		t.Outcome = t.outcome()
+	if t.Meter, t.Peak = before.metered(until), t.peak(); t.Phase == ended {
 		// At once, so that its peak is known before its share goes to another.
-		t.node.usage.Add((&view{record: t.record}).asRun(until))
+		t.node.usage.Add(t.publish().asRun(until))
 	}
 }
 
-// recordRun is for a task that has ended, perhaps under an earlier driver.
-func (t *Task) recordRun() {
+// recordRun is for a tenant that has ended, perhaps under an earlier driver.
+func (t *tenant) recordRun() {
 	if t.wantsCard() {
 		t.node.recordRun(t.view.Load().asRun(time.Now()))
 	}
@@ -133,24 +109,34 @@ func (t *Task) outcome() usage.Outcome {
 	return usage.Failed
 }
 
-func (v *view) metered(until time.Time) usage.Meter {
+func (v *state) metered(until time.Time) usage.Meter {
 	m := v.Meter
 	m.At = cmp.Or(m.At, v.Since)
 	switch v.Phase {
 	case ended:
 		return m
 	case running:
-		return m.Advance(until, usage.Activity{Holds: holdings(v.Grant, v.watch, until)})
+		var doing usage.Activity
+		for i, grant := range v.grants() {
+			for _, uuid := range grant.Cards {
+				h := usage.Holding{UUID: uuid, Share: grant.Share}
+				if v.watches != nil {
+					h.Reading = usage.Reading(v.watches[i].Integral(uuid, until))
+				}
+				doing.Holds = append(doing.Holds, h)
+			}
+		}
+		return m.Advance(until, doing)
 	}
 	return m.Advance(until, usage.Activity{Waiting: v.Phase == waiting || v.Phase == rerunning})
 }
 
-func (v *view) asRun(until time.Time) usage.Record {
+func (v *state) asRun(until time.Time) usage.Record {
 	m := v.metered(until)
 	r := usage.Record{
 		Key: usage.KeyOf(v.Task.ID, v.Started), Namespace: v.Task.Namespace, Job: v.usageJob(),
-		Task: v.Task.Name, Owner: cmp.Or(v.Job.Owner, v.Task.Namespace), Until: m.At, Spans: m.Spans,
-		Share: v.Grant.Share, Peak: highestPeak(v.Peak, v.watch), Yields: v.Yields, Busy: m.Busy(), Pause: m.Work.Pause,
+		Task: v.Task.Name, Owner: v.owner(), Until: m.At, Spans: m.Spans,
+		Share: v.Grant.Share, Peak: v.peak(), Yields: v.Yields, Busy: m.Busy(), Pause: m.Work.Pause,
 	}
 	if v.Phase == ended {
 		r.Outcome = cmp.Or(v.Outcome, usage.Ended) // an earlier release wrote none
@@ -159,53 +145,4 @@ func (v *view) asRun(until time.Time) usage.Record {
 		r.Devices = max(r.Devices, d.Count)
 	}
 	return r
-}
-
-// seen notes that the guest still runs. It is counted no further than that, since it may have ended in a reboot long ago.
-func (g *Guest) seen() {
-	saved := cmp.Or(g.Meter.At, g.Since)
-	if g.seenAt = time.Now(); g.seenAt.Sub(saved) >= untilNextSave(saved.Sub(g.Since)) {
-		g.save()
-	}
-}
-
-// meter begins each save. An end is recorded before it is saved, as no driver looks at the guest again after that.
-func (g *Guest) meter() {
-	if g.watches == nil {
-		return // it had ended before this process began
-	}
-	g.Meter, g.Peak = g.metered(g.watches, g.seenAt), highestPeak(g.Peak, g.watches...)
-	if g.Ended {
-		g.node.recordRun(g.asRun(g.watches, g.seenAt))
-	}
-}
-
-func (r guestRecord) metered(watches []*enforcer.Watch, until time.Time) usage.Meter {
-	var doing usage.Activity
-	for _, w := range watches {
-		doing.Holds = append(doing.Holds, holdings(w.Grant, w, until)...)
-	}
-	r.Meter.At = cmp.Or(r.Meter.At, r.Since)
-	return r.Meter.Advance(until, doing)
-}
-
-func (r guestRecord) asRun(watches []*enforcer.Watch, until time.Time) usage.Record {
-	m, task := r.metered(watches, until), r.Task
-	run := usage.Record{
-		Key: usage.KeyOf(r.key(), r.Since), Namespace: task.Namespace, Job: cmp.Or(task.ParentID, task.JobID, task.Job),
-		Task: task.Name, Owner: task.Namespace, Until: m.At, Spans: m.Spans, Peak: highestPeak(r.Peak, watches...),
-		Busy: m.Busy(), Pause: m.Work.Pause,
-	}
-	for _, grant := range grantsOf(r.Reservations) {
-		run.Share = max(run.Share, grant.Share)
-	}
-	for _, e := range r.Reservations {
-		run.Devices = max(run.Devices, len(e.Instances))
-	}
-	if r.Ended {
-		if run.Outcome = usage.Ended; r.Order != nil {
-			run.Outcome = usage.ShareExceeded
-		}
-	}
-	return run
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
@@ -32,11 +31,12 @@ func (s *simulation) auditUsage(t *testing.T, tasks int) {
 
 func TestARunSumsUpItsAttemptsAndItsWaits(t *testing.T) {
 	began := time.Now().Add(-10 * time.Hour)
-	task := &Task{node: &Node{}, record: record{
+	task := &tenant{}
+	task.record = record{
 		Task:  nomadplugin.Task{Namespace: "lab", JobID: "grade/periodic-1798367478", ParentID: "grade"},
 		Job:   Job{Request: ledger.Request{Count: 1}},
 		Phase: pulling, Since: began, Started: began, Yields: 1,
-	}}
+	}
 	at := began
 	spend := func(hours time.Duration, next phase) {
 		at = at.Add(hours * time.Hour)
@@ -50,8 +50,7 @@ func TestARunSumsUpItsAttemptsAndItsWaits(t *testing.T) {
 
 	// The attempt ended an hour later, while there was no driver.
 	before := task.publish()
-	task.status = sandbox.Status{Exit: &sandbox.Exit{At: at.Add(time.Hour)}}
-	task.meter()
+	task.meter(at.Add(time.Hour))
 	must.True(t, task.Meter.At.Equal(at.Add(time.Hour)))
 
 	run := before.asRun(at.Add(time.Hour))

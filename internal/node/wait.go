@@ -1,10 +1,8 @@
 package node
 
 import (
-	"slices"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
 )
 
@@ -14,43 +12,71 @@ const (
 	firstWaitUpdate = 3 * time.Second
 )
 
-// wait is a task's place in the queue, with the cards that it may use.
+// wait is a task's place in the queue. Place is 0 if it has none.
 type wait struct {
 	ledger.Waiter
-	cards []control.Card
+	// occupants are what keeps it out, the most important first.
+	occupants []occupant
 	// notes say why, if it has too few cards.
 	notes []string
 }
 
-// waits has every waiter's, by its key.
-func (n *Node) waits() map[string]wait { return n.waitsOf(func(string) bool { return true }) }
-
-func (n *Node) waitOf(key string) (w wait, queued bool) {
-	if w, queued = n.waitsOf(func(k string) bool { return k == key })[key]; !queued {
-		w.Obstacle = ledger.Settling
-	}
-	return w, queued
+// occupant is a hold of a tenant, or else a text.
+type occupant struct {
+	ledger.Hold
+	index int
+	text  string
 }
 
-func (n *Node) waitsOf(wanted func(key string) bool) map[string]wait {
+func everyone(string) bool { return true }
+
+func (n *Node) waitOf(key string) wait {
+	w, queued := n.waits(func(id string) bool { return id == key })[key]
+	if !queued {
+		w.Obstacle = ledger.Settling
+	}
+	return w
+}
+
+// waits has those of the wanted waiters, by key.
+func (n *Node) waits(wanted func(key string) bool) map[string]wait {
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	var cards []control.Card
-	waits := map[string]wait{}
-	for _, waiter := range n.ledger.Queue(time.Now()) {
-		if !wanted(waiter.ID) {
-			continue
-		}
-		for _, c := range n.layout.Load().Cards[len(cards):] { // only for the first waiter
-			cards = append(cards, n.cardStatus(c))
-		}
-		w := wait{Waiter: waiter, cards: slices.DeleteFunc(slices.Clone(cards), func(c control.Card) bool { return !slices.Contains(waiter.Cards, c.UUID) })}
-		if len(w.cards) < w.Request.Count {
+	queue := n.ledger.Queue(wanted)
+	n.mu.Unlock()
+	waits := make(map[string]wait, len(queue))
+	for _, waiter := range queue {
+		w := wait{Waiter: waiter}
+		if len(w.Cards) < w.Request.Count {
 			w.notes = n.layout.Load().Notes
+		}
+		for _, c := range n.cards(w.Cards) {
+			if w.Obstacle == ledger.Closed && c.State() != "healthy" {
+				w.occupants = append(w.occupants, occupant{text: cardIsClosed(c)})
+			}
+		}
+		if w.Obstacle != ledger.Closed {
+			w.occupants = n.occupants(w.Holds)
 		}
 		waits[w.ID] = w
 	}
 	return waits
+}
+
+// occupants names the programs behind foreign memory, and leaves out what is nobody's.
+func (n *Node) occupants(holds []ledger.Hold) (all []occupant) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, h := range holds {
+		switch index := n.card(h.Card).Index; {
+		case h.Kind == ledger.Foreign:
+			for _, f := range n.readings[h.Card].Foreign {
+				all = append(all, occupant{text: programUses(f, index)})
+			}
+		case h.ID != "":
+			all = append(all, occupant{Hold: h, index: index})
+		}
+	}
+	return all
 }
 
 // toldWait is what a task's last event about its wait said.

@@ -5,9 +5,9 @@ package node
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
+	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
@@ -19,7 +19,7 @@ import (
 func waitingFor(w wait, t model.Task) string {
 	text := "Waiting for GPU: " + w.describe(t)
 	// A driver is not told the job's type, but a task that is sure to end is no service.
-	if !w.Ends && !w.Sleeps {
+	if w.Lifespan != ledger.Ends && !w.Sleeps {
 		text += " Nomad counts it as running, so if it is a service, a deployment takes it for healthy: give its `service` a `check`."
 	}
 	return text
@@ -36,16 +36,18 @@ var obstacles = map[ledger.Obstacle]string{
 	ledger.OwnerLimit:    "its owner has, or already waits for, all that the pool's max_per_owner allows",
 	ledger.Yielders:      "other tasks are making way for it",
 	ledger.KeptShare:     "the memory is kept for a task's restart, as gpu.keep says",
-	ledger.Sleepers:      "the memory is kept so that sleeping services can wake",
+	ledger.Sleepers:      "the memory is kept so that sleeping services can wake; a task gets it with gpu.preemptible = true, or with a higher gpu.priority than theirs",
 	ledger.Settling:      "memory that no share covers has yet to be freed",
 	ledger.BehindWaiters: "the memory is held by allocations that have tasks waiting too, which is a deadlock if the holders are sidecars",
+	ledger.Excess:        "other tasks use more than their shares",
+	ledger.Reservation:   "Nomad has reserved the memory for a task that is about to start",
 	ledger.Full:          "other tasks hold the memory",
 }
 
 func (w wait) describe(t model.Task) string {
 	needs := "a share"
-	if w.Needs > 0 {
-		needs = w.Needs.String()
+	if w.Share > 0 {
+		needs = w.Share.String()
 	}
 	if w.Request.Count > 1 {
 		needs += fmt.Sprintf(" on each of %d cards", w.Request.Count)
@@ -58,38 +60,31 @@ func (w wait) reason(namespace string) string {
 	if len(w.notes) > 0 {
 		return whyWaiting(w.Waiter) + " (" + strings.Join(w.notes, "; ") + ")"
 	}
-	return whyWaiting(w.Waiter) + occupants(w.cards, namespace)
+	return whyWaiting(w.Waiter) + listOccupants(w.occupants, namespace)
 }
 
-// occupants names the few that matter most: closed cards, then the largest users.
-func occupants(cards []control.Card, namespace string) string {
-	type occupant struct {
-		text   string
-		weight size.MiB
-	}
-	var all []occupant
-	for _, c := range cards {
-		if c.Drained || !c.Healthy {
-			all = append(all, occupant{fmt.Sprintf("card %d is closed: %s", c.Index, cmp.Or(c.Problem, "drained")), c.Total})
-			continue
-		}
-		for _, h := range c.Holders {
-			o := occupant{fmt.Sprintf("%s has %s of card %d", describeTask(h.Task, namespace), h.Share, c.Index), h.Share}
-			if h.Used != nil && *h.Used > h.Share {
-				o = occupant{fmt.Sprintf("%s and uses %s", o.text, *h.Used), *h.Used}
-			}
-			all = append(all, o)
-		}
-		for _, f := range c.Foreign {
-			all = append(all, occupant{fmt.Sprintf("%s uses %s of card %d", processName(f.Name, f.PID), f.Used, c.Index), f.Used})
-		}
-	}
+// holdings are by kind of hold. Each takes a task, a size and a card's index.
+var holdings = map[ledger.Obstacle]string{
+	ledger.Full:        "%s has %s of card %d",
+	ledger.Yielders:    "%s is giving up %s of card %d",
+	ledger.KeptShare:   "%s keeps %s of card %d",
+	ledger.Sleepers:    "%s wakes on %s of card %d",
+	ledger.Excess:      "%s uses %s of card %d beyond its share",
+	ledger.Reservation: "%s gets %s of card %d",
+	ledger.Excluded:    "%[1]s is on card %[3]d",
+	ledger.Behind:      "%[1]s waits for card %[3]d",
+}
+
+// listOccupants names the first few.
+func listOccupants(all []occupant, namespace string) string {
 	if len(all) == 0 {
 		return ""
 	}
-	slices.SortStableFunc(all, func(a, b occupant) int { return cmp.Compare(b.weight, a.weight) })
 	var texts []string
 	for _, o := range all[:min(3, len(all))] {
+		if o.text == "" {
+			o.text = fmt.Sprintf(holdings[o.Kind], describeTask(o.Task, namespace), o.Size, o.index)
+		}
 		texts = append(texts, o.text)
 	}
 	if more := len(all) - len(texts); more > 0 {
@@ -98,11 +93,20 @@ func occupants(cards []control.Card, namespace string) string {
 	return " (" + strings.Join(texts, "; ") + ")"
 }
 
+func cardIsClosed(c model.Card) string {
+	return fmt.Sprintf("card %d is closed: %s", c.Index, cmp.Or(c.Problem, "drained"))
+}
+
+func programUses(f enforcer.Foreign, card int) string {
+	return fmt.Sprintf("%s uses %s of card %d", processName(f.Name, f.PID), f.Used, card)
+}
+
 // The reasons in a task's report.
 const (
-	aboutToStart = "it is about to start"
-	awaitsRerun  = "it runs again as soon as its share is free"
-	whyAsleep    = "it has given up its share, and the next request wakes it"
+	aboutToStart     = "it is about to start"
+	awaitsRerun      = "it runs again as soon as its share is free"
+	awaitsSupervisor = "its supervisor does not answer, so it cannot queue again: tell the node's operator"
+	whyAsleep        = "it has given up its share, and the next request wakes it"
 )
 
 func whyPulling(ref string, pulled *[2]size.MiB) string {
@@ -112,11 +116,11 @@ func whyPulling(ref string, pulled *[2]size.MiB) string {
 	return fmt.Sprintf("%s of %s of its image %q are here", pulled[0], max(1, pulled[1]), ref)
 }
 
-func whyYielding(y ledger.Yield, namespace string) string {
-	if y.For.Alloc == "" {
+func whyYielding(y yield, namespace string) string {
+	if y.For.Alloc == "" && y.Cause == ledger.Idle {
 		return "it has had no request for long, and is going to sleep"
 	}
-	return "it is making way for " + describeTask(y.For, namespace)
+	return "it is making way for " + yieldsTo(y, namespace)
 }
 
 // notRunning answers an exec.

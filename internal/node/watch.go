@@ -3,34 +3,57 @@ package node
 import (
 	"cmp"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // saveOrderWithin is how long a kill waits for its reason to be saved, which takes about a millisecond.
 const saveOrderWithin = 50 * time.Millisecond
 
-// killer kills one attempt for the watchdog. Once that attempt has ended, it must not reach the next.
-type killer struct {
-	mu           sync.Mutex
-	attemptEnded bool
+// startWatch registers the attempt with the watchdog, on these further cards.
+func (t *tenant) startWatch(on enforcer.Tenant) {
+	attempt, chart, first := t.Attempt, t.recorder(), len(t.watches)
+	on.Task, on.ChartEach = t.who(), func(card int, at time.Time, own, others size.MiB) { chart.Sample(first+card, at, own, others) }
+	if first == 0 {
+		on.ChartBusy = chart.Busy
+	}
+	on.Kill = func() {
+		nudge.Send(t.ordered)
+		go func() {
+			awaitRecord(func() bool { return t.saved.Load().Order != nil })
+			t.killAttempt(attempt)
+		}()
+	}
+	t.watches = append(slices.Clip(t.watches), t.node.watchdog.Watch(on))
+	t.saved.Store(t.publish())
 }
 
-func (k *killer) kill(t *Task) {
-	awaitRecord(func() bool {
-		return t.saved.Load().Order != nil
-	})
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !k.attemptEnded {
+// killAttempt may be called from any goroutine. Once that attempt has ended, it does not reach the next.
+func (t *tenant) killAttempt(attempt int) {
+	t.killing.Lock()
+	defer t.killing.Unlock()
+	if attempt >= t.killFrom {
 		t.killProcesses()
 	}
+}
+
+func (t *tenant) retireKills() {
+	t.killing.Lock()
+	defer t.killing.Unlock()
+	t.killFrom = t.Attempt + 1
+}
+
+// takeOrder notes why the attempt is killed. Whoever finds the order kills at once, so what the victims need is saved first.
+func (t *tenant) takeOrder(n enforcer.Notice) {
+	awaitRecord(func() bool { return t.node.blameIsOnRecord(t.who()) })
+	t.Order = cmp.Or(t.Order, &n)
 }
 
 // awaitRecord holds a kill back until its reasons are saved. After the kill no
@@ -48,67 +71,66 @@ func (n *Node) blameIsOnRecord(offender model.Task) bool {
 	}
 	return !slices.ContainsFunc(n.allTasks(), func(other *Task) bool {
 		v := other.saved.Load()
-		return v != nil && v.watch != nil && blames(v.watch.Notes()) && !blames(v.Notes)
+		return v.watches != nil && blames(v.watches[0].Notes()) && !blames(v.Notes)
 	})
 }
 
-func (k *killer) retire() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.attemptEnded = true
-}
-
-// startWatch registers the attempt with the watchdog. watchedBefore is true if another driver or the guard had it until now.
-func (t *Task) startWatch(watchedBefore bool) {
-	// The watchdog may call back before Watch has returned.
-	t.saved.Store(t.publish())
-	k := &killer{}
-	tenant := enforcer.Tenant{
-		Task: t.who(), Grant: t.Grant, Notes: t.Notes,
-		Pids: t.cgroup().Pids, Kill: func() { go k.kill(t) }, ChartEach: t.recorder().Sample, ChartBusy: t.recorder().Busy,
+func (t *tenant) takeNotices(take func(enforcer.Notice)) {
+	for _, w := range t.watches {
+		for len(w.Notices) > 0 {
+			take(<-w.Notices)
+		}
 	}
-	if t.Job.Limiter {
-		t.readings = make(chan limiter.Reading, 4*len(t.Grant.Cards))
-		tenant.Inform = inform(t.readings)
-	}
-	if t.killer, t.watchedFrom = k, time.Now(); watchedBefore {
-		tenant.WatchedSince, t.watchedFrom = t.Since, t.Since
-	}
-	if t.watch = t.node.watchdog.Watch(tenant); t.HardLimit {
-		t.watch.SetLimited()
-	}
-	t.saved.Store(t.publish())
 }
 
 // endWatch takes the watchdog's last word on an attempt whose processes are gone.
-func (t *Task) endWatch(exit sandbox.Exit) (finding enforcer.Finding) {
-	if t.watch == nil {
+func (t *tenant) endWatch(take func(enforcer.Notice)) {
+	t.retireKills()
+	for _, w := range t.watches {
+		w.End()
+	}
+	t.takeNotices(take)
+}
+
+// watchAttempt is startWatch for a task. watchedBefore is true if another driver or the guard had it until now.
+func (t *Task) watchAttempt(watchedBefore bool) {
+	on := enforcer.Tenant{Grant: t.Grant, Notes: t.Notes, Pids: t.cgroup().Pids}
+	if t.Job.Limiter {
+		t.readings = make(chan limiter.Reading, 4*len(t.Grant.Cards))
+		on.Inform = inform(t.readings)
+	}
+	if t.watchedFrom = time.Now(); watchedBefore {
+		on.WatchedSince, t.watchedFrom = t.Since, t.Since
+	}
+	if t.startWatch(on); t.HardLimit {
+		t.watches[0].SetLimited()
+	}
+}
+
+// judge ends the watch, and says whose fault the attempt's errors were.
+func (t *Task) judge(exit sandbox.Exit) (finding enforcer.Finding) {
+	if t.retireKills(); t.watches == nil {
 		return finding
 	}
-	t.killer.retire()
-	stopped := t.Order != nil || t.OldVerdict != ""
-	if exit.Code != 0 && !stopped && t.stopped.Err() == nil {
+	if exit.Code != 0 && t.Order == nil && t.stopped.Err() == nil {
 		// A card's fault can end a task before the next look at the card.
 		t.node.inventory.CheckCards(t.Grant.Cards)
 	}
-	if t.failedOfGPUError(exit) && !stopped {
-		t.Notes = t.watch.Notes()
+	if t.failedOfGPUError(exit) && t.Order == nil {
+		t.Notes = t.watches[0].Notes()
 		t.save()
-		finding = t.watch.Judge(t.stopped, exit.RecentGPUErrors())
+		finding = t.watches[0].Judge(t.stopped, exit.RecentGPUErrors())
+		finding.Recovered = finding.Recovered || !finding.Victim && outlivedItsErrors(exit)
 	}
-	t.watch.End()
-	for len(t.watch.Notices) > 0 {
-		if n := <-t.watch.Notices; n.Kind != enforcer.Near {
+	t.endWatch(func(n enforcer.Notice) {
+		if n.Kind != enforcer.Near {
 			t.onNotice(n)
 		}
-	}
-	t.notePeak()
+	})
 	t.recorder().Ended(exit.At, exit.Code)
-	t.watch = nil
+	t.Peak, t.watches = t.peak(), nil
 	return finding
 }
-
-func (t *Task) notePeak() { t.Peak = highestPeak(t.Peak, t.watch) }
 
 func (t *Task) onNotice(n enforcer.Notice) {
 	switch {
@@ -123,9 +145,7 @@ func (t *Task) onNotice(n enforcer.Notice) {
 		what.Verdict, what.Event = control.Reported, true
 		t.tell(what)
 	default:
-		// Whoever finds the order kills at once, so what the victims need is saved first.
-		awaitRecord(func() bool { return t.node.blameIsOnRecord(t.who()) })
-		t.Order = cmp.Or(t.Order, &n)
+		t.takeOrder(n)
 	}
 	t.save()
 }

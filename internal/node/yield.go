@@ -7,29 +7,42 @@ import (
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 // Preemption, lending and sleep all end an attempt this way: a signal, a kill
 // after a timeout, and then the queue or sleep, in the same allocation.
 
-// beginYield is for a running attempt. With no task in y.For, a service has been idle long enough.
-func (t *Task) beginYield(y ledger.Yield) {
+// yieldSlack is how long after the timeout the driver kills an attempt that its supervisor has not.
+const yieldSlack = time.Second
+
+// yield is why an attempt has been asked to make way. For is zero if it is for no known task.
+type yield struct {
+	Cause ledger.Cause `json:"Cause"`
+	For   model.Task   `json:"For"`
+	// At is zero in the records of earlier releases.
+	At time.Time `json:"at,omitzero"`
+}
+
+// beginYield is for a running attempt.
+func (t *Task) beginYield(cause ledger.Cause, waiter model.Task) {
 	if t.Yield != nil {
 		return
 	}
-	t.Yield, t.MadeWayFor = &y, y.For
-	t.node.changeLedger(func(l *ledger.Ledger, _ time.Time) { l.SetYielding(t.key) })
+	t.Yield, t.MadeWayFor = &yield{cause, waiter, time.Now()}, waiter
 	t.save()
 	t.askToYield()
 	switch {
-	case y.For.Alloc == "":
+	case cause == ledger.Idle && waiter.Alloc == "":
 		t.event(fallingAsleep(t.Job.Sleep.After))
-	case y.Cause == ledger.Idle || y.Cause == ledger.Turn:
+	case t.Job.Sleep != nil && !t.hasServed():
+		t.event(firstStartYields(*t.Yield, t.Task.Namespace))
+	case cause == ledger.Idle || cause == ledger.Turn || cause == ledger.Outsider:
 		// Services may take turns all day, which would crowd out the node's verdicts.
-		t.event(sleepingFor(y, t.Task.Namespace))
+		t.event(sleepingFor(*t.Yield, t.Task.Namespace))
 	default:
-		t.tell(news{Verdict: control.Yield, Message: yieldingTo(y, t.Task.Namespace, t.yieldOrder()), Event: true})
+		t.tell(news{Verdict: control.Yield, Message: yieldingTo(*t.Yield, t.Task.Namespace, t.yieldOrder()), Event: true})
 	}
 }
 
@@ -40,30 +53,32 @@ func (t *Task) yieldOrder() sandbox.Yield {
 
 // askToYield is repeated by each process that takes the attempt over.
 func (t *Task) askToYield() {
-	if t.Yield != nil {
-		_ = t.supervisor.Yield(t.yieldOrder()) // its death is seen through updates
+	if t.Yield != nil && t.status.Attempt == t.Attempt {
+		order := t.yieldOrder()
+		t.post(func() error { return t.supervisor.Yield(order) }) // killIfDue follows in any case
 	}
+}
+
+// yieldIsOverdue allows for a service's requests too, unless its supervisor is in no state to pass them on.
+func (t *Task) yieldIsOverdue() bool {
+	if t.Yield == nil {
+		return false
+	}
+	allowed := t.yieldOrder().Timeout + yieldSlack
+	if t.Job.Sleep != nil && t.supervisorAnswers() {
+		allowed += t.Job.Sleep.WakeTimeout
+	}
+	// The last driver may have died before it asked.
+	return time.Since(t.Yield.At) >= allowed && time.Since(t.restoredAt) >= allowed
 }
 
 // resume leaves the running phase for a task that runs again at no cost to its retries.
 func (t *Task) resume() {
-	t.Free++
-	t.forgetAttempt()
-	if t.Job.Sleep != nil {
+	sleeps := t.Job.Sleep != nil && (t.hasServed() || t.MadeWayFor.Alloc == "")
+	t.FreeAttempts++
+	if t.forgetAttempt(); sleeps {
 		t.fallAsleep("")
-		return
-	}
-	t.enter(waiting)
-	t.node.changeLedger(func(l *ledger.Ledger, now time.Time) {
-		t.dropYield()
-		l.Requeue(t.ticket(), t.Grant.Share, now)
-	})
-}
-
-// dropYield forgets an order that came too late for its attempt. It needs the node's lock, under which orders are given.
-func (t *Task) dropYield() {
-	select {
-	case <-t.yields:
-	default:
+	} else {
+		t.enter(waiting)
 	}
 }

@@ -28,6 +28,9 @@ type Entry struct {
 	Made      time.Time `json:"made"`
 }
 
+// First names the entry in Nomad's device stats.
+func (e Entry) First() string { return slices.Min(e.Instances) }
+
 // NewToken returns a variable's name that nobody can guess.
 func NewToken(prefix string) string { return prefix + "_" + rand.Text() }
 

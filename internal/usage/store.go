@@ -23,8 +23,6 @@ const (
 	// retryEvery is shorter, as runs that are only in memory go with the driver.
 	retryEvery = 2 * time.Second
 	pruneEvery = time.Hour
-	// loadWithin is how long Open waits for the recent peaks. A million runs take less, unless the disk is slow.
-	loadWithin = 2 * time.Second
 	// maxUnwritten is about 10 MiB of ordinary runs.
 	maxUnwritten = 20_000
 )
@@ -68,13 +66,7 @@ func (s *Store) Open(ctx context.Context) {
 	for _, path := range s.folder.eachSlip(s.Add) {
 		_ = os.Remove(path) // the next driver tries again
 	}
-	loading, loaded := context.WithTimeout(ctx, loadWithin)
-	go func() {
-		unread := s.load()
-		loaded()
-		s.keepWriting(ctx, unread)
-	}()
-	<-loading.Done()
+	go s.keepWriting(ctx, s.load())
 }
 
 // Add records a run that has ended. It touches only memory, may be repeated, and does nothing on a nil Store.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/shoenig/test/must"
@@ -17,8 +18,8 @@ var zeroValues = []any{nil, false, 0.0, "", "0001-01-01T00:00:00Z"}
 
 // KeptWhole requires that what was read from the fixture would be written with
 // every one of its values, under the same names. More fields are fine, and so is
-// leaving out a field that had no value.
-func KeptWhole(t *testing.T, fixture string, read any) {
+// leaving out a field that had no value, or one whose path has one of the redundant endings.
+func KeptWhole(t *testing.T, fixture string, read any, redundant ...string) {
 	t.Helper()
 	want, err := statefile.Read[any](fixture)
 	must.NoError(t, err)
@@ -28,7 +29,8 @@ func KeptWhole(t *testing.T, fixture string, read any) {
 	must.NoError(t, json.Unmarshal(text, &got))
 	kept := leaves("", got, map[string]any{})
 	for path, value := range leaves("", want, map[string]any{}) {
-		if kept[path] == nil && slices.Contains(zeroValues, value) {
+		if kept[path] == nil && slices.Contains(zeroValues, value) ||
+			slices.ContainsFunc(redundant, func(ending string) bool { return strings.HasSuffix(path, ending) }) {
 			continue
 		}
 		must.MapContainsKey(t, kept, path, must.Sprintf("%s has %s", fixture, path))

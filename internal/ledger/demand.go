@@ -1,0 +1,161 @@
+package ledger
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file says how large a waiter's share is.
+
+const (
+	// shrinkLimit is the most foreign memory that shares make way for. A
+	// desktop takes less; anything more is a program that may well end.
+	shrinkLimit = 2 * size.GiB
+	// leastChosen is the least that a learned share is cut to. CUDA's context takes half of it.
+	leastChosen = size.GiB
+	// patience is how long a waiter holds out for its own cards, or for a margin.
+	// It covers a stop and the 1.5 s that memory lingers, with time to spare.
+	patience = 5 * time.Second
+)
+
+// demand is a waiter's size, as far as that is the same on all cards.
+type demand struct {
+	memory   size.MiB
+	fraction float64
+	// least is what a rerun had, and most bounds a chosen share. floor is what the share may be cut to so that it fits. Each may be 0.
+	least, most, floor size.MiB
+	// uses is what must be free for its share and its loan together.
+	uses size.MiB
+}
+
+// chosen is true if the ledger decides the share's size.
+func (e *entry) chosen() bool { return (e.Auto || e.Wants > 0) && e.own != e }
+
+func (l *Ledger) demand(e *entry) demand {
+	d := demand{memory: e.Request.Memory, fraction: e.Request.Fraction}
+	switch had := e.Grant; {
+	case e.chosen():
+		return l.choose(e)
+	case had.Share > 0:
+		// A rerun gets no less than it had, even if the default share or the card has shrunk since.
+		if d = (demand{fraction: had.Fraction, least: had.Share}); had.Fraction == 0 || e.Sleeps || e.own == e {
+			d.memory = had.Share
+		}
+	case d.memory == 0 && d.fraction == 0:
+		d.fraction = l.defaultFraction(e)
+	}
+	if e.own != nil && d.memory == 0 && d.fraction == e.own.booking.Fraction {
+		d.floor = e.own.booking.Share // it may have shrunk for a desktop, whose room others have taken since
+	}
+	return d
+}
+
+func (l *Ledger) defaultFraction(e *entry) float64 {
+	return 1 / float64(max(1, l.pools[e.Request.Pool].RunsPerCard))
+}
+
+// choose bounds a learned or raised share by what can be guaranteed. The task borrows the rest.
+func (l *Ledger) choose(e *entry) demand {
+	least := max(e.Request.Memory, min(leastChosen, cmp.Or(e.Wants, leastChosen)))
+	share, use := l.most(e, (*card).open)
+	d := demand{memory: e.Wants, most: min(e.Request.Max, max(least, share))}
+	if e.Wants == 0 {
+		d.fraction = l.defaultFraction(e)
+	}
+	if e.Needs > 0 {
+		d.floor = max(least, e.Needs)
+	}
+	if e.Refused {
+		d.uses = e.Needs
+	} else if e.Attempt > 0 {
+		d.uses = min(e.Needs, use)
+	}
+	return d
+}
+
+// stays reports whether a holder will outlast the waiter's patience. One of unknown lifespan does if it has run for long.
+func (l *Ledger) stays(h *hold, e *entry) bool {
+	return h.kind == Full && !h.Sleeps && !preempts(e, h.entry) &&
+		(h.Lifespan == Stays || h.Lifespan == Unknown && h.State == Running && l.now.Sub(h.Since) >= earmarkPeriod)
+}
+
+// most is the largest share that e could have on some of these cards beside the tenants that stay, and the most that it could use while services sleep.
+func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
+	shares, uses, owned := make([]size.MiB, 0, 16), make([]size.MiB, 0, 16), size.MiB(0)
+	for _, c := range l.cards {
+		room := c.room(func(h *hold) bool {
+			stays := l.stays(h, e)
+			if stays && h.account == e.account {
+				owned += h.booking.Share
+			}
+			return stays || h.kind == Foreign && h.size <= shrinkLimit
+		})
+		if among(c) && c.serves(&e.Request) {
+			shares, uses = append(shares, room-c.sleepersRoom(e)), append(uses, room)
+		}
+	}
+	worst := len(shares) - e.Request.Count
+	if worst < 0 {
+		return e.Request.Max, e.Request.Max
+	}
+	slices.Sort(shares)
+	slices.Sort(uses)
+	if limit := l.pools[e.Request.Pool].MaxPerOwner; limit > 0 {
+		shares[worst] = min(shares[worst], (limit-owned)/size.MiB(e.Request.Count))
+	}
+	return shares[worst], uses[worst]
+}
+
+// cannotFit ends the wait of a task that has failed for want of more than it could ever have.
+func (l *Ledger) cannotFit(e *entry) bool {
+	_, most := l.most(e, func(*card) bool { return true })
+	// A card that is missing may be the one that it ran on.
+	if e.Needs <= most || slices.ContainsFunc(e.Grant.Cards, func(uuid string) bool { return l.card(uuid).Usable == 0 }) {
+		return false
+	}
+	o := Order{Verb: CannotFit, Most: max(0, most)}
+	for _, c := range l.cards {
+		for _, h := range c.holds {
+			if c.serves(&e.Request) && l.stays(&h, e) {
+				o.Beside = append(o.Beside, c.show(h))
+			}
+		}
+	}
+	l.give(e, o)
+	return true
+}
+
+// of returns the demand as a part of the given amount.
+func (d demand) of(amount size.MiB) size.MiB {
+	share := d.memory
+	if share == 0 {
+		share = max(1, size.MiB(d.fraction*float64(amount)))
+	}
+	return min(share, cmp.Or(d.most, share))
+}
+
+// share is what the demand comes to on a card, of which other bookings leave this much.
+// It takes fractions of what a desktop leaves, so that four quarters still fit beside it.
+func (c *card) share(d demand, unbooked size.MiB) size.MiB {
+	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)
+	if desktop == 0 || c.Steady > shrinkLimit {
+		return nominal
+	}
+	share, left := d.of(c.Usable-desktop), unbooked-desktop
+	// If the desktop grew after the neighbours were sized, the last one in takes what is left.
+	if nominal <= unbooked && left >= d.of(c.Usable-c.spill(shrinkLimit)) {
+		return min(share, left)
+	}
+	return share
+}
+
+// drift is the memory outside the shares that a rerun overlooks. It waits for a neighbour's excess to go.
+func (c *card) drift() size.MiB {
+	if c.Excess > 0 {
+		return 0
+	}
+	return min(Drift, c.spill(c.Steady))
+}

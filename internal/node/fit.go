@@ -1,0 +1,78 @@
+package node
+
+import (
+	"errors"
+
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// errCardsMissing means that a task must wait to learn whether the node can meet its request.
+var errCardsMissing = errors.New("some cards have not answered")
+
+// fit refuses a request that this node can never meet. With clamp it cuts the
+// request down instead, and says how.
+func (n *Node) fit(j Job) (ledger.Request, string, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	r, layout := j.Request, n.layout.Load()
+	if _, err := model.FindPool(layout.Pools, r.Pool); err != nil && r.Count > 0 && r.Cards == nil {
+		return r, "", err
+	}
+	fitted, clamped, err := n.fitKnownCards(j)
+	if err != nil && layout.MayGrow(r.Pool) {
+		return r, "", errCardsMissing
+	}
+	if layout.Provisional && r.Count > 0 {
+		err = errCardsMissing // the cards that it fits may never come
+	}
+	return fitted, clamped, err
+}
+
+// fitKnownCards needs n.mu.
+func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error) {
+	r = j.Request
+	if r.Cards != nil && len(r.Cards) < r.Count && len(n.ledger.Sizes(r)) >= len(r.Cards) {
+		if r.StandIns, err = n.standInsFor(j); err != nil {
+			return r, "", err
+		}
+	}
+	sizes := n.ledger.Sizes(r)
+	switch {
+	case r.Count == 0:
+		return r, "", nil
+	case len(n.layout.Load().Cards) == 0:
+		return r, "", errNoCards(n.layout.Load().Notes)
+	case r.Cards != nil && len(sizes) < r.Count:
+		return r, "", errDeviceGone
+	case len(sizes) == 0:
+		return r, "", errEmptyPool(r.Pool, n.layout.Load().Pools)
+	}
+	r.Count = min(r.Count, len(sizes))
+	if card := sizes[r.Count-1]; j.BooksMax {
+		if r.Max > r.Memory+size.MiB(r.Fraction*float64(card)) && r.Memory <= card {
+			if r.Memory, r.Fraction = r.Max, 0; r.Max >= card {
+				r.Memory, r.Fraction = 0, 1 // a whole card also makes way for a desktop
+			}
+		}
+		r.Max, j.Request.Memory = 0, r.Memory
+	}
+	r.Memory = min(r.Memory, sizes[r.Count-1])
+	pool, _ := model.FindPool(n.layout.Load().Pools, r.Pool) // a device's may be gone, and has no limit then
+	if err := checkOwnersLimit(pool, r, sizes[len(sizes)-1]); err != nil {
+		return r, "", err
+	}
+	switch {
+	case r.Count == j.Request.Count && r.Memory == j.Request.Memory:
+		return r, "", nil
+	case !j.Clamp:
+		return r, "", errTooMuch(j.Request, r)
+	}
+	clamped = clampedTo(j.Request, r)
+	if r.Memory < j.Request.Memory && r.Memory == sizes[0] {
+		// As the whole of a largest card, it also makes way for a desktop.
+		r.Memory, r.Fraction, r.MinCard = 0, 1, sizes[0]
+	}
+	return r, clamped, nil
+}

@@ -1,0 +1,61 @@
+package node
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/reservation"
+)
+
+// A task of another driver cannot be made to wait once it runs. So loans make way while the device plugin reserves for it.
+
+const (
+	// reservedFor is how long a reservation keeps loans away. Nomad does not say when its task has failed to start.
+	reservedFor = 2 * time.Minute
+	// roomEvery is how soon a reservation's task starts once the loans are back.
+	roomEvery = 20 * time.Millisecond
+)
+
+// MakeRoom returns when no loan is in the way of a new reservation.
+func (n *Node) MakeRoom(token string) {
+	n.awaitLook(lookStuckAfter)
+	for makingWay := true; makingWay && n.ctx.Err() == nil; {
+		n.mu.Lock()
+		makingWay = n.ledger.MakingWay(token)
+		if n.mu.Unlock(); makingWay {
+			time.Sleep(roomEvery)
+		}
+	}
+}
+
+// claimReservations holds room for those of these reservations whose tasks have yet to be seen, and for no other. It needs n.mu.
+func (n *Node) claimReservations(open []reservation.Entry) {
+	before, now := n.reserved, time.Now()
+	n.reserved = slices.DeleteFunc(slices.Clone(open), func(e reservation.Entry) bool {
+		return now.Sub(e.Made) >= reservedFor || slices.ContainsFunc(n.tenants(), func(t *tenant) bool { return t.view.Load().has(e) })
+	})
+	for _, e := range before {
+		if !slices.ContainsFunc(n.reserved, func(still reservation.Entry) bool { return still.Token == e.Token }) {
+			n.ledger.End(e.Token, 0, now)
+		}
+	}
+	for _, e := range n.reserved {
+		n.ledger.Set(ledger.Claim{ID: e.Token, State: ledger.Reserved, Grant: grantsOf([]reservation.Entry{e})[0]}, now)
+	}
+}
+
+func (r *record) has(e reservation.Entry) bool { return r.Task.DeviceEnv[e.Token] != "" }
+
+// grantsOf adds up the reservations on each card.
+func grantsOf(reservations []reservation.Entry) (grants []ledger.Grant) {
+	for _, r := range reservations {
+		i := slices.IndexFunc(grants, func(g ledger.Grant) bool { return g.Cards[0] == r.Card })
+		if i < 0 {
+			i, grants = len(grants), append(grants, ledger.Grant{Cards: []string{r.Card}})
+		}
+		grants[i].Share += r.Share
+		grants[i].Limit += r.Share
+	}
+	return grants
+}
