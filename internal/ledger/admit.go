@@ -26,12 +26,10 @@ func (l *Ledger) Admit(now time.Time) (ordered []string) {
 	l.handOver()
 	l.relieve()
 	l.markBehindWaiters()
-	l.sort(l.queue)
-	for i := 0; i < len(l.queue); {
-		if e := l.queue[i]; l.consider(e) {
-			l.sort(l.queue[i:])
-		} else {
-			i++
+	for line := l.inOrder(l.pass); len(line) > 0; {
+		e := line[0]
+		if e.considered, line = l.pass, line[1:]; l.consider(e) {
+			line = l.inOrder(l.pass)
 		}
 	}
 	ordered, l.ordered = l.ordered, nil

@@ -144,11 +144,11 @@ func (l *Ledger) Queue(wanted func(id string) bool) (waiters []Waiter) {
 	for _, c := range l.cards {
 		c.earmarkedBy = nil
 	}
-	for _, e := range l.queue {
+	for _, e := range l.inOrder(0) {
 		pool := e.Request.Pool
 		if places[pool], first[pool] = places[pool]+1, cmp.Or(first[pool], e); wanted(e.ID) {
 			w, before := l.explain(e)
-			_, w.Rule = compare(cmp.Or(before, first[pool]), e)
+			_, w.Rule = compare(cmp.Or(before, first[pool]).place, e.place)
 			w.Place = places[pool]
 			waiters = append(waiters, w)
 		}

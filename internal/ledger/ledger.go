@@ -31,6 +31,8 @@ type entry struct {
 // wait is what the ledger knows of a waiter. It starts afresh with each wait.
 type wait struct {
 	place place
+	// considered is the last pass that has come to it.
+	considered int
 	// own is the holder whose booking is kept for it. A victim is its own.
 	own *entry
 	// ownersTurn is when its owner last started a task of its priority.
@@ -69,7 +71,7 @@ type Ledger struct {
 	pools    map[string]model.Pool
 	cards    []*card
 	entries  map[string]*entry
-	// queue has the waiters, and rest all other entries. sleepers are among both.
+	// queue has the waiters by arrival, and rest all other entries. sleepers are among both.
 	queue, rest, sleepers []*entry
 	accounts              map[Owner]*account
 	// holding counts each allocation's holders.
@@ -156,7 +158,8 @@ func (l *Ledger) set(c Claim, now time.Time) {
 	}
 	e.Claim, e.order, e.wait = c, Order{}, wait{own: e.own}
 	if e.waits() {
-		l.queue = append(l.queue, e)
+		i, _ := slices.BinarySearchFunc(l.queue, e, byArrival)
+		l.queue = slices.Insert(l.queue, i, e)
 	} else {
 		l.rest = append(l.rest, e)
 	}

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"cmp"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -100,7 +101,7 @@ type place struct {
 	use                                    float64
 }
 
-func (l *Ledger) placeOf(e *entry, now time.Time) place {
+func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
 	switch {
 	case e.own != nil:
 		return place{claim: -4} // it takes nothing that is the queue's to give
@@ -110,20 +111,20 @@ func (l *Ledger) placeOf(e *entry, now time.Time) place {
 		return place{claim: -2}
 	case e.Wakes || e.amongWakes:
 		return place{claim: -1}
-	case now.Sub(e.Arrived) > l.HalfLife && now.Sub(e.ownersTurn) > l.HalfLife:
+	case e.Arrived.Before(overdue) && e.ownersTurn.Before(overdue):
 		// Or a row of new owners, or of devices, could keep it waiting for ever.
 		return place{priority: -e.Priority}
 	}
 	a := e.account
-	if !a.At.Equal(now) {
+	if now.After(a.At) {
 		a.settle(now, l.HalfLife)
 	}
 	return place{priority: -e.Priority, notOverdue: 1, notDevice: one(e.Request.Cards == nil), use: a.Amount + float64(a.booked)*advance.Seconds()}
 }
 
 // compare also says which rule decided.
-func compare(a, b *entry) (int, Rule) {
-	switch p, q := &a.place, &b.place; {
+func compare(p, q place) (int, Rule) {
+	switch {
 	case p.claim != q.claim:
 		return p.claim - q.claim, ByClaim
 	case p.priority != q.priority:
@@ -135,14 +136,30 @@ func compare(a, b *entry) (int, Rule) {
 	case p.use != q.use:
 		return cmp.Compare(p.use, q.use), ByUse
 	}
-	return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID)), ByArrival
+	return 0, ByArrival
 }
 
-func (l *Ledger) sort(waiters []*entry) {
-	for _, e := range waiters {
-		e.place = l.placeOf(e, l.now)
+func byArrival(a, b *entry) int { return cmp.Or(a.Arrived.Compare(b.Arrived), cmp.Compare(a.ID, b.ID)) }
+
+// inOrder lists the waiters that have not been considered in this pass, or with 0 all. It sorts only their places, which are few.
+func (l *Ledger) inOrder(pass int) (line []*entry) {
+	groups, overdue := map[place]*[]*entry{}, l.now.Add(-l.HalfLife)
+	for _, e := range l.queue {
+		if e.considered != pass || pass == 0 {
+			e.place = l.placeOf(e, l.now, overdue)
+			group := groups[e.place]
+			if group == nil {
+				group = new([]*entry)
+				groups[e.place] = group
+			}
+			*group = append(*group, e)
+		}
 	}
-	slices.SortFunc(waiters, func(a, b *entry) int { order, _ := compare(a, b); return order })
+	line = make([]*entry, 0, len(l.queue))
+	for _, p := range slices.SortedFunc(maps.Keys(groups), func(p, q place) int { order, _ := compare(p, q); return order }) {
+		line = append(line, *groups[p]...)
+	}
+	return line
 }
 
 // noteTurn tells the waiters of e's owner and priority that one of them has started. One that it overtook has had no turn.

@@ -131,7 +131,7 @@ func (l *Ledger) whoYields(e *entry, k *lack) (offers []offer) {
 	}
 	for i := range k.holds {
 		// One that has yet to take its grant is asked once it has.
-		if h := &k.holds[i]; h.isShare() && h.order.Verb == 0 {
+		if h := &k.holds[i]; h.isShare() && (h.Sleeps || h.Preemptible || h.booking.Limit > h.booking.Share) && h.order.Verb == 0 {
 			if o, does := l.givesWay(h.entry, e, k); does {
 				offers = append(offers, o)
 			}
