@@ -52,6 +52,7 @@ var rows = []row{
 	{"asleep", (*bench).asleep},
 	{"image", (*bench).image},
 	{"growth", (*bench).growth},
+	{"waiters", (*bench).waiters},
 }
 
 // sizes says how much of each thing is measured.
@@ -59,13 +60,13 @@ type sizes struct {
 	bursts, reruns, launches, relays int
 	honestTasks, manyTasks, churn    int
 	relayedMiB, largeImageMB         int
-	allocations                      int
+	allocations, manyWaiters         int
 	steadyFor                        time.Duration
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, steadyFor: 30 * time.Second}
-	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, steadyFor: 5 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, manyWaiters: 2000, steadyFor: 30 * time.Second}
+	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, manyWaiters: 300, steadyFor: 5 * time.Second}
 )
 
 func main() {

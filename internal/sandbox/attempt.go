@@ -27,6 +27,8 @@ type attempt struct {
 	task Task
 	// dir is a tmpfs for the container's state and staged mounts.
 	dir string
+	// onThread takes work that needs the mounts in dir, which only the attempt's own thread can see.
+	onThread chan func()
 
 	reaper    *reaper
 	container *libcontainer.Container
@@ -55,6 +57,15 @@ type attempt struct {
 }
 
 func (a *attempt) start(logs [2]*os.File) (err error) {
+	// Package cgroups keeps its root folder open from the first read on. That folder must be the host's, which outlasts this attempt.
+	_, _ = a.Cgroup.Pids()
+	// No mount can outlive this thread. A namespace for the whole supervisor would cost each waiter a copy of every task's mounts.
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return fmt.Errorf("making a mount namespace: %w", err)
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return fmt.Errorf("detaching from the host's mounts: %w", err)
+	}
 	if a.reaper, err = startReaper(a.User); err != nil {
 		return fmt.Errorf("making the task's namespaces: %w", err)
 	}
@@ -168,7 +179,14 @@ func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
 	var watching sync.WaitGroup
 	watching.Go(func() { a.disk.watch(a.running, a.kill) })
 	watching.Go(func() { a.gpuError.report(a.running, publish) })
-	exit := <-a.mainChild.exit
+	var exit *Exit
+	for exit == nil {
+		select {
+		case exit = <-a.mainChild.exit:
+		case work := <-a.onThread:
+			work()
+		}
+	}
 	// A program that is saving its work may outlive the script that started it.
 	a.delivery.Do(func() {})
 	exit.At = time.Now()

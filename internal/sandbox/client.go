@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"time"
 
@@ -42,7 +43,8 @@ var errGone = errors.New("it has ended")
 type Supervisor struct {
 	dir string
 	// child is nil for a supervisor that an earlier driver started.
-	child *exec.Cmd
+	child    *exec.Cmd
+	starting sync.WaitGroup
 }
 
 // Task is what a supervisor is told when it starts.
@@ -92,25 +94,33 @@ func (s *Supervisor) Start(task Task) error {
 		return err
 	}
 	defer closeAll(log)
-	brief, err := json.Marshal(task)
-	if err != nil {
-		return err
-	}
 
 	child := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{SupervisorName, s.dir}, Dir: "/",
 		// It mostly sleeps, and each processor costs memory.
-		Env:        []string{"GOMAXPROCS=1"},
-		Stdin:      bytes.NewReader(brief),
-		Stderr:     log,
-		ExtraFiles: []*os.File{socket, stdout, stderr},
-		// With a mount namespace of its own, no mount can outlive it.
-		SysProcAttr: &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWNS},
+		Env:         []string{"GOMAXPROCS=1"},
+		Stderr:      log,
+		ExtraFiles:  []*os.File{socket, stdout, stderr},
+		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+	}
+	brief, err := child.StdinPipe()
+	if err != nil {
+		return err
 	}
 	if err := child.Start(); err != nil {
 		return err
 	}
 	s.child = child
+	// The driver moves the supervisor, because finding cgroup v1's folders means reading every task's mounts, once for each process.
+	// A move can take milliseconds. The supervisor waits for its brief meanwhile, and exits if none comes.
+	s.starting.Go(func() {
+		defer func() { _ = brief.Close() }()
+		if err := supervisorCgroup(s.dir).add(child.Process.Pid); err != nil {
+			_ = os.WriteFile(log.Name(), []byte("joining its cgroup: "+err.Error()), 0o600) // for LastWords
+			return
+		}
+		_ = json.NewEncoder(brief).Encode(task) // its death is seen through Watch
+	})
 	return nil
 }
 
@@ -270,7 +280,7 @@ func (s *Supervisor) CloseLogs() error { return s.call(request{Op: opCloseLogs})
 // Kill ends the supervisor, and with it any attempt. Its folder stays.
 func (s *Supervisor) Kill() error {
 	if s.child != nil {
-		_ = s.child.Process.Kill() // it may not have joined its cgroup yet, or be gone
+		_ = s.child.Process.Kill() // it may not be in its cgroup yet, or be gone
 	}
 	return supervisorCgroup(s.dir).Kill()
 }
@@ -278,7 +288,9 @@ func (s *Supervisor) Kill() error {
 // Remove kills the supervisor, and deletes its cgroup and its folder.
 func (s *Supervisor) Remove() error {
 	if s.child != nil {
-		_, _ = s.child.Process.Kill(), s.child.Wait()
+		_ = s.child.Process.Kill()
+		s.starting.Wait() // the pid must stay the supervisor's until it has been moved
+		_ = s.child.Wait()
 	}
 	if err := supervisorCgroup(s.dir).Remove(); err != nil {
 		return err

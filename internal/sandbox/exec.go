@@ -168,7 +168,12 @@ func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan stru
 			_ = pipe.Chmod(0o666) // so that /dev/stdout opens in a user namespace
 		}
 	}
-	started, err := a.reaper.children.start(a.container.Run, p)
+	started, err, done := child{}, ErrNotRunning, make(chan struct{})
+	select {
+	case a.onThread <- func() { started, err = a.reaper.children.start(a.container.Run, p); close(done) }:
+		<-done
+	case <-a.running.Done():
+	}
 	closeAll(files...)
 	if err != nil {
 		return startFailure(err)

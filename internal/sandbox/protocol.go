@@ -24,7 +24,7 @@ const (
 	// runName is the folder on which each attempt mounts its tmpfs.
 	runName = "run"
 	// openRunDir takes its place under a user namespace, whose root cannot enter state_dir.
-	// It stays empty on the host, as each supervisor has mounts of its own.
+	// It stays empty on the host, as each attempt has mounts of its own.
 	openRunDir = "/run/gpushare-sandbox"
 )
 

@@ -33,8 +33,9 @@ func Main(args []string) error {
 	if len(args) != 1 {
 		return errors.New("only the driver starts a supervisor")
 	}
+	// The first thread never ends, so no attempt must get it.
+	runtime.LockOSThread()
 	if args[0] == "init" {
-		runtime.LockOSThread()
 		if err := installSeccomp(); err != nil {
 			return err
 		}
@@ -64,16 +65,10 @@ func supervise(dir string) error {
 	// Catching these also resets them for the task, should the agent have ignored them.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGINT, unix.SIGHUP, unix.SIGQUIT)
 	unix.Umask(0o022)
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
-		return fmt.Errorf("detaching from the host's mounts: %w", err)
-	}
 
 	s := &supervisor{dir: dir, changed: make(chan struct{})}
 	if err := json.NewDecoder(os.Stdin).Decode(&s.task); err != nil {
-		return err
-	}
-	if err := supervisorCgroup(dir).add(os.Getpid()); err != nil {
-		return fmt.Errorf("joining its cgroup: %w", err)
+		os.Exit(1) // the driver has died, or has written down why it sent nothing
 	}
 	logrus.SetOutput(io.Discard) // libcontainer's warnings; its errors are returned
 	s.status = Status{Protocol: protocol, Memo: s.task.Memo}
@@ -230,7 +225,7 @@ func (s *supervisor) launch(l Launch) error {
 	if s.running != nil {
 		return errors.New("the last attempt is still running")
 	}
-	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError()}
+	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError(), onThread: make(chan func())}
 	a.running, a.end = context.WithCancel(context.Background())
 	if p := s.proxy.Load(); p != nil {
 		p.Started(a.running, l.ServicePort)
@@ -240,27 +235,35 @@ func (s *supervisor) launch(l Launch) error {
 	if l.User.Inside != nil {
 		a.dir = openRunDir
 	}
+	started := make(chan struct{})
+	go s.run(a, started)
+	<-started
+	return nil
+}
+
+// run takes an attempt from its start to its end, on a thread that has the attempt's mount namespace and ends with it.
+// The caller holds s.launching until started is closed.
+func (s *supervisor) run(a *attempt, started chan<- struct{}) {
+	runtime.LockOSThread()
 	if err := a.start(s.logs); err != nil {
 		a.endProcesses()
 		a.cleanUp()
-		s.publish(l.Attempt, startFailure(err))
-		return nil
+		s.publish(a.Attempt, startFailure(err))
+		close(started)
+		return
 	}
 	s.running = a
-	go func() {
-		// Launching is the only busy moment in what may be a month.
-		trim := time.AfterFunc(time.Second, trimMemory)
-		defer trim.Stop()
-		exit := a.wait(s.publishGPUError)
-		s.launching.Lock()
-		defer s.launching.Unlock()
-		s.running = nil
-		s.publish(l.Attempt, exit)
-		if s.proxy.Load() != nil {
-			time.AfterFunc(time.Second, trimMemory) // it may now sleep for a month
-		}
-	}()
-	return nil
+	close(started)
+	// Launching is the only busy moment in what may be a month.
+	defer time.AfterFunc(time.Second, trimMemory).Stop()
+	exit := a.wait(s.publishGPUError)
+	s.launching.Lock()
+	defer s.launching.Unlock()
+	s.running = nil
+	s.publish(a.Attempt, exit)
+	if s.proxy.Load() != nil {
+		time.AfterFunc(time.Second, trimMemory) // it may now sleep for a month
+	}
 }
 
 func trimMemory() {
