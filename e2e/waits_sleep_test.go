@@ -35,7 +35,7 @@ func TestWaitsSleepersShareOneCardAndLeaveTheOther(t *testing.T) {
 			s.answers("/", http.StatusOK, "attempt 2")
 		}
 		n.raise("done")
-		task.ranOnce()
+		must.SliceEmpty(t, task.succeeds().Messages("Yielding"))
 	})
 }
 
@@ -68,7 +68,7 @@ func TestWaitsHigherPriorityHasASleepersRoomAndAWakeWaits(t *testing.T) {
 		n.awaitReason(s.run, task.ID)
 		must.Zero(t, len(woken))
 		n.raise("done")
-		task.ranOnce()
+		must.SliceEmpty(t, task.succeeds().Messages("Yielding"))
 		must.Eq(t, http.StatusOK, <-woken)
 	})
 }
@@ -115,7 +115,7 @@ func TestWaitsServicesThatWakeInTurnLetATaskIn(t *testing.T) {
 		tookAbout(t, 0, 15*time.Second, arrived)
 		awaitAnswers()
 		n.raise("done")
-		task.ranOnce()
+		must.SliceEmpty(t, task.succeeds().Messages("Yielding"))
 	})
 }
 

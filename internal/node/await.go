@@ -74,7 +74,7 @@ func (t *Task) await() {
 			}
 		case <-deadline:
 			if !t.obey() {
-				t.fail(t.verdict(control.WaitedTooLong, waitedTooLong(t.Job.MaxWait, t.node.waitOf(t.key), t.Task.Namespace)))
+				t.fail(t.verdict(control.WaitedTooLong, waitedTooLong(t.Job.MaxWait, t.node.waitOf(t.key))))
 			}
 			return
 		case <-t.stopped.Done():

@@ -316,8 +316,8 @@ func timeLimit(limit time.Duration) string {
 	return fmt.Sprintf("Time limit: the task was stopped after running for %s. Make it faster, or raise time_limit.", limit)
 }
 
-func waitedTooLong(limit time.Duration, w wait, namespace string) string {
-	return fmt.Sprintf("Waited too long: no GPU share within %s, because %s. Ask for less, or raise gpu.max_wait.", limit, w.reason(namespace))
+func waitedTooLong(limit time.Duration, w wait) string {
+	return fmt.Sprintf("Waited too long: no GPU share within %s, because %s. Ask for less, or raise gpu.max_wait.", limit, w.reason())
 }
 
 const gaveWay = "GPU deadlock: this task waited for memory that sidecars hold, and they end only after tasks that were waiting too. " +

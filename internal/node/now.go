@@ -23,7 +23,12 @@ func (n *Node) keepShowing() {
 			return
 		case <-time.After(time.Until(time.Now().Truncate(showEvery).Add(showEvery))):
 		}
-		waits := n.waits(everyone)
+		waits := map[string]wait{}
+		n.mu.Lock()
+		for _, w := range n.waits(everyone) {
+			waits[w.ID] = w
+		}
+		n.mu.Unlock()
 		for _, t := range n.allTasks() {
 			v := t.view.Load()
 			if v.report == nil || v.Phase == ended {
@@ -57,7 +62,7 @@ func (t *Task) now(v *state, w wait) control.Now {
 		now.State, share, reason = control.Pulling, v.Job.Request.Memory, whyPulling(v.Job.Image, t.pulled.Load())
 	case waiting, rerunning:
 		if now.State, reason = control.Waiting, aboutToStart; w.Place > 0 && (v.Phase == waiting || !w.HasBooking) {
-			now.Position, share, reason = &w.Place, w.Share, w.reason(v.Task.Namespace)
+			now.Position, share, reason = &w.Place, w.Share, w.reason()
 		} else if v.unreaped {
 			reason = awaitsSupervisor
 		} else if v.Phase == rerunning {

@@ -67,9 +67,9 @@ func (n *Node) snapshot() control.Status {
 	for _, c := range layout.Cards {
 		s.Cards = append(s.Cards, n.cardStatus(c))
 	}
-	for _, w := range n.ledger.Queue(everyone) {
+	for _, w := range n.waits(everyone) {
 		s.Queue = append(s.Queue, control.Waiter{
-			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: whyWaiting(w),
+			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: w.reason(),
 			Priority: w.Priority, Owner: w.Owner.Name,
 		})
 	}

@@ -31,20 +31,17 @@ type occupant struct {
 func everyone(string) bool { return true }
 
 func (n *Node) waitOf(key string) wait {
-	w, queued := n.waits(func(id string) bool { return id == key })[key]
-	if !queued {
-		w.Obstacle = ledger.Settling
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, w := range n.waits(func(id string) bool { return id == key }) {
+		return w
 	}
-	return w
+	return wait{Waiter: ledger.Waiter{Obstacle: ledger.Settling}}
 }
 
-// waits has those of the wanted waiters, by key.
-func (n *Node) waits(wanted func(key string) bool) map[string]wait {
-	n.mu.Lock()
-	queue := n.ledger.Queue(wanted)
-	n.mu.Unlock()
-	waits := make(map[string]wait, len(queue))
-	for _, waiter := range queue {
+// waits lists those of the wanted waiters, in order. It needs n.mu.
+func (n *Node) waits(wanted func(key string) bool) (all []wait) {
+	for _, waiter := range n.ledger.Queue(wanted) {
 		w := wait{Waiter: waiter}
 		if len(w.Cards) < w.Request.Count {
 			w.notes = n.layout.Load().Notes
@@ -57,15 +54,13 @@ func (n *Node) waits(wanted func(key string) bool) map[string]wait {
 		if w.Obstacle != ledger.Closed {
 			w.occupants = n.occupants(w.Holds)
 		}
-		waits[w.ID] = w
+		all = append(all, w)
 	}
-	return waits
+	return all
 }
 
-// occupants names the programs behind foreign memory, and leaves out what is nobody's.
+// occupants names the programs behind foreign memory, and leaves out what is nobody's. It needs n.mu for those programs.
 func (n *Node) occupants(holds []ledger.Hold) (all []occupant) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
 	for _, h := range holds {
 		switch index := n.card(h.Card).Index; {
 		case h.Kind == ledger.Foreign:

@@ -53,14 +53,14 @@ func (w wait) describe(t model.Task) string {
 		needs += fmt.Sprintf(" on each of %d cards", w.Request.Count)
 	}
 	return fmt.Sprintf("needs %s and is number %d in the queue; it starts by itself when there is room. For now, %s. Its present place is in %s.",
-		needs, w.Place, w.reason(t.Namespace), textReport(t))
+		needs, w.Place, w.reason(), textReport(t))
 }
 
-func (w wait) reason(namespace string) string {
+func (w wait) reason() string {
 	if len(w.notes) > 0 {
 		return whyWaiting(w.Waiter) + " (" + strings.Join(w.notes, "; ") + ")"
 	}
-	return whyWaiting(w.Waiter) + listOccupants(w.occupants, namespace)
+	return whyWaiting(w.Waiter) + listOccupants(w.occupants, w.Task.Namespace)
 }
 
 // holdings are by kind of hold. Each takes a task, a size and a card's index.
