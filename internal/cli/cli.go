@@ -58,25 +58,32 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	return exitFailed
 }
 
-// parse accepts flags before, between and after the words.
-func (in *invocation) parse(args []string) error {
+// flagSet has the flags of all commands, as they may come before the command's name.
+// A flag's usage is its two columns in the help.
+func (in *invocation) flagSet() *flag.FlagSet {
 	set := flag.NewFlagSet("gpushare", flag.ContinueOnError)
 	set.SetOutput(io.Discard)
-	set.StringVar(&in.stateDir, "state-dir", os.Getenv("GPUSHARE_STATE_DIR"), "")
-	set.StringVar(&in.pool, "pool", "default", "")
-	set.StringVar(&in.since, "since", "7d", "")
-	set.StringVar(&in.by, "by", "job", "")
-	set.BoolVar(&in.cluster, "cluster", false, "")
-	set.BoolVar(&in.csv, "csv", false, "")
-	set.BoolVar(&in.json, "json", false, "")
-	set.BoolVar(&in.watch, "watch", false, "")
+	set.StringVar(&in.stateDir, "state-dir", os.Getenv("GPUSHARE_STATE_DIR"), "-state-dir DIR: The driver's state_dir")
+	set.StringVar(&in.pool, "pool", "default", `-pool P: The pool to change (default: the one named "default")`)
+	set.StringVar(&in.since, "since", "7d", "-since TIME: How far back to count, such as 12h, 7d or 4w (default 7d)")
+	set.StringVar(&in.by, "by", "job", "-by WHAT: One row for each job, task, owner, namespace or card (default job)")
+	set.BoolVar(&in.cluster, "cluster", false, "-cluster: Show every node, through Nomad's API")
+	set.BoolVar(&in.csv, "csv", false, "-csv: Print CSV, for a spreadsheet")
+	set.BoolVar(&in.json, "json", false, "-json: Print JSON")
+	set.BoolVar(&in.watch, "watch", false, "-watch: Keep updating, until Ctrl-C; with -json, one line each")
 	set.BoolVar(&in.help, "help", false, "")
 	set.BoolVar(&in.help, "h", false, "")
 	set.BoolVar(&in.version, "version", false, "")
-	set.Func("config", "", func(path string) error {
+	set.Func("config", "-config PATH: Agent config file or folder; may repeat (default "+defaultConfig+")", func(path string) error {
 		in.configs = append(in.configs, path)
 		return nil
 	})
+	return set
+}
+
+// parse accepts flags before, between and after the words.
+func (in *invocation) parse(args []string) error {
+	set := in.flagSet()
 	for len(args) > 0 {
 		// A negative number is a wrong value, not an unknown flag.
 		if _, err := strconv.ParseFloat(args[0], 64); err != nil {

@@ -93,22 +93,12 @@ func (c command) printHelp(out *screen) {
 }
 
 func printFlags(out *screen, names []string) {
-	help := map[string]row{
-		"cluster": {plain("-cluster"), plain("Show every node, through Nomad's API")},
-		"json":    {plain("-json"), plain("Print JSON")},
-		"csv":     {plain("-csv"), plain("Print CSV, for a spreadsheet")},
-		"since":   {plain("-since TIME"), plain("How far back to count, such as 12h, 7d or 4w (default 7d)")},
-		"by":      {plain("-by WHAT"), plain("One row for each job, task, owner, namespace or card (default job)")},
-		"watch":   {plain("-watch"), plain("Keep updating, until Ctrl-C; with -json, one line each")},
-		"pool":    {plain("-pool P"), plain(`The pool to change (default: the one named "default")`)},
-		"config":  {plain("-config PATH"), plain("Agent config file or folder; may repeat (default %s)", defaultConfig)},
-	}
+	set := new(invocation).flagSet()
 	var rows []row
-	for _, name := range names {
-		rows = append(rows, help[name])
+	for _, name := range append(names, "state-dir") {
+		form, help, _ := strings.Cut(set.Lookup(name).Usage, ": ")
+		rows = append(rows, row{plain("%s", form), plain("%s", help)})
 	}
 	out.heading("Flags")
-	out.table(append(rows,
-		row{plain("-state-dir DIR"), plain("The driver's state_dir")},
-		row{{}, plain("(default $GPUSHARE_STATE_DIR, else %s)", control.DefaultStateDir)}))
+	out.table(append(rows, row{{}, plain("(default $GPUSHARE_STATE_DIR, else %s)", control.DefaultStateDir)}))
 }
