@@ -40,9 +40,7 @@ func printCluster(out *screen, v cluster.View) {
 		header = append(header, yellow.of("  partial view"))
 	}
 	out.line(header...)
-	for _, note := range v.Notes {
-		out.paragraph(yellow.of("Note: "), plain("%s", note))
-	}
+	out.notes(v.Notes)
 	if len(v.Nodes) == 0 && !v.Partial {
 		out.heading("No node runs gpushare. On a node that should, `gpushare doctor` says why.")
 	}
@@ -83,10 +81,7 @@ func printNode(out *screen, n *cluster.Node) {
 	if len(n.Queue) > 0 {
 		out.line(plain("Queue: %d waiting", len(n.Queue)))
 	}
-	for i, t := range n.Queue {
-		if out.enough(i, len(n.Queue), "status -cluster") {
-			break
-		}
+	for _, t := range firstOf(out, n.Queue, "status -cluster") {
 		line := []span{plain("  -  "), out.name(clusterTaskName(t)), dim.of("  %.8s", t.Alloc)}
 		if t.Position != nil {
 			line[0] = plain("%3d. ", *t.Position)
@@ -162,10 +157,7 @@ func printBlocked(out *screen, v cluster.View) {
 		cluster.FitYes: green.of("     Fits: "), cluster.FitClosed: yellow.of("     Closed: "),
 		cluster.FitNever: red.of("     Never fits: "), cluster.Unknown: yellow.of("     Fit unknown: "),
 	}
-	for i, b := range v.Blocked {
-		if out.enough(i, len(v.Blocked), "status -cluster") {
-			break
-		}
+	for _, b := range firstOf(out, v.Blocked, "status -cluster") {
 		var needs []string
 		for _, r := range b.Requests {
 			needs = append(needs, fmt.Sprintf("%d of %s", r.Count, r.Device))

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"strings"
 	"time"
@@ -123,9 +124,7 @@ func printStatus(out *screen, s control.Status) {
 	if s.ReportOnly {
 		out.line(yellow.of(`The watchdog only reports (action = "report"): it stops no task above its share.`))
 	}
-	for _, note := range s.Notes {
-		out.paragraph(yellow.of("Note: "), plain("%s", note))
-	}
+	out.notes(s.Notes)
 	for _, pool := range s.Pools {
 		source := ""
 		if pool.Overridden {
@@ -234,10 +233,7 @@ func printQueue(out *screen, s control.Status) {
 		return
 	}
 	out.heading(fmt.Sprintf("Queue: %d waiting", len(s.Queue)))
-	for i, w := range s.Queue {
-		if out.enough(i, len(s.Queue), "status") {
-			break
-		}
+	for i, w := range firstOf(out, s.Queue, "status") {
 		needs := w.Needs.String()
 		if w.Cards > 1 {
 			needs = fmt.Sprintf("%d cards x %s", w.Cards, needs)
@@ -254,10 +250,7 @@ func printVerdicts(out *screen, s control.Status) {
 		out.heading("Recent verdicts")
 	}
 	newestFirst := func(a, b control.Verdict) int { return b.Time.Compare(a.Time) }
-	for i, v := range slices.SortedStableFunc(slices.Values(s.Verdicts), newestFirst) {
-		if out.enough(i, len(s.Verdicts), "status") {
-			break
-		}
+	for _, v := range firstOf(out, slices.SortedStableFunc(slices.Values(s.Verdicts), newestFirst), "status") {
 		colour := red
 		if v.Kind == control.Rerun || v.Kind == control.Reported {
 			colour = yellow
@@ -267,13 +260,21 @@ func printVerdicts(out *screen, s control.Status) {
 	}
 }
 
-// enough ends a long list on a terminal, saying so.
-func (s *screen) enough(shown, total int, command string) bool {
-	if s.terminal == nil || shown < listed {
-		return false
+// firstOf ends a long list on a terminal, saying so.
+func firstOf[T any](out *screen, items []T, command string) iter.Seq2[int, T] {
+	if out.terminal == nil || len(items) <= listed {
+		return slices.All(items)
 	}
-	s.line(dim.of("  and %d more: gpushare %s | less", total-shown, command))
-	return true
+	return func(yield func(int, T) bool) {
+		slices.All(items[:listed])(yield)
+		out.line(dim.of("  and %d more: gpushare %s | less", len(items)-listed, command))
+	}
+}
+
+func (s *screen) notes(notes []string) {
+	for _, note := range notes {
+		s.paragraph(yellow.of("Note: "), plain("%s", note))
+	}
 }
 
 // bar is empty when piped.
@@ -313,8 +314,10 @@ func reading(m *size.MiB) span {
 	return plain("%s", figure(*m)).toRight()
 }
 
-func age(now, since time.Time) string {
-	switch seconds := int(max(now.Sub(since), 0).Seconds()); {
+func age(now, since time.Time) string { return lengthOfTime(now.Sub(since).Seconds()) }
+
+func lengthOfTime(exact float64) string {
+	switch seconds := int(max(exact, 0)); {
 	case seconds < 60:
 		return fmt.Sprintf("%ds", seconds)
 	case seconds < 3600:

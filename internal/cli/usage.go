@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"strings"
-	"time"
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/duration"
@@ -56,9 +55,7 @@ func readUsage(client control.Client, query usage.Query) (usage.Report, error) {
 func printUsage(out *screen, r usage.Report) {
 	const minute = "2006-01-02 15:04"
 	out.line(bold.of("Usage from %s to %s", r.From.Local().Format(minute), r.Until.Local().Format(minute+" MST")))
-	for _, note := range r.Notes {
-		out.paragraph(yellow.of("Note: "), plain("%s", note))
-	}
+	out.notes(r.Notes)
 	out.line()
 	if len(r.Rows) == 0 {
 		out.line(plain("No task wanted a card in that time."))
@@ -95,7 +92,7 @@ func usageRow(name span, f usage.Figures) row {
 	}
 	return row{
 		name, plain("%d", f.Runs).toRight(), plain("%.2f", f.Booked).toRight(), used.toRight(), reading(f.Peak), reading(f.Enough), percentage(f.Busy),
-		plain("%s", age(time.Unix(int64(f.Waited), 0), time.Unix(0, 0))).toRight(), plain("%s", strings.Join(outcomes, ", ")),
+		plain("%s", lengthOfTime(f.Waited)).toRight(), plain("%s", strings.Join(outcomes, ", ")),
 	}
 }
 
@@ -141,7 +138,7 @@ func printAdvice(out *screen, r usage.Report) {
 		name := groupName("task", usage.Row{Group: idler.Group})
 		text := plain("%s booked %.2f GiB-hours and was busy %d%% of the time.", name, idler.Booked, idler.Busy)
 		if idler.Pause > 0 {
-			text = plain("%s holds its share and has done nothing for %s.", name, age(time.Unix(int64(idler.Pause), 0), time.Unix(0, 0)))
+			text = plain("%s holds its share and has done nothing for %s.", name, lengthOfTime(idler.Pause))
 		}
 		out.paragraph(spaces(2), text)
 		out.line(plain("    Stop it while it has no work, or give it a time_limit."))
