@@ -7,9 +7,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
+	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/launch"
@@ -54,8 +54,7 @@ func (e *exam) ignored(card gpu.Card) bool {
 	if e.driver != nil {
 		return !slices.ContainsFunc(e.driver.Cards, func(c control.Card) bool { return c.UUID == card.UUID })
 	}
-	ids := e.config.plugins[driverPlugin].Ignored
-	return slices.Contains(ids, card.UUID) || slices.Contains(ids, strconv.Itoa(card.Index))
+	return slices.ContainsFunc(e.config.plugins[driverPlugin].Ignored, func(typed string) bool { return fingerprint.Names(typed, card) })
 }
 
 func (e *exam) hasDeviceNode(name string) bool {

@@ -146,6 +146,7 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 		"no library":              {func(m machine) { must.NoError(m.t, m.Uninstall()) }, `FAIL +NVML .*install the NVIDIA driver`},
 		"only MIG":                {func(m machine) { m.Card(0).Set(simcard.MIG) }, `FAIL +NVML .*\n.*\nwarn +NVML .*MIG`},
 		"all ignored":             {func(m machine) { m.configure(`ignored_gpu_ids = ["` + m.Card(0).UUID + `"]`) }, `FAIL +NVML .*no card`},
+		"ignored in lower case":   {func(m machine) { m.configure(`ignored_gpu_ids = ["` + strings.ToLower(m.Card(0).UUID) + `"]`) }, `FAIL +NVML .*no card`},
 		"no nvidia-uvm":           {func(m machine) { must.NoError(m.t, os.Remove(m.DevRoot()+"/nvidia-uvm")) }, `FAIL +device nodes .*lacks nvidia-uvm\n.*nvidia-modprobe`},
 		"a small reserve":         {func(m machine) { m.configure(`reserved_memory = "64MiB"`) }, `warn +reserved_memory .*100 MiB.*\n.*"256MiB"`},
 		"no CDI spec":             {func(m machine) { m.remove("cdi/nvidia.json") }, `ok +CDI +no spec .*beside NVML`},
