@@ -3,7 +3,6 @@ package metrics
 
 import (
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"strings"
@@ -68,8 +67,8 @@ func New(status func() control.Status) *Metrics {
 	return m
 }
 
-// Serve answers GET /metrics on a TCP address until it is closed.
-func (m *Metrics) Serve(address string) (io.Closer, error) {
+// Serve answers GET /metrics on a TCP address until the listener is closed.
+func (m *Metrics) Serve(address string) (net.Listener, error) {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf(`metrics_address %q: %w; give a free host and port, such as "127.0.0.1:9464"`, address, err)
@@ -84,19 +83,7 @@ func (m *Metrics) Serve(address string) (io.Closer, error) {
 	const patience = 30 * time.Second
 	server := &http.Server{Handler: mux, ReadTimeout: patience, WriteTimeout: patience}
 	go func() { _ = server.Serve(listener) }() // returns once closed
-	return endpoint{listener, server}, nil
-}
-
-type endpoint struct {
-	net.Listener
-	server *http.Server
-}
-
-// Close frees the port even if the server has not yet begun to serve it.
-func (e endpoint) Close() error {
-	err := e.server.Close()
-	_ = e.Listener.Close()
-	return err
+	return listener, nil
 }
 
 // Verdict counts one decision.

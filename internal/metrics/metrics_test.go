@@ -53,7 +53,7 @@ func serve(t *testing.T, status *control.Status) (m *Metrics, scrape func() stri
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, server.Close()) })
 	return m, func() string {
-		response, err := http.Get("http://" + server.(endpoint).Addr().String() + "/metrics")
+		response, err := http.Get("http://" + server.Addr().String() + "/metrics")
 		must.NoError(t, err)
 		defer func() { _ = response.Body.Close() }()
 		must.Eq(t, http.StatusOK, response.StatusCode)
@@ -122,7 +122,7 @@ func TestATakenPortIsAnErrorThatNamesTheKey(t *testing.T) {
 	first, err := m.Serve("127.0.0.1:0")
 	must.NoError(t, err)
 	defer func() { _ = first.Close() }()
-	_, err = m.Serve(first.(endpoint).Addr().String())
+	_, err = m.Serve(first.Addr().String())
 	must.ErrorContains(t, err, "metrics_address")
 }
 
