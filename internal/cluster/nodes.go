@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -125,13 +126,6 @@ func (s *survey) finishNodes() {
 }
 
 func nilLast(a, b *int) int {
-	switch {
-	case a != nil && b != nil:
-		return cmp.Compare(*a, *b)
-	case a != nil:
-		return -1
-	case b != nil:
-		return 1
-	}
-	return 0
+	last := new(math.MaxInt)
+	return cmp.Compare(*cmp.Or(a, last), *cmp.Or(b, last))
 }
