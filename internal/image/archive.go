@@ -80,7 +80,7 @@ func (a *archiveImage) copyTo(ctx context.Context, to io.Writer, m *meter, l lim
 	if err != nil {
 		return err
 	}
-	plain, err := decompress(io.TeeReader(a.reader(ctx), io.MultiWriter(v, &tally{meter: m})))
+	plain, err := decompress(io.TeeReader(a.reader(ctx), io.MultiWriter(v, m)))
 	if err != nil {
 		return err
 	}

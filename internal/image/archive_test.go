@@ -75,10 +75,10 @@ func TestArchiveChangedAfterHashingIsRefused(t *testing.T) {
 	t.Cleanup(func() { must.NoError(t, file.Close()) })
 	src, err := resolveArchive(t.Context(), file, "", s.limits)
 	must.NoError(t, err)
-	must.NoError(t, src.copyTo(t.Context(), io.Discard, newMeter(), s.limits))
+	must.NoError(t, src.copyTo(t.Context(), io.Discard, new(meter), s.limits))
 
 	must.NoError(t, os.WriteFile(filepath.Join(req.TaskDir, "local", "x.tar"), saying("two").DockerArchive(t), 0o600))
-	_, err = s.build(t.Context(), src, newMeter())
+	_, err = s.build(t.Context(), src, new(meter))
 	must.ErrorContains(t, err, "changed while it was read")
 }
 

@@ -2,82 +2,56 @@ package image
 
 import (
 	"context"
-	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// meter counts a pull's bytes for any number of watchers, and never waits for one.
-type meter struct {
-	mu          sync.Mutex
-	started     bool
-	done, total int64
-	changed     chan struct{} // closed and replaced at each change
-}
+// progressEvery is far more often than a task's status is read.
+const progressEvery = 100 * time.Millisecond
 
-func newMeter() *meter { return &meter{changed: make(chan struct{})} }
+// meter is a writer that counts a pull's bytes for any number of watchers, and never waits for one.
+type meter struct {
+	done atomic.Int64
+	// total is nil until there is something to fetch.
+	total atomic.Pointer[size.MiB]
+}
 
 func (m *meter) start(total int64) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.started, m.done, m.total = true, 0, total
-	m.wake()
+	m.done.Store(0)
+	m.total.Store(new(roundUp(total)))
 }
 
-func (m *meter) add(n int64) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	before := roundUp(m.done)
-	if m.done += n; roundUp(m.done) != before {
-		m.wake()
-	}
-}
-
-func (m *meter) wake() {
-	close(m.changed)
-	m.changed = make(chan struct{})
+func (m *meter) Write(p []byte) (int, error) {
+	m.done.Add(int64(len(p)))
+	return len(p), nil
 }
 
 // watch calls report, which may be nil, with rising figures until the pull or ctx ends.
 func (m *meter) watch(ctx context.Context, finished <-chan struct{}, report func(done, total size.MiB)) {
 	shown := size.MiB(-1)
-	for ended := false; ; {
-		m.mu.Lock()
-		started, done, total, changed := m.started, roundUp(m.done), roundUp(m.total), m.changed
-		m.mu.Unlock()
-		if started && report != nil {
-			if shown < 0 {
-				shown = 0
-				report(0, total)
-			}
-			if done > shown {
-				shown = done
-				report(done, total)
-			}
-		}
-		if ended {
-			return
-		}
+	for ended := false; !ended; {
 		select {
-		case <-changed:
+		case <-time.After(progressEvery):
 		case <-finished:
 			ended = true
 		case <-ctx.Done():
 			return
 		}
+		total := m.total.Load()
+		if total == nil || report == nil {
+			continue
+		}
+		if shown < 0 {
+			shown = 0
+			report(0, *total)
+		}
+		if done := roundUp(m.done.Load()); done > shown {
+			shown = done
+			report(done, *total)
+		}
 	}
 }
 
 func roundUp(bytes int64) size.MiB { return size.MiB((bytes + 1<<20 - 1) >> 20) }
-
-// tally is a writer that counts on a meter.
-type tally struct {
-	meter *meter
-	bytes int64
-}
-
-func (t *tally) Write(p []byte) (int, error) {
-	t.bytes += int64(len(p))
-	t.meter.add(int64(len(p)))
-	return len(p), nil
-}

@@ -43,7 +43,7 @@ func (s *Store) join(ctx context.Context, key requestKey, ref reference, who acc
 	p, ok := s.pulls[key]
 	if !ok {
 		shared, cancel := context.WithCancel(context.WithoutCancel(ctx))
-		p = &pull{key: key, cancel: cancel, meter: newMeter(), done: make(chan struct{}), waiters: map[*waiter]struct{}{}}
+		p = &pull{key: key, cancel: cancel, meter: new(meter), done: make(chan struct{}), waiters: map[*waiter]struct{}{}}
 		s.pulls[key] = p
 		go func() {
 			defer close(p.done)

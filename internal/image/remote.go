@@ -131,10 +131,10 @@ func (r *remoteImage) download(ctx context.Context, layer v1.Descriptor, to stri
 		if err != nil {
 			return err
 		}
-		count := &tally{meter: m}
-		err = copyVerified(io.MultiWriter(file, count), io.LimitReader(body, layer.Size), layer.Digest)
+		rest := &io.LimitedReader{R: body, N: layer.Size}
+		err = copyVerified(file, io.TeeReader(rest, m), layer.Digest)
 		if err != nil {
-			m.add(-count.bytes) // the next try counts them again
+			m.done.Add(rest.N - layer.Size) // the next try counts these bytes again
 		}
 		return errors.Join(err, file.Close())
 	})
