@@ -73,25 +73,13 @@ func (r *remoteImage) fetch(ctx context.Context, scratch string, m *meter, u *un
 	}
 	layers := r.manifest.Layers
 	file := func(i int) string { return filepath.Join(scratch, fmt.Sprint("layer", i)) }
-	queue, arrived := make(chan int, len(layers)), make([]chan struct{}, len(layers))
-	for i := range layers {
-		queue <- i
+	arrived := make([]chan struct{}, len(layers))
+	for i := range arrived {
 		arrived[i] = make(chan struct{})
 	}
-	close(queue)
 
 	group, ctx := errgroup.WithContext(ctx)
-	for range parallelDownloads {
-		group.Go(func() error {
-			for i := range queue {
-				if err := r.download(ctx, layers[i], file(i), m); err != nil {
-					return err
-				}
-				close(arrived[i])
-			}
-			return nil
-		})
-	}
+	group.SetLimit(1 + parallelDownloads) // the first goroutine unpacks
 	group.Go(func() error {
 		for i, diffID := range config.RootFS.DiffIDs {
 			select {
@@ -109,6 +97,15 @@ func (r *remoteImage) fetch(ctx context.Context, scratch string, m *meter, u *un
 		}
 		return nil
 	})
+	for i, layer := range layers {
+		group.Go(func() error {
+			err := r.download(ctx, layer, file(i), m)
+			if err == nil {
+				close(arrived[i])
+			}
+			return err
+		})
+	}
 	return config.toRun(), group.Wait()
 }
 

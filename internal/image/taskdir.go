@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -28,22 +27,19 @@ func openInTaskDir(taskDir, name string) (*os.File, error) {
 	const flags = unix.O_RDONLY | unix.O_CLOEXEC | unix.O_NONBLOCK | unix.O_NOCTTY
 	notRegular := errors.New("the archive must be a regular file, with no symlink on the way to it: copy it into the task's local/ folder")
 
-	fd, err := unix.Open(taskDir, flags|unix.O_DIRECTORY, 0)
+	dir, err := unix.Open(taskDir, flags|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, fmt.Errorf("open the task's folder: %w", err)
 	}
-	for part := range strings.SplitSeq(name, "/") {
-		next, err := unix.Openat(fd, part, flags|unix.O_NOFOLLOW, 0)
-		_ = unix.Close(fd)
-		switch {
-		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENAMETOOLONG):
-			return nil, fail(ErrNotFound, "the archive was not found at %.200q in the task's folder: check the path, and %s", name, keepPacked)
-		case errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENXIO):
-			return nil, notRegular
-		case err != nil:
-			return nil, fmt.Errorf("open the archive: %w", err)
-		}
-		fd = next
+	defer func() { _ = unix.Close(dir) }()
+	fd, err := unix.Openat2(dir, name, &unix.OpenHow{Flags: flags, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS})
+	switch {
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENAMETOOLONG):
+		return nil, fail(ErrNotFound, "the archive was not found at %.200q in the task's folder: check the path, and %s", name, keepPacked)
+	case errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENXIO):
+		return nil, notRegular
+	case err != nil:
+		return nil, fmt.Errorf("open the archive: %w", err)
 	}
 	file := os.NewFile(uintptr(fd), name)
 	info, err := file.Stat()
