@@ -111,63 +111,53 @@ func (d disk) touch(id string, now time.Time) bool {
 	return !errors.Is(os.Chtimes(d.path("images", id), now, now), fs.ErrNotExist)
 }
 
-// stage is an image being built, inside a folder for whatever else its pull needs.
-type stage struct {
-	scratch string
-	handle  *os.File // syncfs reports only the write errors since this was opened
-}
-
-func (s stage) image() string  { return filepath.Join(s.scratch, "image") }
-func (s stage) rootfs() string { return filepath.Join(s.image(), "rootfs") }
-
-func (d disk) newStage() (s stage, err error) {
+// add has fill make an image out of sight, and moves the image into the cache once it is whole.
+// scratch is a folder for whatever else the pull needs.
+func (d disk) add(id string, fill func(rootfs, scratch string) (*record, error)) (*record, error) {
 	if err := d.prepare(); err != nil {
-		return s, err
+		return nil, err
 	}
-	if s.scratch, err = os.MkdirTemp(d.path("tmp"), "pull"); err != nil {
-		return s, err
-	}
-	defer func() {
-		if err != nil {
-			s.discard()
-		}
-	}()
-	if s.handle, err = os.Open(s.scratch); err != nil {
-		return s, err
-	}
-	if err := os.MkdirAll(s.rootfs(), 0o700); err != nil {
-		return s, err
-	}
-	return s, os.Chmod(s.rootfs(), 0o755) // whatever the umask
-}
-
-func (s stage) discard() {
-	_ = s.handle.Close()
-	_ = os.RemoveAll(s.scratch) // the next Open sweeps what is left
-}
-
-func (d disk) commit(s stage, id string, rec *record) error {
-	data, err := json.Marshal(rec)
+	scratch, err := os.MkdirTemp(d.path("tmp"), "pull")
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if err := os.WriteFile(filepath.Join(s.image(), "image.json"), data, 0o600); err != nil {
-		return err
+	defer func() { _ = os.RemoveAll(scratch) }() // the next Open sweeps what is left
+	// syncfs reports only the write errors since its handle was opened.
+	handle, err := os.Open(scratch)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = handle.Close() }()
+
+	image := filepath.Join(scratch, "image")
+	rootfs := filepath.Join(image, "rootfs")
+	if err := os.MkdirAll(rootfs, 0o700); err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(rootfs, 0o755); err != nil { // whatever the umask
+		return nil, err
+	}
+	rec, err := fill(rootfs, scratch)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.writeRecord(image, rec); err != nil {
+		return nil, err
 	}
 	// One call for the file system is far quicker than one for each of 100,000 files.
-	if err := unix.Syncfs(int(s.handle.Fd())); err != nil {
-		return os.NewSyscallError("syncfs", err)
+	if err := unix.Syncfs(int(handle.Fd())); err != nil {
+		return nil, os.NewSyscallError("syncfs", err)
 	}
-	return os.Rename(s.image(), d.path("images", id))
+	return rec, os.Rename(image, d.path("images", id))
 }
 
-// rewrite replaces a cached image's record in one step.
-func (d disk) rewrite(id string, rec *record) error {
+// writeRecord replaces the record in an image's folder in one step.
+func (d disk) writeRecord(image string, rec *record) error {
 	data, err := json.Marshal(rec)
 	if err != nil {
 		return err
 	}
-	return renameio.WriteFile(d.path("images", id, "image.json"), data, 0o600, renameio.WithTempDir(d.path("tmp")))
+	return renameio.WriteFile(filepath.Join(image, "image.json"), data, 0o600, renameio.WithTempDir(d.path("tmp")))
 }
 
 // retire takes an image out of the cache in one step, which needs no free

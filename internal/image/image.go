@@ -59,6 +59,7 @@ type Image struct {
 	// Rootfs is all layers flattened, fit to be an overlay's lower directory: it
 	// has no device node, FIFO or extended attribute. Its symlinks point anywhere.
 	Rootfs string
+	// Config is shared by all holders, who must not change its slices.
 	Config Config
 }
 
@@ -91,10 +92,4 @@ func (c Config) Argv(entrypoint []string, command string, args []string) ([]stri
 		return nil, errors.New("neither the image nor the job names a program to run: set `command` in the task's config")
 	}
 	return argv, nil
-}
-
-func (c Config) clone() Config {
-	c.Entrypoint, c.Cmd, c.Env = slices.Clone(c.Entrypoint), slices.Clone(c.Cmd), slices.Clone(c.Env)
-	c.Volumes = slices.Clone(c.Volumes)
-	return c
 }

@@ -154,7 +154,7 @@ func (s *Store) renewRecord(ctx context.Context, src *remoteImage) {
 	rec.Version, rec.Config = recordVersion, config.toRun()
 	renewed := *rec
 	s.mu.Unlock()
-	_ = s.disk.rewrite(src.id(), &renewed)
+	_ = s.disk.writeRecord(s.disk.path("images", src.id()), &renewed)
 }
 
 // ensure unpacks src unless it is cached. Pulls that reach one image by different
@@ -200,18 +200,11 @@ func (s *Store) ensure(ctx context.Context, p *pull, src source) error {
 	return err
 }
 
-// build unpacks src out of sight and moves it into the cache once it is whole.
+// build unpacks src into the cache's folder.
 func (s *Store) build(ctx context.Context, src source, m *meter) (*record, error) {
-	stage, err := s.disk.newStage()
-	if err != nil {
-		return nil, err
-	}
-	defer stage.discard()
-	u := &unpacker{root: stage.rootfs(), limits: s.limits}
-	config, err := src.fetch(ctx, stage.scratch, m, u)
-	if err != nil {
-		return nil, err
-	}
-	rec := &record{Version: recordVersion, Config: config, Bytes: u.onDisk, used: time.Now()}
-	return rec, s.disk.commit(stage, src.id(), rec)
+	return s.disk.add(src.id(), func(rootfs, scratch string) (*record, error) {
+		u := &unpacker{root: rootfs, limits: s.limits}
+		config, err := src.fetch(ctx, scratch, m, u)
+		return &record{Version: recordVersion, Config: config, Bytes: u.onDisk, used: time.Now()}, err
+	})
 }

@@ -129,5 +129,5 @@ func (s *Store) touch(id string) bool {
 // hold needs a cached image. The caller holds s.mu.
 func (s *Store) hold(holder, id string) Image {
 	s.held[holder] = id
-	return Image{ID: id, Rootfs: s.disk.rootfs(id), Config: s.images[id].Config.clone()}
+	return Image{ID: id, Rootfs: s.disk.rootfs(id), Config: s.images[id].Config}
 }
