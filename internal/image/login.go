@@ -17,28 +17,14 @@ type account interface {
 }
 
 func (s *Store) accountFor(ref reference, req Request) account {
-	own := jobAccount{req.Username, req.Password}
-	if own != (jobAccount{}) || s.logins.path == "" || ref.remote == nil {
+	own := login{AuthConfig: authn.AuthConfig{Username: req.Username, Password: req.Password}}
+	if !own.anonymous() || s.logins.path == "" || ref.remote == nil {
 		return own
 	}
 	return s.logins.read()
 }
 
-// jobAccount is a task's `auth` block, which may be empty.
-type jobAccount struct{ username, password string }
-
-func (a jobAccount) hash() string {
-	if a == (jobAccount{}) {
-		return ""
-	}
-	return hashOf(a.username, a.password)
-}
-
-func (a jobAccount) login(context.Context, string) (login, error) {
-	return login{AuthConfig: authn.AuthConfig{Username: a.username, Password: a.password}}, nil
-}
-
-// login is what one registry is shown.
+// login is what one registry is shown. A task's `auth` block, which may be empty, is one login for every registry.
 type login struct {
 	authn.AuthConfig
 	// ofNode is true for the operator's login, of which a job may not even see the user's name.
@@ -46,6 +32,15 @@ type login struct {
 }
 
 func (l login) anonymous() bool { return l.AuthConfig == authn.AuthConfig{} }
+
+func (l login) hash() string {
+	if l.anonymous() {
+		return ""
+	}
+	return hashOf(l.Username, l.Password)
+}
+
+func (l login) login(context.Context, string) (login, error) { return l, nil }
 
 func (l login) authenticator() authn.Authenticator {
 	if l.anonymous() {
