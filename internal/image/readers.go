@@ -35,7 +35,7 @@ func decompress(r io.Reader) (io.ReadCloser, error) {
 	if plain == nil {
 		return io.NopCloser(buffered), nil
 	}
-	return decoded{plain}, nil
+	return marking{plain, func(err error) error { return decodeError{err} }}, nil
 }
 
 // decoder returns nil for a stream that does not start as a compressed one does.
@@ -67,12 +67,16 @@ func (e decodeError) Error() string {
 	return damaged("it cannot be decompressed: %v", e.cause).Error()
 }
 
-type decoded struct{ io.ReadCloser }
+// marking passes each error of a read through mark, so that the error's origin can be told later.
+type marking struct {
+	io.ReadCloser
+	mark func(error) error
+}
 
-func (d decoded) Read(p []byte) (int, error) {
-	n, err := d.ReadCloser.Read(p)
+func (m marking) Read(p []byte) (int, error) {
+	n, err := m.ReadCloser.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
-		err = decodeError{err}
+		err = m.mark(err)
 	}
 	return n, err
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/netip"
@@ -85,7 +84,7 @@ func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, networkError{err}
 	}
-	resp.Body = networkBody{resp.Body}
+	resp.Body = marking{resp.Body, func(err error) error { return networkError{err} }}
 	return resp, nil
 }
 
@@ -99,13 +98,3 @@ func (e plainHTTPError) Error() string {
 type networkError struct{ error }
 
 func (e networkError) Unwrap() error { return e.error }
-
-type networkBody struct{ io.ReadCloser }
-
-func (b networkBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if err != nil && !errors.Is(err, io.EOF) {
-		err = networkError{err}
-	}
-	return n, err
-}
