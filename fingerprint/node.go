@@ -42,7 +42,7 @@ func List(cards []gpu.Card) string {
 	return cmp.Or(strings.Join(names, ", "), "none")
 }
 
-// Assign puts each card in its pool. The first pool is the default.
+// Assign puts each card in its pool. The first pool is the default. The other cards work while one that a pool names is not there.
 func Assign(cards []gpu.Card, pools []model.Pool, reserved size.MiB) ([]model.Card, error) {
 	assigned := make([]model.Card, len(cards))
 	for i, c := range cards {
@@ -55,7 +55,7 @@ func Assign(cards []gpu.Card, pools []model.Pool, reserved size.MiB) ([]model.Ca
 		for _, typed := range pool.Cards {
 			i := slices.IndexFunc(cards, func(c gpu.Card) bool { return Names(typed, c) })
 			if i < 0 {
-				return nil, fmt.Errorf("pool %q names card %q, which this node does not have; its cards are %s", pool.Name, typed, List(cards))
+				continue
 			}
 			if other := assigned[i].Pool.Name; other != model.DefaultPool && other != pool.Name {
 				return nil, fmt.Errorf("card %d is in pools %q and %q: keep it in one; this node's cards are %s", cards[i].Index, other, pool.Name, List(cards))

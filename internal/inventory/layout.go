@@ -67,7 +67,8 @@ func (inv *Inventory) publish() {
 		Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete,
 	}
 	if len(inv.found.Cards) > 0 {
-		l.assign(inv.found.Cards, inv.Options)
+		l.Cards, l.Misfit = fingerprint.Assign(inv.found.Cards, l.Pools, inv.Reserved)
+		l.noteAbsent(inv.found.Cards)
 	}
 	for i := range l.Cards {
 		c := &l.Cards[i]
@@ -91,18 +92,14 @@ func (inv *Inventory) publish() {
 	inv.replaced = replaced
 }
 
-// assign puts the cards in their pools. The other cards work while one that a pool names is not there.
-func (l *Layout) assign(cards []gpu.Card, o Options) {
-	pools := slices.Clone(l.Pools)
-	for i, p := range pools {
-		pools[i].Cards = slices.DeleteFunc(slices.Clone(p.Cards), func(typed string) bool {
-			absent := !slices.ContainsFunc(cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) })
-			if absent {
+// noteAbsent notes each card that a pool names, and the node does not have.
+func (l *Layout) noteAbsent(cards []gpu.Card) {
+	for _, p := range l.Pools {
+		for _, typed := range p.Cards {
+			if !slices.ContainsFunc(cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) }) {
 				l.lacking = append(l.lacking, p.Name)
 				l.Notes = append(l.Notes, fmt.Sprintf("pool %q names card %q, which this node does not have; its cards are %s", p.Name, typed, fingerprint.List(cards)))
 			}
-			return absent
-		})
+		}
 	}
-	l.Cards, l.Misfit = fingerprint.Assign(cards, pools, o.Reserved)
 }
