@@ -37,7 +37,7 @@ func TestATaskWhoseSupervisorNeverAnswersFailsAndFreesItsShare(t *testing.T) {
 	config.StateDir = t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
 		m := newMachine(simCards)
-		m.audit, m.tasks[keyOf("a")] = &audit{t: t, m: m}, &fakeTask{}
+		m.audit, m.tasks[keyOf("a")] = newAudit(t, m), &fakeTask{}
 		p := m.newProcess(context.Background())
 		// Every goroutine must end with its process.
 		defer time.Sleep(time.Minute)

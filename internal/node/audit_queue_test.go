@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -19,9 +20,11 @@ type keptShare struct {
 	takenBy string
 }
 
-// keep notes the share of a task that Nomad has stopped for a replacement of the same size.
+// keep notes for how long the share of a task that has ended may be kept.
+// It must be kept if Nomad has stopped the task for a replacement of the same size.
 func (a *audit) keep(f *fakeTask) {
-	if f.heir == nil || f.heir.job.Request.Fraction != f.job.Request.Fraction || !f.cancelled || len(f.attempts) == 0 {
+	f.keptUntil = time.Now().Add(min(*cmp.Or(f.job.Keep, new(3*time.Second)), simMaxKeep))
+	if !a.booked[f] || f.heir == nil || f.heir.job.Request.Fraction != f.job.Request.Fraction || !f.cancelled || len(f.attempts) == 0 {
 		return
 	}
 	if last := f.attempts[len(f.attempts)-1]; !last.sawUnreadable && !last.onBrokenCard {
@@ -35,7 +38,7 @@ func (a *audit) noteKeptShares(f *fakeTask) {
 		if time.Now().After(k.until) || k.by != a.m.actor {
 			delete(a.kept, heir)
 		} else if heir == f {
-			a.inherited++
+			a.tally["an heir got the share kept for it"]++
 			delete(a.kept, heir)
 		}
 	}
@@ -47,7 +50,7 @@ func (a *audit) noteKeptShares(f *fakeTask) {
 			}
 		}
 		for _, k := range heirs {
-			if shares > fakeTotal-fakeReserved {
+			if shares > fakeUsable {
 				k.takenBy = f.id
 			}
 		}
@@ -59,7 +62,7 @@ func (a *audit) checkKeptShares() {
 	for heir, k := range a.kept {
 		troubled := slices.ContainsFunc(k.Cards, func(uuid string) bool {
 			c := a.m.card(uuid)
-			return c.foreign > 0 || c.err != nil || c.action != gpu.NoAction
+			return c.foreign > 0 || c.err != nil || c.action != gpu.NoAction || slices.ContainsFunc(a.m.arrived, func(f *fakeTask) bool { return f.isGuest && f.card == c.Index })
 		})
 		if troubled || a.heldBy(heir.job.Owner, true) > simOwnerLimit-k.Share*size.MiB(len(k.Cards)) {
 			delete(a.kept, heir)
@@ -84,7 +87,5 @@ func (a *audit) checkOwnersLimit(f *fakeTask) {
 	}
 	held := a.heldBy(f.job.Owner, false)
 	a.require(held <= simOwnerLimit, "owner %s holds %s", f.job.Owner, held)
-	if held+fakeTotal/4 > simOwnerLimit {
-		a.nearLimit++
-	}
+	a.tally.countIf(held+fakeTotal/4 > simOwnerLimit, "an owner was near its limit")
 }

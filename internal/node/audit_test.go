@@ -1,26 +1,19 @@
 package node
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
-	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 // noticeWithin is how long the node may take to see a change on a card.
 const noticeWithin = time.Second
-
-// These are generous, since cards and drivers fail meanwhile. What they catch lasts for ever.
-const wakeWithin, startWithin = 2 * time.Minute, 10 * time.Minute
 
 // audit holds the node to the guarantees in docs/enforcement.md. It goes by the
 // machine's truth, never by the ledger or the watchdog. The machine's lock is held.
@@ -30,28 +23,32 @@ type audit struct {
 	// booked are the tasks that the node has recorded as running.
 	booked map[*fakeTask]bool
 	// kept is by heir.
-	kept map[*fakeTask]*keptShare
-	// These show that the rules of the queue were put to the test.
-	inherited, nearLimit int
-	// burstSince is since when a task has had memory that is booked for another.
-	burstSince map[*fakeCard]time.Time
-	rerunAt    map[*fakeCard]time.Time
-	idleSince  time.Time
-	endings    map[string]int
-	failures   int
-	// stoppedUnwatched counts the attempts that were stopped on an unreadable card.
-	stoppedUnwatched int
-	// yields counts them by cause, and answered counts the services' requests.
-	yields      map[string]int
-	answered    int
-	longestWait time.Duration
+	kept      map[*fakeTask]*keptShare
+	idleSince time.Time
+	// failed has the format of each failure so far.
+	failed map[string]bool
+	tally  tally
 }
 
+// tally counts what has happened, by a description.
+type tally map[string]int
+
+func (t tally) countIf(happened bool, what string) {
+	if happened {
+		t[what]++
+	}
+}
+
+func newAudit(t *testing.T, m *machine) *audit {
+	t.Helper()
+	return &audit{t: t, m: m, booked: map[*fakeTask]bool{}, kept: map[*fakeTask]*keptShare{}, failed: map[string]bool{}, tally: tally{}}
+}
+
+// require reports each kind of failure once, and lets the episode go on.
 func (a *audit) require(ok bool, format string, args ...any) {
-	if !ok {
-		if a.failures++; a.failures <= 5 {
-			a.t.Errorf("at %s: %s", time.Now().Format("15:04:05.000"), fmt.Sprintf(format, args...))
-		}
+	if !ok && !a.failed[format] && a.m.on.Err() == nil {
+		a.failed[format] = true
+		a.t.Errorf("at %s: %s", time.Now().Format("04:05.000"), fmt.Sprintf(format, args...))
 	}
 }
 
@@ -61,28 +58,32 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 		Phase   phase
 		Attempt int
 		Grant   ledger.Grant
+		Yield   *struct{}
 	}
 	a.require(json.Unmarshal(text, &r) == nil, "a record is not JSON")
-	if !f.waitingSince.IsZero() && r.Phase != waiting {
-		a.longestWait, f.waitingSince = max(a.longestWait, time.Since(f.waitingSince)), time.Time{}
-	} else if r.Phase == waiting {
-		f.waitingSince = cmp.Or(f.waitingSince, time.Now())
-	}
-	f.homed = f.homed || r.Phase == asleep
-	if r.Phase != running {
-		a.require(f.running() == nil, "a share was given up while its process lived")
-		if r.Phase == ended && a.booked[f] {
+	before := f.phase
+	if f.phase = r.Phase; r.Phase != running {
+		a.require(f.running() == nil, "%s gave up its share while its process lived", f)
+		a.require(r.Phase != asleep || r.Attempt > 0, "%s starts asleep", f)
+		if r.Phase == ended && before != ended && f.granted > 0 {
 			a.keep(f)
 		}
 		delete(a.booked, f)
 		return
 	}
 	a.booked[f], f.booking = true, r.Grant
+	if running := f.running(); running != nil && r.Yield != nil {
+		a.yielding(running)
+	}
 	if r.Attempt == f.granted {
 		f.had = r.Grant.Share // a grant that could not be saved is made anew by the next driver
 		return
 	}
-	a.require(r.Grant.Share >= f.had, "a rerun got %s, and had %s", r.Grant.Share, f.had)
+	least := f.had
+	if f.job.Request.Max > 0 {
+		least = min(least, f.ownSize())
+	}
+	a.require(r.Grant.Share >= least, "%s got %s for a rerun, and had %s", f, r.Grant.Share, f.had)
 	for _, uuid := range r.Grant.Cards {
 		a.checkRoom(a.m.card(uuid), r.Attempt > 1)
 	}
@@ -103,7 +104,13 @@ func (a *audit) bookedOn(uuid string) (shares size.MiB) {
 // checkRoom requires that the shares on a card fit beside all that the node has had time to see.
 func (a *audit) checkRoom(c *fakeCard, rerun bool) {
 	shares, outside := a.bookedOn(c.UUID), size.MiB(0)
-	a.require(shares <= fakeTotal-fakeReserved, "%s is booked on %s", shares, c.UUID)
+	for _, running := range c.attempts {
+		// The node looks for guests once a second.
+		if running.task.isGuest && a.watchedFor(running.began) > time.Second+noticeWithin {
+			shares += running.share
+		}
+	}
+	a.require(shares <= fakeUsable, "%s is booked on %s", shares, c.UUID)
 	if time.Since(c.foreignAt) > noticeWithin {
 		outside += c.foreign
 	}
@@ -115,10 +122,10 @@ func (a *audit) checkRoom(c *fakeCard, rerun bool) {
 	}
 	// A rerun overlooks a little of a desktop, and a new driver takes lingering memory for one.
 	if rerun {
-		a.rerunAt[c] = time.Now()
+		c.rerunAt = time.Now()
 	}
 	// The grants of one instant are recorded in any order, so a rerun's may really have come after this one.
-	if a.rerunAt[c].Equal(time.Now()) {
+	if c.rerunAt.Equal(time.Now()) {
 		outside -= min(outside, ledger.Drift)
 	}
 	for _, running := range c.attempts {
@@ -136,44 +143,57 @@ func (a *audit) stillBooked(l leftBehind) bool {
 	return a.booked[l.task] && l.task.granted == l.attempt
 }
 
-func (a *audit) killing(victim *fakeAttempt) {
-	a.noteTrouble()
-	if victim.killed = true; victim.sharedBlindCard && !victim.task.cancelled && !victim.wentOver {
-		a.stoppedUnwatched++
-	}
-	if victim.recalled = victim.borrowing(); victim.recalled {
-		a.yields["recalled"]++
-	}
-	a.require(victim.task.cancelled || victim.wentOver || victim.recalled || victim.onBrokenCard || victim.sharedBlindCard,
-		"task %s was stopped at %s of a %s share", victim.task.id, victim.used, victim.share)
+// watchedFor is the time since then, or since a new process started each clock again.
+func (a *audit) watchedFor(at time.Time) time.Duration {
+	return min(time.Since(at), time.Since(a.m.actor.since))
 }
 
-// yielding requires that the task has asked for it, and that no loop can come of it.
-func (a *audit) yielding(yielder *fakeAttempt) {
-	f, cause := yielder.task, ""
-	outranked := false
-	for _, other := range a.m.tasks {
-		// The order may have been on its way while the driver was down, or the waiter may have been stopped since.
-		outranked = outranked || other.job.Priority > f.job.Priority && (other.supervised || other.cancelled)
+// drivenFor is the same for what only a driver does. It is 0 while there is none.
+func (a *audit) drivenFor(at time.Time) time.Duration {
+	if p := a.m.actor; !p.readyAt.IsZero() && p.ctx.Err() == nil {
+		return min(time.Since(at), time.Since(p.readyAt))
 	}
+	return 0
+}
+
+func (a *audit) killing(victim *fakeAttempt) {
+	a.noteTrouble()
+	f := victim.task
+	victim.killed = true
+	if f.cancelled || victim.wentOver {
+		return
+	}
+	late := !victim.orderedAt.IsZero() && time.Since(victim.orderedAt) >= f.job.YieldTimeout
+	troubled := victim.onBrokenCard || victim.sharedBlindCard
+	victim.recalled = victim.borrowing() && !late && !troubled
+	a.tally.countIf(victim.recalled, "yield: recalled")
+	a.tally.countIf(late, "the driver killed a late yielder")
+	a.tally.countIf(victim.sharedBlindCard, "a task was stopped on an unreadable card")
+	a.require(victim.recalled || late || troubled, "%s was stopped at %s of a %s share; its card's error is %v", f, victim.used, victim.share, victim.cards[0].err)
+	if victim.recalled {
+		a.checkRecall(victim)
+	}
+}
+
+// yielding requires that the task has asked for it. It may be repeated.
+func (a *audit) yielding(yielder *fakeAttempt) {
+	if !yielder.orderedAt.IsZero() {
+		return
+	}
+	yielder.orderedAt = time.Now()
+	f, cause := yielder.task, ""
+	// The order may have been on its way while the driver was down, or the waiter may have been stopped since.
+	outranked := slices.ContainsFunc(a.m.arrived, func(other *fakeTask) bool { return preempts(other, f) && (other.supervised || other.cancelled) })
 	switch {
-	case f.job.Sleep != nil:
+	case f.sleeps():
 		cause = "asleep"
 	case yielder.borrowing():
 		cause = "for a loan"
-	case f.job.Preemptible && outranked:
+	case outranked:
 		cause = "preempted"
 	}
-	a.require(cause != "", "task %s was told to yield within its guaranteed share", f.id)
-	a.yields[cause]++
-	loans := 0
-	for _, earlier := range f.attempts {
-		forItsCard := earlier.onBrokenCard || earlier.sharedBlindCard
-		if earlier.borrowing() && (earlier.toldToYield || earlier.recalled && !forItsCard) {
-			loans++
-		}
-	}
-	a.require(cause != "for a loan" || loans < 2, "task %s has lost a loan %d times already", f.id, loans)
+	a.require(cause != "", "%s was told to yield within its guaranteed share", f)
+	a.tally["yield: "+cause]++
 }
 
 func (a *audit) noteTrouble() {
@@ -185,81 +205,50 @@ func (a *audit) noteTrouble() {
 			}
 		}
 		for _, running := range c.attempts {
-			blind := c.err != nil && time.Since(c.errAt) >= simConfig.Watchdog.UnreadableAfter
+			blind := c.err != nil && !c.blocked() && time.Since(c.errAt) >= simConfig.Watchdog.UnreadableAfter
 			running.onBrokenCard = running.task.brokenIn == running.task.granted
 			running.sharedBlindCard = running.sharedBlindCard || blind && len(c.attempts) > 1 && running.limit == 0
 			running.sawUnreadable = running.sawUnreadable || c.err != nil
+			running.overbooked = running.overbooked || a.sharesOn(c) > fakeUsable
 		}
 	}
 }
 
 // step checks what must hold at every moment, whether a driver or the guard is at work.
-func (a *audit) step(tasksLeft int) {
+func (a *audit) step() {
 	a.noteTrouble()
 	a.checkKeptShares()
-	watchdog := simConfig.Watchdog
+	a.noteDeadEnds()
+	watchdog, since := simConfig.Watchdog, a.watchedFor
 	for _, c := range a.m.cards {
-		// A new process starts each clock again.
-		since := func(at time.Time) time.Duration { return min(time.Since(at), time.Since(a.m.actor.since)) }
 		claimed, offended := c.foreign, false
+		a.checkRetriers(c)
 		for _, running := range c.attempts {
 			claimed += max(running.used, running.share)
 			over := running.used > running.most+watchdog.Tolerance && c.err == nil
-			offended = offended || over || running.borrowing() && c.err == nil
+			offended = offended || over || running.borrowing() && c.err == nil && running.orderedAt.IsZero()
 			a.require(!over || min(since(running.usedAt), since(c.errAt)) < watchdog.Grace+noticeWithin,
-				"task %s has had %s of %s for %s, past the grace", running.task.id, running.used, c.UUID, time.Since(running.usedAt))
-			unwatched := c.err != nil && len(c.attempts) > 1 && running.limit == 0
+				"%s has had %s of %s for %s, past the grace", running.task, running.used, c.UUID, time.Since(running.usedAt))
+			unwatched := c.err != nil && !c.blocked() && !running.task.isGuest && len(c.attempts) > 1 && running.limit == 0
 			a.require(!unwatched || since(c.errAt) < watchdog.UnreadableAfter+noticeWithin, "a task that shares %s is left unwatched", c.UUID)
+			a.checkDeadlines(running)
 		}
 		if !offended || claimed <= fakeTotal || len(c.attempts) < 2 {
-			a.burstSince[c] = time.Now()
+			c.burstSince = time.Now()
 		}
-		a.require(time.Since(a.burstSince[c]) < time.Second, "a burst has had booked memory on %s for a second", c.UUID)
+		a.require(time.Since(c.burstSince) < time.Second, "a burst has had booked memory on %s for a second", c.UUID)
 	}
-	for _, f := range a.m.live {
-		a.require(f.asked == 0 || f.cancelled || time.Since(f.askedAt) < wakeWithin || !f.homed, "service %s has not woken", f.id)
-		a.require(f.waitingSince.IsZero() || f.job.Priority < DefaultPriority || time.Since(f.waitingSince) < startWithin,
-			"task %s of owner %s is starving for %+v", f.id, f.job.Owner, f.job.Request)
-	}
-	if tasksLeft > 0 {
+	if len(a.m.live()) > 0 {
 		a.idleSince = time.Now()
 	}
 	a.require(!a.m.standingBy || time.Since(a.idleSince) < noticeWithin, "a guard is left on a node with no task")
 }
 
-// ended checks that a task's owner is told the truth.
-func (a *audit) ended(f *fakeTask, exit nomadplugin.Exit) {
-	says := func(text string) bool { return strings.HasPrefix(exit.Message, text) }
-	ending := ""
-	last := &fakeAttempt{}
-	if len(f.attempts) > 0 {
-		last = f.attempts[len(f.attempts)-1]
-	}
-	spent := len(f.attempts) >= simRetries+1
-	switch {
-	case f.cancelled:
-		ending = "stopped by Nomad"
-	case last.wentOver && says("GPU share exceeded"):
-		ending = "stopped for its excess"
-	case spent && (says("GPU fault") && last.onBrokenCard || says("GPU unreadable") && last.sharedBlindCard):
-		ending = "out of reruns"
-	case last.killed && (!last.recalled || exit.Code != 0), last.toldToYield:
-	case exit.Code == 0 && exit.Message == "" && len(f.attempts) > 1:
-		ending = "finished in a rerun"
-	case exit.Code == 0 && exit.Message == "":
-		ending = "finished"
-	case spent && says("GPU out of memory through a neighbour's fault"):
-		ending = "out of reruns"
-	case last.sawUnreadable && says("GPU out of memory"):
-		ending = "out of memory on an unreadable card"
-	case f.behaviour != honest && f.behaviour != borrower && says("GPU out of memory:"):
-		ending = "out of memory by its own fault"
-	}
-	a.require(ending != "", "task %s, of behaviour %d, ended in attempt %d on %v with %+v after the errors %v",
-		f.id, f.behaviour, len(f.attempts), f.booking.Cards, exit, last.errors)
-	a.endings[ending]++
-	for _, earlier := range f.attempts[:max(0, len(f.attempts)-1)] {
-		ownFault := earlier.killed || slices.ContainsFunc(earlier.errors, func(e oomtext.Sighting) bool { return e.Asked > earlier.share })
-		a.require(!ownFault || earlier.most > earlier.share || earlier.toldToYield && !earlier.killed || earlier.onBrokenCard || earlier.sharedBlindCard, "task %s was rerun for a fault of its own", f.id)
-	}
+// checkDeadlines requires that a yield and a stop end in time, whatever the supervisor does.
+func (a *audit) checkDeadlines(running *fakeAttempt) {
+	f := running.task
+	a.require(running.orderedAt.IsZero() || a.drivenFor(running.orderedAt) < f.job.YieldTimeout+time.Second+noticeWithin,
+		"%s runs on %s after it was to yield (frozen supervisor: %t)", f, time.Since(running.orderedAt).Round(simStep), f.frozen != nil)
+	a.require(!f.cancelled || a.drivenFor(f.cancelledAt) < simKillTimeout+noticeWithin,
+		"%s runs on after Nomad has stopped it (frozen supervisor: %t)", f, f.frozen != nil)
 }

@@ -1,12 +1,14 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -14,8 +16,10 @@ import (
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/guest"
 	"github.com/gpushare/gpushare/internal/image"
-	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/launch"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -32,6 +36,8 @@ type process struct {
 	// It dies before its call with the number diesAtCall, or just after it kills a task.
 	calls, diesAtCall int
 	diesAfterKill     bool
+	// readyAt is when a driver had opened its node.
+	readyAt time.Time
 }
 
 func (m *machine) newProcess(ctx context.Context) *process {
@@ -62,15 +68,16 @@ func (p *process) act() (leave func()) {
 
 func (p *process) host() Host {
 	return Host{
-		Cards: fakeCards{p}, Guard: fakeGuard{p}, HasCgroup2: true, WriteFile: p.writeFile,
+		Cards: fakeCards{p}, Guard: fakeGuard{p}, Guests: fakeGuests{p}, HasCgroup2: true,
+		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter,
 		FreePort:   func(sandbox.Service) (int, error) { return 1, nil },
 		Supervisor: func(dir string) Supervisor { return fakeSupervisor{p, dir} },
 		Cgroup: func(c sandbox.Cgroup) Cgroup {
 			return fakeCgroup{p, c.Path[strings.LastIndex(c.Path, "-")+1:]}
 		},
 		Identify:   func(int) enforcer.Identity { return enforcer.Identity{Name: "program", Started: "1"} },
-		OpenReport: func(report.Subject) Report { return noReport{} },
-		OpenImages: func(image.Options) (Images, error) { return nil, errors.ErrUnsupported },
+		OpenReport: func(of report.Subject) Report { return fakeReport{process: p, of: of} },
+		OpenImages: func(image.Options) (Images, error) { return fakeImages{p}, nil },
 	}
 }
 
@@ -86,6 +93,29 @@ func (p *process) writeFile(path string, value any) error {
 	// Some file systems go to the disk for a file that is replaced.
 	_ = os.Remove(path)
 	return errors.Join(err, os.WriteFile(path, text, 0o600))
+}
+
+func (p *process) jobTypes(_ string, allocs []string) (map[string]bool, error) {
+	defer p.enter()()
+	if p.hidesTypes {
+		return nil, os.ErrNotExist
+	}
+	batch := map[string]bool{}
+	for _, f := range p.arrived {
+		if slices.Contains(allocs, f.alloc) {
+			batch[f.alloc] = !f.isService()
+		}
+	}
+	return batch, nil
+}
+
+func (p *process) tryLimiter(launch.Probe, gpu.Card) error {
+	time.Sleep(simStep)
+	defer p.enter()()
+	if p.breaksLimiter {
+		return errors.New("the total is the card's")
+	}
+	return nil
 }
 
 type fakeGuard struct{ *process }
@@ -168,8 +198,9 @@ func (c fakeCgroup) Remove() error           { return c.Kill() }
 
 func (c fakeCgroup) Pids() ([]int, error) {
 	defer c.enter()()
-	if a := c.tasks[c.key].running(); a != nil {
-		return []int{a.pid}, nil
+	// The limiter's try has a cgroup too.
+	if f := c.tasks[c.key]; f != nil && f.running() != nil {
+		return []int{f.running().pid}, nil
 	}
 	return nil, nil
 }
@@ -178,7 +209,7 @@ func (c fakeCgroup) Kill() error {
 	defer c.act()()
 	if a := c.tasks[c.key].running(); a != nil {
 		c.audit.killing(a)
-		a.end(128 + int(syscall.SIGKILL))
+		a.end(killedCode)
 		if c.diesAfterKill {
 			c.die()
 		}
@@ -186,122 +217,69 @@ func (c fakeCgroup) Kill() error {
 	return nil
 }
 
-type fakeSupervisor struct {
-	*process
-	dir string
-}
+// fakeGuests relies on a guest having the id of its allocation.
+type fakeGuests struct{ *process }
 
-func (s fakeSupervisor) task() *fakeTask { return s.tasks[filepath.Base(s.dir)] }
-
-func (s fakeSupervisor) Start(t sandbox.Task) error {
-	defer s.act()()
-	f := s.task()
-	f.supervised, f.status, f.changed = true, sandbox.Status{Protocol: 1, Memo: t.Memo}, make(chan struct{})
-	return nil
-}
-
-func (s fakeSupervisor) Launch(l sandbox.Launch) error {
-	defer s.act()()
-	s.audit.require(!s.isGuard, "the guard launched an attempt")
-	if f := s.task(); l.Attempt > f.status.Attempt {
-		s.launch(f, l)
-	}
-	return nil
-}
-
-func (s fakeSupervisor) Remember(memo json.RawMessage) error {
-	defer s.act()()
-	s.task().status.Memo = memo
-	return nil
-}
-
-func (s fakeSupervisor) state() (sandbox.Status, <-chan struct{}, bool) {
-	defer s.enter()()
-	return s.task().status, s.task().changed, s.task().supervised
-}
-
-func (s fakeSupervisor) Status(time.Duration) (sandbox.Status, bool) {
-	status, _, alive := s.state()
-	return status, alive
-}
-
-func (s fakeSupervisor) Watch(ctx context.Context) <-chan sandbox.Status {
-	updates := make(chan sandbox.Status)
-	go func() {
-		defer close(updates)
-		for ctx.Err() == nil {
-			status, changed, alive := s.state()
-			if !alive {
-				return
-			}
-			select {
-			case updates <- status:
-			case <-ctx.Done():
-			}
-			select {
-			case <-changed:
-			case <-ctx.Done():
-			}
+func (g fakeGuests) Find() (found []guest.Task) {
+	defer g.enter()()
+	for _, f := range g.arrived {
+		if f.isGuest && f.running() != nil {
+			found = append(found, guest.Task{
+				Task: model.Task{Job: f.jobID, Name: f.name, Alloc: f.alloc}, Driver: "raw_exec", AllocDir: f.allocDir, Env: map[string]string{f.token(): ""},
+			})
 		}
-	}()
-	return updates
-}
-
-func (s fakeSupervisor) LastStatus() (sandbox.Status, error) {
-	status, _, _ := s.state()
-	return status, nil
-}
-
-func (s fakeSupervisor) Stop(signal syscall.Signal) error { return s.Signal(signal) }
-
-func (s fakeSupervisor) Signal(signal syscall.Signal) error {
-	defer s.act()()
-	// A hog ignores it, and must be killed.
-	if a := s.task().running(); a != nil && a.task.behaviour != hog {
-		a.end(128 + int(signal))
 	}
-	return nil
+	return found
 }
 
-func (s fakeSupervisor) Yield(y sandbox.Yield) error {
-	defer s.act()()
-	if a := s.task().running(); a != nil && y.Attempt == s.task().status.Attempt && !a.toldToYield {
-		s.audit.yielding(a)
-		a.toldToYield = true
-		go s.makeWay(a, y.Timeout)
+func (g fakeGuests) Pids(t guest.Task) ([]int, error) {
+	return fakeCgroup{g.process, keyOf(t.Alloc)}.Pids()
+}
+func (g fakeGuests) Kill(t guest.Task) error { return fakeCgroup{g.process, keyOf(t.Alloc)}.Kill() }
+
+type fakeImages struct{ *process }
+
+// Get has data every second, unless the registry stalls.
+func (i fakeImages) Get(ctx context.Context, r image.Request) (image.Image, error) {
+	leave := i.enter()
+	f := i.tasks[r.Holder]
+	leave()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(i.ctx, cancel)()
+	seconds := size.MiB(f.pullFor / time.Second)
+	for done := range seconds {
+		if r.Progress(done, seconds); f.pullStalls {
+			<-ctx.Done()
+		}
+		lasted := pause(ctx, time.Second)
+		if i.enter()(); !lasted {
+			return image.Image{}, ctx.Err()
+		}
 	}
-	return nil
+	return i.Hold(r.Holder, r.Ref)
 }
 
-func (s fakeSupervisor) Serve(service sandbox.Service) error {
-	defer s.act()()
-	if f := s.task(); service.Failure != "" {
-		f.asked, f.status.Service.Wanted = 0, time.Time{}
-		f.publish(f.status.Attempt, f.status.Exit)
+func (fakeImages) Hold(_, id string) (image.Image, error) {
+	return image.Image{ID: id, Rootfs: "/none"}, nil
+}
+func (fakeImages) Release(string) {}
+
+// fakeReport keeps the reason that a task's owner would read.
+type fakeReport struct {
+	noReport
+	*process
+	of report.Subject
+}
+
+func (r fakeReport) Show(now control.Now) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, f := range r.arrived {
+		if f.alloc == r.of.Alloc && f.name == r.of.Task {
+			f.reason = *cmp.Or(now.Reason, new(""))
+		}
 	}
-	return nil
-}
-
-func (s fakeSupervisor) Kill() error {
-	defer s.act()()
-	f := s.task()
-	s.audit.require(f.running() == nil, "a supervisor was killed under its attempt")
-	if f.supervised {
-		f.supervised = false
-		f.publish(f.status.Attempt, f.status.Exit)
-	}
-	return nil
-}
-
-func (s fakeSupervisor) Remove() error   { return errors.Join(s.Kill(), os.RemoveAll(s.dir)) }
-func (fakeSupervisor) LastWords() string { return "" }
-func (fakeSupervisor) CloseLogs() error  { return nil }
-
-func (fakeSupervisor) AttendLimiter(context.Context, <-chan limiter.Reading, func(limiter.Loan) size.MiB) {
-}
-
-func (fakeSupervisor) Exec(context.Context, sandbox.Exec) (sandbox.Exit, error) {
-	return sandbox.Exit{}, errors.ErrUnsupported
 }
 
 type noReport struct{}

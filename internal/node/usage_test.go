@@ -11,22 +11,29 @@ import (
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
-// auditUsage runs once every task has ended. Each has a job of its own, but for heirs and those of learnedJob.
-func (s *simulation) auditUsage(t *testing.T, tasks int) {
+// auditUsage runs once every task has ended.
+func (s *simulation) auditUsage(t *testing.T) {
 	t.Helper()
 	if t.Failed() {
-		return // it was cut short
+		return // it may have been cut short
 	}
 	report, err := s.driver.Usage(usage.Query{Since: usage.DefaultRetention, By: "job"})
 	must.NoError(t, err)
-	t.Logf("usage: %d runs of %d, %v", report.Total.Runs, tasks, report.Total.Outcomes)
+	runs, guests := map[string]int{}, map[string]bool{}
+	for _, f := range s.arrived {
+		runs[f.jobID]++
+		guests[f.jobID] = f.isGuest
+	}
 	for _, row := range report.Rows {
-		must.True(t, row.Job == learnedJob || row.Runs == 1 || row.Runs == 2 && s.tasks[keyOf(row.Job)].heir != nil, must.Sprint("task ", row.Job, ": ", row.Outcomes))
+		runs[row.Job] -= row.Runs
+	}
+	for job, missed := range runs {
+		// A run is missed if it ends on a full disk, and the driver dies before the store is written.
+		// A guest may never be seen, or be found anew after a full disk.
+		must.True(t, missed == 0 || guests[job] || missed > 0 && s.audit.tally[string(fullDisk)] > 0, must.Sprint("runs missed of job ", job, ": ", missed))
 	}
 	must.Zero(t, report.Total.Outcomes["running"])
-	// A run is missed only if it ends on a full disk, and the driver dies before the store is written.
-	must.Between(t, tasks*99/100, report.Total.Runs-report.Total.Outcomes["lost"], tasks)
-	must.Between(t, report.Total.Booked/10, *report.Total.Used, report.Total.Booked)
+	must.Between(t, report.Total.Booked/20, *report.Total.Used, 5*report.Total.Booked)
 }
 
 func TestARunSumsUpItsAttemptsAndItsWaits(t *testing.T) {

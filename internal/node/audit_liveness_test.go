@@ -1,0 +1,271 @@
+package node
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file checks that every wait ends, or is for something that a task really holds and may hold.
+
+const (
+	// startWithin covers a task's 10 s before its turn among wakes, and that turn.
+	startWithin = 25 * time.Second
+	// outwaitWithin is for a node that must first see that holders stay: an earmark lapses after a minute, and the next after two.
+	outwaitWithin = 3*time.Minute + startWithin
+	// settleWithin is for tasks that start again and again, and never finish.
+	settleWithin = 10 * time.Minute
+	// firstStartTurn is how long a new service that is not ready may keep a wake waiting. It doubles with each try.
+	firstStartTurn = 30 * time.Second
+	// stalledPullKeeps is how long a share is kept for a pull that gets no data.
+	stalledPullKeeps = 15 * time.Second
+)
+
+// waits is true of a task in the queue, and of a sleeper that has a request.
+func (f *fakeTask) waits() bool {
+	return !f.cancelled && !f.gone && (f.phase == waiting || f.phase == rerunning || f.phase == asleep && f.asked > 0)
+}
+
+// passing is true of a task whose present state will end by itself.
+func (f *fakeTask) passing() bool {
+	switch {
+	case f.gone:
+		return false
+	case f.cancelled || f.phase == "" || f.phase == ended:
+		return true
+	case f.phase == pulling:
+		return !f.pullStalls
+	case f.phase != running || f.sleeps():
+		return false
+	}
+	a := f.running()
+	return !f.stays || a == nil || a.workingSince.IsZero()
+}
+
+// seenNeed is the most that a borrower, or a run that it learns from, has used.
+func (a *audit) seenNeed(w *fakeTask) (need size.MiB) {
+	for _, f := range a.m.arrived {
+		if w.job.Request.Max > 0 && (f == w || w.job.Auto && f.jobID == w.jobID) {
+			for _, attempt := range f.attempts {
+				need = max(need, attempt.used)
+			}
+		}
+	}
+	return need
+}
+
+func preempts(waiter, holder *fakeTask) bool {
+	return holder.job.Preemptible && (holder.job.Priority < waiter.job.Priority || waiter.sleeps() && holder.job.Priority == waiter.job.Priority)
+}
+
+// outlook is the machine as one waiter meets it.
+type outlook struct {
+	*audit
+	waiter *fakeTask
+	// forGood leaves out what will lapse.
+	forGood bool
+}
+
+// keeps reports whether a task that has ended may still have its share kept.
+func (o outlook) keeps(f *fakeTask) bool {
+	until := f.keptUntil
+	if heir := f.heir; heir != nil && heir.phase == pulling {
+		until = until.Add(stalledPullKeeps)
+	} else if heir != nil && heir.granted > 0 {
+		return false
+	}
+	return !o.forGood && time.Now().Before(until)
+}
+
+// mayKeepOut reports whether the rules let a task's share keep this waiter waiting.
+func (o outlook) mayKeepOut(holder, waiter *fakeTask) bool {
+	switch a := holder.running(); {
+	case !holder.sleeps():
+		return !preempts(waiter, holder)
+	case holder.behaviour == mute && a != nil:
+		return !waiter.sleeps() || waiter.granted == 0 || !o.forGood && time.Since(a.began) < firstStartTurn<<(len(holder.attempts)-1)
+	default:
+		// A service that is in use does not sleep for a task that it would push out again.
+		return preempts(holder, waiter)
+	}
+}
+
+// left is what the shares of the tasks that count leave of a card.
+func (o outlook) left(c *fakeCard, counts func(*fakeTask) bool) size.MiB {
+	left := fakeUsable
+	for _, f := range o.m.arrived {
+		if (f.holds(c) || o.keeps(f) && slices.Contains(f.booking.Cards, c.UUID)) && counts(f) {
+			if left -= f.booking.Share; f.booking.Whole {
+				left = min(left, 0)
+			}
+		}
+	}
+	return left
+}
+
+func (o outlook) roomFor(f *fakeTask, c *fakeCard) size.MiB {
+	return o.left(c, func(holder *fakeTask) bool { return o.mayKeepOut(holder, f) })
+}
+
+// sleepersShutOut lists the services that could wake on no card if the waiter took this one.
+func (o outlook) sleepersShutOut(taken *fakeCard) (sleepers []*fakeTask) {
+	w := o.waiter
+	for _, f := range o.m.arrived {
+		if w.sleeps() || w.job.Preemptible || !f.sleeps() || f.job.Priority < w.job.Priority || f.granted == 0 || f.phase == ended && !o.keeps(f) {
+			continue
+		}
+		canWake := slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
+			room := o.left(c, func(holder *fakeTask) bool { return !holder.sleeps() && !preempts(f, holder) })
+			// A waiter for several cards may need this one too.
+			if c == taken || w.job.Request.Count > 1 {
+				room -= w.ownSize()
+			}
+			return room >= f.ownSize()
+		})
+		if !canWake {
+			sleepers = append(sleepers, f)
+		}
+	}
+	return sleepers
+}
+
+// fitsOn counts neither a loan nor a size that gpushare has chosen against the waiter.
+func (o outlook) fitsOn(c *fakeCard) bool {
+	w := o.waiter
+	return o.roomFor(w, c) >= w.ownSize() && o.sleepersShutOut(c) == nil && o.hasSeenNeed(c)
+}
+
+// hasSeenNeed is true if a borrower could have all that it has used before. Nobody makes way for that.
+func (o outlook) hasSeenNeed(c *fakeCard) bool {
+	need := o.seenNeed(o.waiter)
+	return need <= o.waiter.ownSize() || o.left(c, func(*fakeTask) bool { return true }) >= need
+}
+
+func (o outlook) atOwnersLimit() bool {
+	w := o.waiter
+	held := w.ownSize() * size.MiB(w.job.Request.Count)
+	for _, c := range o.m.cards {
+		held += fakeUsable - o.left(c, func(f *fakeTask) bool { return f.job.Owner == w.job.Owner })
+	}
+	return held > simOwnerLimit
+}
+
+// tooFew reports whether fewer cards pass the test than the waiter needs.
+func (o outlook) tooFew(test func(*fakeCard) bool) bool {
+	return len(slices.DeleteFunc(slices.Clone(o.m.cards), func(c *fakeCard) bool { return !test(c) })) < o.waiter.job.Request.Count
+}
+
+func (o outlook) keptOut() bool { return o.tooFew(o.fitsOn) || o.atOwnersLimit() }
+
+// wakeMayWait is true beside a guest or a task of a higher priority. Any other task had to leave room for the wake.
+func (o outlook) wakeMayWait() bool {
+	return slices.ContainsFunc(o.m.arrived, func(f *fakeTask) bool {
+		return (f.phase == running || o.keeps(f)) && (f.isGuest || f.job.Priority > o.waiter.job.Priority || f.behaviour == mute)
+	})
+}
+
+// inDeadlock is true if the waiter does not fit beside the sidecars that wait for their own main tasks, nor any of those.
+func (a *audit) inDeadlock(w *fakeTask) bool {
+	stuck := func(f *fakeTask) bool { return f.main != nil && f.main.waits() }
+	return w.sidecar != nil && w.sidecar.phase == running && !slices.ContainsFunc(a.m.cards, func(c *fakeCard) bool {
+		return outlook{a, w, true}.left(c, stuck) >= w.ownSize() && c.err == nil
+	})
+}
+
+// noteDeadEnds marks the tasks that the node may now fail.
+func (a *audit) noteDeadEnds() {
+	for _, f := range a.m.arrived {
+		if f.gone {
+			continue
+		}
+		f.deadlocked = f.deadlocked || f.waits() && a.inDeadlock(f)
+		if f.wants > f.ownSize() && slices.ContainsFunc(f.attempts, func(attempt *fakeAttempt) bool { return len(attempt.errors) > 0 }) {
+			o := outlook{a, f, true}
+			f.cramped = f.cramped || o.tooFew(func(c *fakeCard) bool {
+				return o.left(c, func(other *fakeTask) bool { return other != f && other.stays })-c.foreign >= f.wants
+			})
+		}
+	}
+}
+
+// complaint says what is wrong with a wait on a node at rest. lapses is true if the wait is right, but only for now.
+func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
+	now, forGood := outlook{a, w, false}, outlook{a, w, true}
+	switch {
+	case !now.keptOut():
+		return "nothing that may keep it out does", false
+	case w.sleeps() && w.granted > 0 && w.behaviour != mute && !now.wakeMayWait():
+		return "its room to wake was given away", false
+	case a.inDeadlock(w):
+		return "it is in a deadlock of sidecars", false
+	case !forGood.keptOut():
+		return "", true
+	}
+	return forGood.untruth(), false
+}
+
+// patience is how long the node may take over a complaint.
+func (a *audit) patience(w *fakeTask) time.Duration {
+	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && !f.sleeps() }
+	behind := earmarked.MatchString(w.reason) && slices.ContainsFunc(a.m.arrived, inQueue)
+	if behind || a.inDeadlock(w) || a.m.hidesTypes && w.job.Request.Max > 0 {
+		return outwaitWithin
+	}
+	return startWithin
+}
+
+// settle runs until arrivals and faults have stopped, and every task has ended, stays, or waits as it must.
+func (s *simulation) settle() (settled bool) {
+	a, stranded := s.audit, false
+	complainedAt := map[*fakeTask]time.Time{}
+	var restingSince time.Time
+	inTime := s.until(settleWithin, func() bool {
+		if !s.calm() || slices.ContainsFunc(s.arrived, (*fakeTask).passing) {
+			clear(complainedAt)
+			restingSince = time.Now()
+			return false
+		}
+		maps.DeleteFunc(complainedAt, func(f *fakeTask, _ time.Time) bool { return !f.waits() })
+		settled = time.Since(restingSince) > noticeWithin
+		for _, w := range s.arrived {
+			if !w.waits() {
+				continue
+			}
+			text, lapses := a.complaint(w)
+			if _, known := complainedAt[w]; text == "" {
+				delete(complainedAt, w)
+			} else if !known {
+				complainedAt[w] = time.Now()
+			} else if waited := time.Since(complainedAt[w]); waited > a.patience(w) {
+				a.require(false, "%s has waited for %s, and %s. It is told: %s. The node has: %s", w, waited, text, w.reason, a.describe())
+				stranded = true
+			}
+			// Services may take turns for ever. Each must have had one.
+			tookItsTurn := w.sleeps() && len(w.attempts) > 0 && w.attempts[len(w.attempts)-1].began.After(restingSince)
+			settled = settled && (text == "" && !lapses || tookItsTurn)
+		}
+		return settled || stranded
+	})
+	a.require(inTime, "the node has not come to rest in %s. It has: %s", settleWithin, a.describe())
+	return inTime && !stranded
+}
+
+func (a *audit) describe() (text string) {
+	for _, f := range a.m.arrived {
+		switch running := f.running(); {
+		case running != nil:
+			text += fmt.Sprintf("\n  %s uses %s with %s of %v, in attempt %d", f, running.used, running.share, f.booking.Cards, len(f.attempts))
+			if f.frozen != nil {
+				text += ", under a frozen supervisor"
+			}
+		case !f.gone:
+			text += fmt.Sprintf("\n  %s is %s, after %d attempts", f, f.phase, len(f.attempts))
+		case f.job.Keep != nil && f.granted > 0:
+			text += fmt.Sprintf("\n  %s has ended, with keep = %s", f, f.job.Keep)
+		}
+	}
+	return text
+}

@@ -1,0 +1,95 @@
+package node
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// This file checks what a waiter is told against the machine's truth.
+
+var namedTask = regexp.MustCompile(`task '([^']*)' of job '([^']*)'`)
+
+// earmarked matches the reasons that blame another waiter.
+var earmarked = regexp.MustCompile(`kept for tasks|already waits for`)
+
+// lastingReasons are those that can be true of a waiter that is kept out for good, with the test of each.
+var lastingReasons = map[string]func(outlook) bool{
+	"other tasks hold the memory":                     outlook.cardsAreHeld,
+	"held by allocations that have tasks waiting too": outlook.cardsAreHeld,
+	"max_per_owner": outlook.atOwnersLimit,
+	"sleeping service": func(o outlook) bool {
+		return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool { return o.sleepersShutOut(c) != nil })
+	},
+}
+
+func (o outlook) cardsAreHeld() bool {
+	return o.tooFew(func(c *fakeCard) bool {
+		return o.left(c, func(*fakeTask) bool { return true }) >= max(o.waiter.ownSize(), o.seenNeed(o.waiter))
+	})
+}
+
+// named lists the tasks that the waiter is told of. The runs of one job have one name.
+func (o outlook) named() (tasks []*fakeTask) {
+	for _, name := range namedTask.FindAllStringSubmatch(o.waiter.reason, -1) {
+		for _, f := range o.m.live() {
+			if f.name == name[1] && f.jobID == name[2] && (f.phase == running || f.sleeps()) && f != o.waiter && !slices.Contains(tasks, f) {
+				tasks = append(tasks, f)
+			}
+		}
+	}
+	return tasks
+}
+
+func (o outlook) inTheWay(f *fakeTask) bool {
+	return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
+		return slices.Contains(o.sleepersShutOut(c), f) ||
+			f.holds(c) && (o.mayKeepOut(f, o.waiter) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.job.Owner == o.waiter.job.Owner)
+	})
+}
+
+// untruth is empty if the reason is true, and names tasks, none of which is a bystander.
+func (o outlook) untruth() string {
+	holds := false
+	for words, test := range lastingReasons {
+		holds = holds || strings.Contains(o.waiter.reason, words) && test(o)
+	}
+	named := o.named()
+	bystander := slices.IndexFunc(named, func(f *fakeTask) bool { return !o.inTheWay(f) })
+	switch {
+	case !holds:
+		return "the reason that it is given is not true"
+	case len(named) == 0:
+		return "the reason that it is given names nobody"
+	case bystander >= 0:
+		return fmt.Sprintf("the reason that it is given names a bystander, %s", named[bystander])
+	}
+	return ""
+}
+
+// probeReasons stops the tasks that a waiter is told of. That must admit it, unless another waiter takes the room.
+func (s *simulation) probeReasons() {
+	for range 2 {
+		waiters := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !f.waits() || !outlook{s.audit, f, true}.keptOut() })
+		if len(waiters) == 0 {
+			return
+		}
+		w, before := waiters[0], map[*fakeTask]int{}
+		// A service that wakes goes before a task that it would push out.
+		rivals := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !slices.Contains(waiters, f) && !preempts(f, w) })
+		for _, f := range rivals {
+			before[f] = f.granted
+		}
+		told := w.reason
+		for _, f := range (outlook{s.audit, w, true}).named() {
+			s.stop(f)
+		}
+		if !s.settle() {
+			return
+		}
+		s.audit.tally.countIf(w.granted > before[w], "a waiter started once what it named had gone")
+		moved := !w.waits() || slices.ContainsFunc(rivals, func(f *fakeTask) bool { return f.granted > before[f] })
+		s.audit.require(moved || strings.Contains(told, " more"), "%s was told: %s. Those tasks have gone, and now it is told: %s", w, told, w.reason)
+	}
+}
