@@ -64,7 +64,7 @@ func (e *entry) yielding() bool { return e.Yielding || e.order.Verb == Yield }
 type Ledger struct {
 	// HalfLife, MaxKeep and Trace may be set before the first call.
 	HalfLife, MaxKeep time.Duration
-	// Trace gets each call that changes the ledger. The same calls always lead to the same orders.
+	// Trace gets each call that changes the ledger, and each order. The same calls always lead to the same orders.
 	Trace func(call string, args ...any)
 
 	reserved size.MiB
@@ -180,6 +180,7 @@ func (l *Ledger) Order(id string) Order {
 }
 
 func (l *Ledger) give(e *entry, o Order) {
+	l.Trace("Order", e.ID, o)
 	if e.waits() {
 		l.queue, l.rest = without(l.queue, e), append(l.rest, e)
 	}

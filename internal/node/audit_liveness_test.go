@@ -195,6 +195,8 @@ func (a *audit) noteDeadEnds() {
 func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 	now, forGood := outlook{a, w, false}, outlook{a, w, true}
 	switch {
+	case w.frozen != nil && w.reason == awaitsSupervisor:
+		return "", false
 	case !now.keptOut():
 		return "nothing that may keep it out does", false
 	case w.sleeps() && w.granted > 0 && w.behaviour != mute && !now.wakeMayWait():
@@ -209,7 +211,7 @@ func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 
 // patience is how long the node may take over a complaint.
 func (a *audit) patience(w *fakeTask) time.Duration {
-	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && !f.sleeps() }
+	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && (!f.sleeps() || outlook{a, f, true}.keptOut()) }
 	behind := earmarked.MatchString(w.reason) && slices.ContainsFunc(a.m.arrived, inQueue)
 	if behind || a.inDeadlock(w) || a.m.hidesTypes && w.job.Request.Max > 0 {
 		return outwaitWithin

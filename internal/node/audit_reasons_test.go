@@ -71,7 +71,7 @@ func (o outlook) untruth() string {
 // probeReasons stops the tasks that a waiter is told of. That must admit it, unless another waiter takes the room.
 func (s *simulation) probeReasons() {
 	for range 2 {
-		waiters := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !f.waits() || !outlook{s.audit, f, true}.keptOut() })
+		waiters := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !f.waits() || f.frozen != nil || !outlook{s.audit, f, true}.keptOut() })
 		if len(waiters) == 0 {
 			return
 		}

@@ -62,6 +62,9 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 	}
 	a.require(json.Unmarshal(text, &r) == nil, "a record is not JSON")
 	before := f.phase
+	if r.Phase == ended {
+		a.noteDeadEnds()
+	}
 	if f.phase = r.Phase; r.Phase != running {
 		a.require(f.running() == nil, "%s gave up its share while its process lived", f)
 		a.require(r.Phase != asleep || r.Attempt > 0, "%s starts asleep", f)

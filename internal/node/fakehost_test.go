@@ -67,9 +67,11 @@ func (p *process) act() (leave func()) {
 }
 
 func (p *process) host() Host {
+	tr := &trace{}
+	p.locked(func() { p.traces = append(p.traces, tr) })
 	return Host{
 		Cards: fakeCards{p}, Guard: fakeGuard{p}, Guests: fakeGuests{p}, HasCgroup2: true,
-		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter,
+		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter, TraceLedger: tr.add,
 		FreePort:   func(sandbox.Service) (int, error) { return 1, nil },
 		Supervisor: func(dir string) Supervisor { return fakeSupervisor{p, dir} },
 		Cgroup: func(c sandbox.Cgroup) Cgroup {

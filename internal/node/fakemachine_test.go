@@ -46,6 +46,8 @@ type machine struct {
 	// standingBy is true while a guard waits for the driver's end.
 	standingBy bool
 	audit      *audit
+	// traces has one for each driver and guard.
+	traces []*trace
 }
 
 func newMachine(cards int) *machine {

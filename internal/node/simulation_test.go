@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"testing"
@@ -186,11 +187,12 @@ func (s *simulation) close() {
 	}
 }
 
-func runEpisode(t *testing.T, p *plan, total tally) {
-	config, allocsDir := simConfig, t.TempDir()
+func runEpisode(t *testing.T, p *plan, tracesDir string, total tally) {
+	config, allocsDir, m := simConfig, t.TempDir(), newMachine(p.cards)
+	defer func() { auditReplay(t, m.traces, tracesDir, total) }()
 	config.StateDir = t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
-		s := &simulation{machine: newMachine(p.cards), config: config, allocsDir: allocsDir, next: make(chan struct{})}
+		s := &simulation{machine: m, config: config, allocsDir: allocsDir, next: make(chan struct{})}
 		s.hidesTypes, s.breaksLimiter = p.hidesTypes, p.breaksLimiter
 		s.audit = newAudit(t, s.machine)
 		s.log = hclog.New(&hclog.LoggerOptions{Level: hclog.Error, Output: s})
@@ -221,7 +223,7 @@ func runEpisode(t *testing.T, p *plan, total tally) {
 
 // putToTheTest is what a whole run must have seen, or its audits have proved little.
 var putToTheTest = []string{
-	"a request was answered", "an heir got the share kept for it", "an owner was near its limit", "a task was stopped on an unreadable card",
+	"an order was replayed", "a request was answered", "an heir got the share kept for it", "an owner was near its limit", "a task was stopped on an unreadable card",
 	"the limiter got a loan", "the limiter gave a refusal", "the limiter waited for memory", "a waiter started once what it named had gone",
 	"yield: asleep", "yield: for a loan", "yield: preempted", "yield: recalled",
 	"end: finished", "end: finished in a rerun", "end: stopped for its excess", "end: stopped by Nomad", "end: out of memory by its own fault",
@@ -231,6 +233,7 @@ var putToTheTest = []string{
 // TestSimulation runs whole nodes on a fake machine and clock. The seed and an episode's
 // number decide its tasks, requests and faults, but not the order in which goroutines run.
 func TestSimulation(t *testing.T) {
+	tracesDir := os.TempDir()
 	// A disk would take most of the time.
 	if unix.Access("/dev/shm", unix.W_OK) == nil {
 		t.Setenv("TMPDIR", "/dev/shm")
@@ -241,7 +244,7 @@ func TestSimulation(t *testing.T) {
 	}
 	for episode := from; episode < to; episode++ {
 		p := drawPlan(*simSeed, episode)
-		if !t.Run(fmt.Sprint(episode, " ", p.name), func(t *testing.T) { runEpisode(t, p, total) }) {
+		if !t.Run(fmt.Sprint(episode, " ", p.name), func(t *testing.T) { runEpisode(t, p, tracesDir, total) }) {
 			t.Logf("to see it again: -run Simulation -sim.log -sim.seed %d -sim.episode %d", *simSeed, episode)
 		}
 	}
