@@ -70,6 +70,7 @@ func (l *Ledger) consider(e *entry) bool {
 		l.start(e, d, slices.DeleteFunc(lacks, func(k lack) bool { return !k.admits() }))
 		return true
 	case e.own != nil:
+		e.earmarks = nil
 		return false
 	case !delayed && l.makeWay(e, lacks):
 		// A kept share gives way at once.

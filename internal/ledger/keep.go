@@ -65,6 +65,21 @@ func (l *Ledger) letGo(k *entry) {
 	l.survey()
 }
 
+// dropOverbookedKeeps follows a tenant that is booked whether or not it fits. No borrower may be stopped for a kept share whose room that tenant has.
+func (l *Ledger) dropOverbookedKeeps(uuids []string) {
+	for _, uuid := range uuids {
+		c := l.card(uuid)
+		for _, k := range slices.Clone(c.holders) {
+			if k.State != Kept {
+				continue
+			}
+			if l.survey(); c.room(func(h *hold) bool { return h.kind != Settling && h.kind != Reservation }) < 0 {
+				l.letGo(k)
+			}
+		}
+	}
+}
+
 // handOver finds each kept share its successor, and frees what has lapsed. The share stays kept while
 // the old task's memory lingers, and then changes hands in one step, so that no other task can come between.
 func (l *Ledger) handOver() {

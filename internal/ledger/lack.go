@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/gpushare/gpushare/internal/size"
@@ -56,13 +57,9 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 	// The tightest home decides whether it may be here, and may cut a chosen share.
 	leaves := c.Usable
 	for _, h := range c.homes {
-		if h.slack < e.Request.Count && e.own != e && !e.Sleeps {
-			if e.own != nil && e.own.binds(h.entry) {
-				h.leaves += e.own.booking.Share
-			}
-			if k.intrudes = k.intrudes || h.leaves < k.share; e.binds(h.entry) && h.leaves < leaves {
-				leaves, k.barredBy = h.leaves, h.hold
-			}
+		left := e.leftBy(h)
+		if k.intrudes = k.intrudes || left < k.share; e.binds(h.entry) && left < leaves {
+			leaves, k.barredBy = left, h.hold
 		}
 	}
 	calm := l.now.Sub(c.changedAt) >= patience && l.now.Sub(e.Since) >= patience
@@ -91,6 +88,17 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 		k.bar, k.barredBy = Behind, hold{entry: c.earmarkedBy, kind: Behind}
 	}
 	return k
+}
+
+// leftBy is the most that e could have of a card without taking this sleeper's last room.
+func (e *entry) leftBy(h home) size.MiB {
+	switch {
+	case h.slack >= e.Request.Count || e.own == e || e.Sleeps:
+		return math.MaxInt32
+	case e.own != nil && e.own.binds(h.entry):
+		return h.leaves + e.own.booking.Share
+	}
+	return h.leaves
 }
 
 // victimOf finds a holder on the card that e must stay away from.
@@ -186,14 +194,7 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 		if k.bar == Behind {
 			before = k.barredBy.entry
 		}
-		if k.bar != none && k.bar != Closed {
-			w.Holds = append(w.Holds, k.show(k.barredBy))
-		}
-		for _, h := range k.holds {
-			if (k.short != none || k.bar == Sleepers && h.kind == Full) && h.size > 0 && e.counts(&h) {
-				w.Holds = append(w.Holds, k.show(h))
-			}
-		}
+		w.Holds = append(w.Holds, l.inTheWay(e, &k)...)
 	}
 	if w.Obstacle == OwnerLimit {
 		w.Holds = l.holdsOf(e.account)
@@ -202,4 +203,26 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 		return cmp.Or(one(b.Kind == w.Obstacle)-one(a.Kind == w.Obstacle), cmp.Compare(b.Size, a.Size))
 	})
 	return w, before
+}
+
+// inTheWay lists what keeps e off a card. It leaves out the holders that would make way once the others had gone.
+func (l *Ledger) inTheWay(e *entry, k *lack) (holds []Hold) {
+	if k.bar == Excluded || k.bar == Behind {
+		holds = append(holds, k.show(k.barredBy))
+	}
+	offers := l.offersTo(e, k)
+	if k.bar != Sleepers && k.fitsWithout(e, offers) {
+		offers = nil
+	}
+	for _, h := range k.homes {
+		if e.binds(h.entry) && e.leftBy(h) < k.share {
+			holds, offers = append(holds, k.show(h.hold)), append(offers, offer{entry: h.entry, givesShare: true})
+		}
+	}
+	for _, h := range k.holds {
+		if (k.short != none || k.bar == Sleepers && h.kind == Full) && h.size > 0 && e.counts(&h) && !h.isAmong(offers, !h.outside) {
+			holds = append(holds, k.show(h))
+		}
+	}
+	return holds
 }

@@ -104,8 +104,10 @@ func (l *Ledger) Configure(cards []model.Card, pools []model.Pool) {
 	for _, c := range l.cards {
 		c.Card = unlisted(c.UUID)
 	}
-	for _, c := range cards {
-		l.card(c.UUID).Card = c
+	// The cards' order decides ties, and must not depend on which booking was restored first.
+	for i, listed := range cards {
+		c := l.card(listed.UUID)
+		c.Card, l.cards = listed, slices.Insert(without(l.cards, c), i, c)
 	}
 }
 
@@ -140,6 +142,9 @@ func (l *Ledger) set(c Claim, now time.Time) {
 	e := l.entries[c.ID]
 	switch {
 	case e == nil:
+		if c.State == Running {
+			defer l.dropOverbookedKeeps(c.Grant.Cards)
+		}
 		l.remove(l.entries[keptID(c.ID)], now) // a guest keeps its id when it is restarted
 		e = &entry{account: l.account(c.Owner)}
 		l.entries[c.ID] = e
@@ -241,11 +246,11 @@ func (l *Ledger) count(e *entry, sign int, now time.Time) {
 	}
 }
 
-func without(entries []*entry, e *entry) []*entry {
-	if i := slices.Index(entries, e); i >= 0 {
-		return slices.Delete(entries, i, i+1)
+func without[T comparable](list []T, item T) []T {
+	if i := slices.Index(list, item); i >= 0 {
+		return slices.Delete(list, i, i+1)
 	}
-	return entries
+	return list
 }
 
 func one(b bool) int {

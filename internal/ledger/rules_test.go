@@ -354,3 +354,59 @@ func TestWhoYields(t *testing.T) {
 		})
 	}
 }
+
+func named(w Waiter) (ids []string) {
+	for _, h := range w.Holds {
+		ids = append(ids, h.ID)
+	}
+	return ids
+}
+
+func TestWaiterIsToldOfEachSleeperInItsWayOnce(t *testing.T) {
+	n := sleeping([]string{"A"}, 16000, 14000, 4000)
+	n.wake("service1")
+	n.edit("service1", func(c *Claim) { c.Service.TurnEnds = n.now.Add(time.Hour) })
+	n.join("waiter", fixed(12000))
+	must.Eq(t, []string{"service0", "service1"}, named(n.waiter("waiter")))
+}
+
+func TestWaiterIsNotToldOfAHolderThatWouldMakeWay(t *testing.T) {
+	n := newNode("A")
+	n.join("firm", fixed(12000))
+	n.join("low", fixed(12000), preemptible, priority(10))
+	n.join("waiter", fixed(16000))
+	must.Eq(t, []string{"firm"}, named(n.waiter("waiter")))
+}
+
+func TestKeptShareLapsesOnlyIfAGuestHasItsRoom(t *testing.T) {
+	for guest, kept := range map[size.MiB]int{10000: 1, 12000: 0} {
+		n := newNode("A")
+		n.join("old", fixed(4000))
+		n.join("borrower", borrowing(4000, 20000))
+		n.uses("borrower", 10000)
+		n.stop("old")
+		n.Set(Claim{ID: "guest", State: Running, Grant: Grant{Cards: []string{"A"}, Share: guest}}, n.now)
+		must.Len(t, kept, n.Kept())
+		must.NonNegative(t, n.Claims("A").Room, must.Sprint("the watchdog would stop the borrower"))
+	}
+}
+
+func TestNewLedgerGoesByTheListedOrderOfCardsAndReadsAllBeforeAYield(t *testing.T) {
+	old := newNode("A", "B", "C")
+	for _, id := range []string{"a", "b"} {
+		old.join(id, whole, preemptible, priority(10))
+	}
+	n := blankNode(old.list, old.pools)
+	for _, id := range []string{"b", "a"} {
+		n.add(old.claims[id])
+	}
+	n.join("first", whole)
+	n.join("second", whole)
+	must.Eq(t, []string{"A", "B", "C"}, n.waiter("first").Cards)
+	n.observe("A", Pressure{})
+	n.see("B", Pressure{})
+	must.SliceEmpty(t, n.yielders())
+	n.see("C", Pressure{})
+	must.Eq(t, "C", n.on("first"))
+	must.Len(t, 1, n.yielders())
+}

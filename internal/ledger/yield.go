@@ -114,21 +114,20 @@ func sooner(a, b offer) int {
 	return cmp.Or(cmp.Compare(a.Priority, b.Priority), b.Since.Compare(a.Since))
 }
 
+// isAmong reports whether the hold goes with one of the offers. On paper, a borrower's guaranteed share stays.
+func (h *hold) isAmong(offers []offer, onPaper bool) bool {
+	return slices.ContainsFunc(offers, func(o offer) bool { return o.entry == h.entry && (o.givesShare || !onPaper) })
+}
+
 // fitsWithout reports whether the waiter could start once these holders have gone, and all that is leaving already.
 func (k *lack) fitsWithout(e *entry, offers []offer) bool {
 	stays := func(h *hold, onPaper bool) bool {
-		return e.counts(h) && h.kind != Yielders && h.kind != Settling && (!onPaper || h.kind != Excess) &&
-			!slices.ContainsFunc(offers, func(o offer) bool { return o.entry == h.entry && (o.givesShare || !onPaper) })
+		return e.counts(h) && h.kind != Yielders && h.kind != Settling && (!onPaper || h.kind != Excess) && !h.isAmong(offers, onPaper)
 	}
 	return k.needs <= k.room(func(h *hold) bool { return stays(h, false) }) && k.needs <= k.room(func(h *hold) bool { return stays(h, true) })
 }
 
-// whoYields picks no more holders than it takes, and none unless that lets the waiter start.
-func (l *Ledger) whoYields(e *entry, k *lack) (offers []offer) {
-	// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
-	if k.spill(k.Steady) > 0 && l.now.Sub(k.watchedSince) < gpu.LongestLinger {
-		return nil
-	}
+func (l *Ledger) offersTo(e *entry, k *lack) (offers []offer) {
 	for i := range k.holds {
 		// One that has yet to take its grant is asked once it has.
 		if h := &k.holds[i]; h.isShare() && (h.Sleeps || h.Preemptible || h.booking.Limit > h.booking.Share) && h.order.Verb == 0 {
@@ -137,6 +136,16 @@ func (l *Ledger) whoYields(e *entry, k *lack) (offers []offer) {
 			}
 		}
 	}
+	return offers
+}
+
+// whoYields picks no more holders than it takes, and none unless that lets the waiter start.
+func (l *Ledger) whoYields(e *entry, k *lack) []offer {
+	// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
+	if k.spill(k.Steady) > 0 && l.now.Sub(k.watchedSince) < gpu.LongestLinger {
+		return nil
+	}
+	offers := l.offersTo(e, k)
 	if offers == nil || !k.fitsWithout(e, offers) {
 		return nil
 	}
@@ -169,6 +178,8 @@ func (l *Ledger) makeWay(e *entry, lacks []lack) bool {
 	var plans []plan
 	for i := range lacks {
 		switch k := &lacks[i]; {
+		case k.watchedSince.IsZero() && k.Problem == "" && !k.Drained:
+			return false // it is about to be read, and may have room, or tasks that yield already
 		case k.bar != none || k.short == Foreign:
 		case k.short.softness() >= Yielders.softness():
 			plans = append(plans, plan{lack: *k})

@@ -171,7 +171,7 @@ func (t *Task) unreportedExit() (*sandbox.Exit, string) {
 		return nil, supervisorDied(neverAnswered)
 	}
 	t.unreaped = true
-	return &sandbox.Exit{At: time.Now(), Code: 128 + int(syscall.SIGKILL), Signal: int(syscall.SIGKILL), Yielded: t.Yield != nil}, ""
+	return &sandbox.Exit{At: time.Now(), Code: 128 + int(syscall.SIGKILL), Signal: int(syscall.SIGKILL)}, ""
 }
 
 // lastExit is the exit that a lost supervisor wrote down, or else why there is none.

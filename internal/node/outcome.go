@@ -22,6 +22,8 @@ const excludeFor = 10 * time.Minute
 // conclude leaves the running phase as the policy says. problem is why there is no true exit, if there is none.
 func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Finding, supervisorGone bool) {
 	t.Stopping = t.stopped.Err() != nil
+	// The driver kills a late yielder whose supervisor has never sent the signal.
+	exit.Yielded = exit.Yielded || t.Yield != nil && exit.Code == 128+int(syscall.SIGKILL) && !exit.OutOfRAM
 	ending := enforcer.Ending{
 		Stop: t.Order, Finding: finding, Succeeded: exit.Code == 0,
 		RetriesLeft: t.attempts() - t.Attempt, Cancelled: t.Stopping, Pinned: len(t.Job.Devices) > 0,

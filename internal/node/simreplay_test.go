@@ -135,7 +135,7 @@ func describeQueue(l *ledger.Ledger) (text string) {
 		for _, h := range slices.DeleteFunc(w.Holds, func(h ledger.Hold) bool { return h.ID == "" }) {
 			w.occupants = append(w.occupants, occupant{Hold: h})
 		}
-		text += fmt.Sprintf("  %d. %s of allocation %s needs %s of %v: %s\n", w.Place, w.ID, w.Task.Alloc, w.Share, w.Cards, w.reason(""))
+		text += fmt.Sprintf("  %d. %s of allocation %s needs %s of %v: %s\n", w.Place, w.ID, w.Task.Alloc, w.Share, w.Cards, w.reason())
 	}
 	return text
 }
