@@ -76,10 +76,14 @@ func (l *Ledger) choose(e *entry) demand {
 	return d
 }
 
-// stays reports whether a holder will outlast the waiter's patience. One of unknown lifespan does if it has run for long.
+// lasts is true of a holder that will not end by itself. One of unknown lifespan counts if it has run for long.
+func (l *Ledger) lasts(h *hold) bool {
+	return h.kind == Full && (h.Lifespan == Stays || h.Lifespan == Unknown && h.State == Running && l.now.Sub(h.Since) >= earmarkPeriod)
+}
+
+// stays reports whether a holder will keep its room from the waiter for good.
 func (l *Ledger) stays(h *hold, e *entry) bool {
-	return h.kind == Full && !h.Sleeps && !preempts(e, h.entry) &&
-		(h.Lifespan == Stays || h.Lifespan == Unknown && h.State == Running && l.now.Sub(h.Since) >= earmarkPeriod)
+	return l.lasts(h) && !h.Sleeps && !preempts(e, h.entry)
 }
 
 // most is the largest share that e could have on some of these cards beside the tenants that stay, and the most that it could use while services sleep.
@@ -87,11 +91,11 @@ func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
 	shares, uses, owned := make([]size.MiB, 0, 16), make([]size.MiB, 0, 16), size.MiB(0)
 	for _, c := range l.cards {
 		room := c.room(func(h *hold) bool {
-			stays := l.stays(h, e)
-			if stays && h.account == e.account {
+			// Nobody yields for max_per_owner.
+			if l.lasts(h) && h.account == e.account {
 				owned += h.booking.Share
 			}
-			return stays || h.kind == Foreign && h.size <= shrinkLimit
+			return l.stays(h, e) || h.kind == Foreign && h.size <= shrinkLimit
 		})
 		if among(c) && c.serves(&e.Request) {
 			shares, uses = append(shares, room-c.sleepersRoom(e)), append(uses, room)
@@ -101,12 +105,17 @@ func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
 	if worst < 0 {
 		return e.Request.Max, e.Request.Max
 	}
+	use = slices.Sorted(slices.Values(uses))[worst]
+	for i := range shares {
+		if e.Attempt > 0 && uses[i] < min(e.Needs, use) {
+			shares[i] = 0 // it will not start there
+		}
+	}
 	slices.Sort(shares)
-	slices.Sort(uses)
 	if limit := l.pools[e.Request.Pool].MaxPerOwner; limit > 0 {
 		shares[worst] = min(shares[worst], (limit-owned)/size.MiB(e.Request.Count))
 	}
-	return shares[worst], uses[worst]
+	return shares[worst], use
 }
 
 // cannotFit ends the wait of a task that has failed for want of more than it could ever have.

@@ -173,7 +173,10 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 			lacks = append(lacks, l.lack(e, d, c))
 		}
 	}
-	slices.SortStableFunc(lacks, e.byNearness)
+	// A card that it has earmarked may be further off than one that another waiter has.
+	slices.SortStableFunc(lacks, func(a, b lack) int {
+		return cmp.Or(one(!e.promised)*(b.obstacle().softness()-a.obstacle().softness()), e.byNearness(a, b))
+	})
 	if n := e.Request.Count; len(lacks) >= n {
 		worst := slices.MinFunc(lacks[:n], func(a, b lack) int { return a.obstacle().softness() - b.obstacle().softness() })
 		if w.Obstacle = worst.obstacle(); w.Obstacle != Closed {
@@ -196,12 +199,13 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 		}
 		w.Holds = append(w.Holds, l.inTheWay(e, &k)...)
 	}
-	if w.Obstacle == OwnerLimit {
-		w.Holds = l.holdsOf(e.account)
-	}
 	slices.SortStableFunc(w.Holds, func(a, b Hold) int {
 		return cmp.Or(one(b.Kind == w.Obstacle)-one(a.Kind == w.Obstacle), cmp.Compare(b.Size, a.Size))
 	})
+	if w.Obstacle == OwnerLimit {
+		owned := l.holdsOf(e.account)
+		w.Holds = slices.Concat(owned, slices.DeleteFunc(w.Holds, func(h Hold) bool { return slices.Contains(owned, h) }))
+	}
 	return w, before
 }
 

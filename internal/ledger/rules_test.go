@@ -402,11 +402,68 @@ func TestNewLedgerGoesByTheListedOrderOfCardsAndReadsAllBeforeAYield(t *testing.
 	}
 	n.join("first", whole)
 	n.join("second", whole)
-	must.Eq(t, []string{"A", "B", "C"}, n.waiter("first").Cards)
+	must.Eq(t, []string{"C", "A", "B"}, n.waiter("first").Cards, must.Sprint("the emptiest first, and then as listed"))
 	n.observe("A", Pressure{})
 	n.see("B", Pressure{})
 	must.SliceEmpty(t, n.yielders())
 	n.see("C", Pressure{})
 	must.Eq(t, "C", n.on("first"))
 	must.Len(t, 1, n.yielders())
+}
+
+func TestRaisedShareIsSizedForTheCardThatHasWhatItNeeds(t *testing.T) {
+	n := sleeping([]string{"A", "B"}, 16000)
+	n.join("service", fixed(12000), stays)
+	n.join("borrower", borrowing(4000, 20000))
+	n.raise("borrower", 18000, true)
+	must.Eq(t, 8000, n.running["borrower"].Share)
+}
+
+func TestChosenShareLeavesItsOwnersPreemptibleServiceItsPartOfTheLimit(t *testing.T) {
+	n := newNode("A")
+	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: 12000}
+	n.join("a1", fixed(8000), stays, preemptible, priority(10))
+	n.join("a2", borrowing(0, 12000), learned(10000))
+	must.Eq(t, 4000, n.running["a2"].Share)
+}
+
+func TestWaiterThatOnlyAReservationKeepsOutHoldsNobodyUp(t *testing.T) {
+	n := newNode("A")
+	n.Set(Claim{ID: "device", State: Reserved, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+	n.join("auto", borrowing(0, usable), learned(15000))
+	n.join("later", fixed(1000))
+	must.Eq(t, Reservation, n.obstacle("auto"))
+	must.True(t, n.runs("later"))
+}
+
+func TestWaiterIsToldOfAnEarmarkOnTheCardWhereItFits(t *testing.T) {
+	n := newNode("A", "B")
+	n.join("small", fixed(4000))
+	n.join("large", fixed(20000))
+	n.join("first", whole)
+	n.join("second", fixed(9000))
+	must.Eq(t, Behind, n.obstacle("second"))
+}
+
+func TestWaiterAtItsOwnersLimitIsToldWhatElseIsInItsWay(t *testing.T) {
+	n := newNode("A")
+	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: 16000}
+	n.join("a1", fixed(4000))
+	n.join("b1", fixed(16000))
+	n.join("a2", fixed(16000))
+	must.Eq(t, OwnerLimit, n.obstacle("a2"))
+	must.Eq(t, []string{"a1", "b1"}, named(n.waiter("a2")))
+}
+
+func TestReservationWaitsForMemoryThatLingersUnlessItsShareIsKept(t *testing.T) {
+	for keep, waits := range map[time.Duration]bool{0: true, time.Second: false} {
+		n := newNode("A")
+		n.join("old", fixed(16000))
+		n.end("old", keep)
+		n.Set(Claim{ID: "device", State: Reserved, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+		n.see("A", Pressure{Lingering: 16000})
+		must.Eq(t, waits, n.MakingWay("device"))
+		n.see("A", Pressure{})
+		must.False(t, n.MakingWay("device"))
+	}
 }

@@ -264,13 +264,15 @@ func (c *card) roomForReservations() size.MiB {
 	return c.room(func(h *hold) bool { return h.kind != Yielders && h.kind != Settling && h.kind != KeptShare })
 }
 
-// MakingWay reports whether borrowers yield on a reservation's card, and it still lacks their memory.
+// MakingWay reports whether a reservation lacks the memory of borrowers that yield, or of tasks that have ended.
+// It does not wait for memory whose share is kept, which might lapse meanwhile.
 func (l *Ledger) MakingWay(id string) bool {
 	e := l.entries[id]
 	if e == nil {
 		return false
 	}
 	c := l.card(e.Grant.Cards[0])
-	e.promised = e.promised || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && h.outside })
+	kept := c.Usable - c.room(func(h *hold) bool { return h.kind == KeptShare })
+	e.promised = e.promised || c.working() && c.Lingering > kept || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && h.outside })
 	return e.promised && c.room(func(h *hold) bool { return h.kind != KeptShare }) < min(0, c.roomForReservations()-Drift)
 }

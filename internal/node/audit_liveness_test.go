@@ -22,12 +22,19 @@ const (
 	firstStartTurn = 30 * time.Second
 	// stalledPullKeeps is how long a share is kept for a pull that gets no data.
 	stalledPullKeeps = 15 * time.Second
+	// reservationLasts is how long loans stay away for a guest that the node has not seen.
+	reservationLasts = 2 * time.Minute
+	// idleWithin is the gap between two requests in which the node is sure to find a service idle.
+	idleWithin = 1250 * time.Millisecond
 )
 
 // waits is true of a task in the queue, and of a sleeper that has a request.
 func (f *fakeTask) waits() bool {
 	return !f.cancelled && !f.gone && (f.phase == waiting || f.phase == rerunning || f.phase == asleep && f.asked > 0)
 }
+
+// askedWithin is true of a service whose requests never pause for that long.
+func (f *fakeTask) askedWithin(gap time.Duration) bool { return f.requests < 0 && f.askEvery < gap }
 
 // passing is true of a task whose present state will end by itself.
 func (f *fakeTask) passing() bool {
@@ -45,12 +52,15 @@ func (f *fakeTask) passing() bool {
 	return !f.stays || a == nil || a.workingSince.IsZero()
 }
 
-// seenNeed is the most that a borrower, or a run that it learns from, has used.
+// seenNeed is the most that a borrower has used or was refused, or that a run which it learns from has used.
 func (a *audit) seenNeed(w *fakeTask) (need size.MiB) {
 	for _, f := range a.m.arrived {
 		if w.job.Request.Max > 0 && (f == w || w.job.Auto && f.jobID == w.jobID) {
 			for _, attempt := range f.attempts {
 				need = max(need, attempt.used)
+				if f == w && len(attempt.errors) > 0 {
+					need = max(need, min(f.wants, attempt.most))
+				}
 			}
 		}
 	}
@@ -72,6 +82,9 @@ type outlook struct {
 // keeps reports whether a task that has ended may still have its share kept.
 func (o outlook) keeps(f *fakeTask) bool {
 	until := f.keptUntil
+	if f.isGuest && !f.seen && o.waiter.job.Request.Max > 0 {
+		until = f.reservedAt.Add(reservationLasts)
+	}
 	if heir := f.heir; heir != nil && heir.phase == pulling {
 		until = until.Add(stalledPullKeeps)
 	} else if heir != nil && heir.granted > 0 {
@@ -86,7 +99,9 @@ func (o outlook) mayKeepOut(holder, waiter *fakeTask) bool {
 	case !holder.sleeps():
 		return !preempts(waiter, holder)
 	case holder.behaviour == mute && a != nil:
-		return !waiter.sleeps() || waiter.granted == 0 || !o.forGood && time.Since(a.began) < firstStartTurn<<(len(holder.attempts)-1)
+		return !waiter.sleeps() || waiter.asked == 0 || !o.forGood && time.Since(a.began) < firstStartTurn<<(len(holder.attempts)-1)
+	case a != nil && !waiter.sleeps() && holder.askedWithin(idleWithin) && time.Since(a.began) > startWithin/2:
+		return true // it is never idle, and takes no turns
 	default:
 		// A service that is in use does not sleep for a task that it would push out again.
 		return preempts(holder, waiter)
@@ -141,7 +156,13 @@ func (o outlook) fitsOn(c *fakeCard) bool {
 // hasSeenNeed is true if a borrower could have all that it has used before. Nobody makes way for that.
 func (o outlook) hasSeenNeed(c *fakeCard) bool {
 	need := o.seenNeed(o.waiter)
-	return need <= o.waiter.ownSize() || o.left(c, func(*fakeTask) bool { return true }) >= need
+	return need <= o.waiter.ownSize() || o.left(c, func(f *fakeTask) bool { return !f.sleeps() || !o.leavesItsRoom(f) }) >= need
+}
+
+// leavesItsRoom is true of a service that will sleep, and for long enough that its memory is free while no other service wakes.
+func (o outlook) leavesItsRoom(f *fakeTask) bool {
+	another := slices.ContainsFunc(o.m.live(), func(other *fakeTask) bool { return other != f && other.requests < 0 })
+	return f.behaviour == server && !f.askedWithin(f.job.Sleep.After+simYieldTimeout+3*noticeWithin) && (f.requests >= 0 || !another)
 }
 
 func (o outlook) atOwnersLimit() bool {
@@ -209,20 +230,17 @@ func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 	return forGood.untruth(), false
 }
 
-// patience is how long the node may take over a complaint.
-func (a *audit) patience(w *fakeTask) time.Duration {
+// mustOutwait is true while the node may have to see first that holders stay.
+func (a *audit) mustOutwait(w *fakeTask) bool {
 	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && (!f.sleeps() || outlook{a, f, true}.keptOut()) }
 	behind := earmarked.MatchString(w.reason) && slices.ContainsFunc(a.m.arrived, inQueue)
-	if behind || a.inDeadlock(w) || a.m.hidesTypes && w.job.Request.Max > 0 {
-		return outwaitWithin
-	}
-	return startWithin
+	return behind || a.inDeadlock(w) || a.m.hidesTypes && w.job.Request.Max > 0
 }
 
 // settle runs until arrivals and faults have stopped, and every task has ended, stays, or waits as it must.
 func (s *simulation) settle() (settled bool) {
 	a, stranded := s.audit, false
-	complainedAt := map[*fakeTask]time.Time{}
+	complainedAt, excusedAt := map[*fakeTask]time.Time{}, map[*fakeTask]time.Time{}
 	var restingSince time.Time
 	inTime := s.until(settleWithin, func() bool {
 		if !s.calm() || slices.ContainsFunc(s.arrived, (*fakeTask).passing) {
@@ -237,11 +255,15 @@ func (s *simulation) settle() (settled bool) {
 				continue
 			}
 			text, lapses := a.complaint(w)
-			if _, known := complainedAt[w]; text == "" {
+			_, known := complainedAt[w]
+			if !known || a.mustOutwait(w) {
+				excusedAt[w] = time.Now()
+			}
+			if text == "" {
 				delete(complainedAt, w)
 			} else if !known {
 				complainedAt[w] = time.Now()
-			} else if waited := time.Since(complainedAt[w]); waited > a.patience(w) {
+			} else if waited := time.Since(complainedAt[w]); waited > outwaitWithin || time.Since(excusedAt[w]) > startWithin {
 				a.require(false, "%s has waited for %s, and %s. It is told: %s. The node has: %s", w, waited, text, w.reason, a.describe())
 				stranded = true
 			}

@@ -12,7 +12,7 @@ import (
 var namedTask = regexp.MustCompile(`task '([^']*)' of job '([^']*)'`)
 
 // earmarked matches the reasons that blame another waiter.
-var earmarked = regexp.MustCompile(`kept for tasks|already waits for`)
+var earmarked = regexp.MustCompile(`kept for tasks|already waits for|waits for card`)
 
 // lastingReasons are those that can be true of a waiter that is kept out for good, with the test of each.
 var lastingReasons = map[string]func(outlook) bool{
@@ -25,9 +25,10 @@ var lastingReasons = map[string]func(outlook) bool{
 }
 
 func (o outlook) cardsAreHeld() bool {
-	return o.tooFew(func(c *fakeCard) bool {
-		return o.left(c, func(*fakeTask) bool { return true }) >= max(o.waiter.ownSize(), o.seenNeed(o.waiter))
-	})
+	held := func(c *fakeCard) bool {
+		return o.left(c, func(*fakeTask) bool { return true }) < max(o.waiter.ownSize(), o.seenNeed(o.waiter))
+	}
+	return slices.ContainsFunc(o.m.cards, held) && o.tooFew(func(c *fakeCard) bool { return !held(c) && o.sleepersShutOut(c) == nil })
 }
 
 // named lists the tasks that the waiter is told of. The runs of one job have one name.

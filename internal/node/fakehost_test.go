@@ -89,6 +89,9 @@ func (p *process) writeFile(path string, value any) error {
 	if filepath.Base(path) == recordName {
 		p.audit.recorded(p.tasks[filepath.Base(filepath.Dir(path))], text)
 	}
+	if g, is := value.(guestRecord); is {
+		p.tasks[keyOf(g.Task.Alloc)].seen = true
+	}
 	if p.diskFull {
 		return syscall.ENOSPC
 	}

@@ -149,6 +149,9 @@ type fakeTask struct {
 	brokenIn int
 	// keptUntil is how long its share may be kept after its end.
 	keptUntil time.Time
+	// A guest has had its device since reservedAt, and seen is true once the node has booked it.
+	reservedAt time.Time
+	seen       bool
 	// cramped and deadlocked say that the node could rightly have failed it for that.
 	cramped, deadlocked bool
 }

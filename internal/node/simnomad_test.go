@@ -72,7 +72,9 @@ func (s *simulation) follow(f *fakeTask) {
 		return err
 	})
 	s.askTask(f, func(ctx context.Context, t *Task) error { return t.Destroy(ctx) })
+	time.Sleep(time.Nanosecond) // until all the orders of that instant have been taken
 	s.locked(func() {
+		s.audit.noteDeadEnds()
 		if f.gone = true; s.on.Err() != nil {
 			return
 		}
@@ -145,6 +147,7 @@ func (s *simulation) followGuest(f *fakeTask) {
 	var d *liveDriver
 	s.locked(func() {
 		s.audit.require(err == nil, "reserving a device: %v", err)
+		f.reservedAt = time.Now()
 		d, f.phase, f.booking = s.driver, running, ledger.Grant{Cards: []string{c.UUID}, Share: share, Limit: share}
 	})
 	answered := d != nil && within(func() { d.MakeRoom(f.token()) }) && d.process.ctx.Err() == nil
