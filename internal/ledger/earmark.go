@@ -42,10 +42,11 @@ func (e *entry) byNearness(a, b lack) int {
 		b.obstacle().softness()-a.obstacle().softness(), cmp.Compare(b.left, a.left))
 }
 
-// worthWaitingFor gives up on a card whose holders look like services. The time
+// worthWaitingFor gives up on a card whose holders are services, or look like them. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
-	if serial, lapsed := e.lapsed[k.card]; lapsed && k.servicesKeepOut(e, serial) {
+	known := k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) < k.needs
+	if serial, lapsed := e.lapsed[k.card]; known || lapsed && k.servicesKeepOut(e, serial) {
 		return false
 	}
 	// Twenty doublings are two years, and far from overflow.

@@ -170,7 +170,11 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 	w, d, lacks := Waiter{Claim: e.Claim, HasBooking: e.own != nil}, l.demand(e), l.lacks[:0]
 	for _, c := range l.cards {
 		if e.mayUse(c) {
-			lacks = append(lacks, l.lack(e, d, c))
+			k := l.lack(e, d, c)
+			if k.bar == Behind && k.fitsWithout(e, l.offersTo(e, &k)) {
+				k.short = none // the holders would make way
+			}
+			lacks = append(lacks, k)
 		}
 	}
 	// A card that it has earmarked may be further off than one that another waiter has.

@@ -467,3 +467,23 @@ func TestReservationWaitsForMemoryThatLingersUnlessItsShareIsKept(t *testing.T) 
 		must.False(t, n.MakingWay("device"))
 	}
 }
+
+func TestWaiterThatOthersWouldYieldToIsToldOfTheEarmark(t *testing.T) {
+	n := newNode("A")
+	n.join("firm", fixed(12000))
+	n.join("low", fixed(12000), preemptible, priority(10))
+	n.join("first", whole, priority(90))
+	n.join("second", fixed(6000))
+	must.Eq(t, Behind, n.obstacle("second"))
+	must.Eq(t, []string{"first"}, named(n.waiter("second")))
+}
+
+func TestNoCardIsEarmarkedBesideAKnownServiceThatLeavesTooLittle(t *testing.T) {
+	for lifespan, passes := range map[Lifespan]bool{Stays: true, Unknown: false, Ends: false} {
+		n := newNode("A")
+		n.join("holder", fixed(2000), func(c *Claim) { c.Lifespan = lifespan })
+		n.join("first", whole)
+		n.join("second", fixed(6000))
+		must.Eq(t, passes, n.runs("second"))
+	}
+}
