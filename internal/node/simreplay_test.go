@@ -35,17 +35,30 @@ type excess struct {
 	Size size.MiB
 }
 
+// tracedCard adds the one field that a card's JSON leaves out.
+type tracedCard struct {
+	model.Card
+	Unconfirmed bool
+}
+
 func lineOf(call string, args ...any) []byte {
 	line := []any{call}
 	for _, arg := range args {
-		if byTask, is := arg.(map[model.Task]size.MiB); is {
-			var list []excess
-			for task, amount := range byTask {
+		var list []any
+		switch arg := arg.(type) {
+		case map[model.Task]size.MiB:
+			for task, amount := range arg {
 				list = append(list, excess{task, amount})
 			}
-			arg = list
+		case []model.Card:
+			for _, c := range arg {
+				list = append(list, tracedCard{c, c.Unconfirmed})
+			}
+		default:
+			line = append(line, arg)
+			continue
 		}
-		line = append(line, arg)
+		line = append(line, list)
 	}
 	text, err := json.Marshal(line)
 	if err != nil {
@@ -62,6 +75,27 @@ func simLedger() *ledger.Ledger {
 	return l
 }
 
+func decode(text []byte, into any) (err error) {
+	switch into := into.(type) {
+	case *map[model.Task]size.MiB:
+		var list []excess
+		*into, err = map[model.Task]size.MiB{}, json.Unmarshal(text, &list)
+		for _, e := range list {
+			(*into)[e.Task] = e.Size
+		}
+	case *[]model.Card:
+		var list []tracedCard
+		err = json.Unmarshal(text, &list)
+		for _, c := range list {
+			c.Card.Unconfirmed = c.Unconfirmed
+			*into = append(*into, c.Card)
+		}
+	default:
+		err = json.Unmarshal(text, into)
+	}
+	return err
+}
+
 // apply makes the call that a line stands for.
 func apply(l *ledger.Ledger, line []byte) error {
 	var parts []json.RawMessage
@@ -76,16 +110,7 @@ func apply(l *ledger.Ledger, line []byte) error {
 	var err error
 	for i, part := range parts[1:] {
 		arg := reflect.New(method.Type().In(i))
-		if byTask, is := arg.Interface().(*map[model.Task]size.MiB); is {
-			var list []excess
-			*byTask, err = map[model.Task]size.MiB{}, errors.Join(err, json.Unmarshal(part, &list))
-			for _, e := range list {
-				(*byTask)[e.Task] = e.Size
-			}
-		} else {
-			err = errors.Join(err, json.Unmarshal(part, arg.Interface()))
-		}
-		args = append(args, arg.Elem())
+		args, err = append(args, arg.Elem()), errors.Join(err, decode(part, arg.Interface()))
 	}
 	if err == nil {
 		method.Call(args)
