@@ -168,7 +168,7 @@ func TestOtherDriversTaskMayUseWhatNobodyHasBooked(t *testing.T) {
 	// Our own is stopped after the grace, so by then the guest has outlasted it.
 	n.share(`memory = "1GiB"`, "use 2GiB forever").fails("GPU share exceeded")
 	waiter := n.submit(rig.Job{Steps: "use 6GiB", Config: gpuBlock(`memory = "12GiB"`)})
-	waiter.event("Waiting for GPU", hog.ID, "has 2,048 MiB of card 0 and uses 13,312 MiB")
+	waiter.event("Waiting for GPU", hog.ID, "uses 11,264 MiB of card 0 beyond its share")
 	must.Eq(t, api.AllocClientStatusRunning, hog.alloc().ClientStatus)
 
 	// Another guest cannot be made to wait, so its booking is what the hog has taken.

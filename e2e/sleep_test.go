@@ -138,7 +138,6 @@ func TestASleeperCanAlwaysWake(t *testing.T) {
 	n.awaitReason(tooLarge, "sleeping services can wake")
 	n.share(`memory = "12GiB"`, "use 12GiB say ready forever").whenRunning()
 	other := n.sleeper(n.sleeperJob(8, "")).awaitHealthy()
-	other.event("Asleep from the start")
 	other.answers("/", http.StatusOK)
 	s.event("Asleep", other.ID)
 

@@ -217,7 +217,7 @@ func TestNodeWhoseNVIDIADriverWasRemovedHasNoCards(t *testing.T) {
 // limiterKeys are a job's, with the limiter and without.
 var limiterKeys = map[string]string{"with the limiter": "limiter = true\n", "without the limiter": "limiter = false\n"}
 
-func TestTasksRunOnWhileNVMLBlocks(t *testing.T) {
+func TestWaitsTasksRunOnWhileNVMLBlocks(t *testing.T) {
 	t.Parallel()
 	for name, limiter := range limiterKeys {
 		t.Run(name, func(t *testing.T) {
@@ -261,7 +261,7 @@ func TestTasksRunOnWhileNVMLBlocks(t *testing.T) {
 	}
 }
 
-func TestTasksRunOnWhileNVMLBlocksAtItsStart(t *testing.T) {
+func TestWaitsTasksRunOnWhileNVMLBlocksAtItsStart(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	honest, hog := n.pair()
 	n.restart(func() { n.Sim.SetDriver(simcard.DriverHung) })
@@ -278,7 +278,7 @@ func linkBothPlugins(n *rig.Node, driver string) error {
 	return errors.Join(linkProgram(n, driver), linkProgram(n, filepath.Join(filepath.Dir(driver), "nomad-device-gpushare")))
 }
 
-func TestBatchJobsWaitForAnNVIDIADriverThatLoadsAfterTheAgent(t *testing.T) {
+func TestWaitsForAnNVIDIADriverThatLoadsAfterTheAgent(t *testing.T) {
 	t.Parallel()
 	for name, limiter := range limiterKeys {
 		for state, forgotten := range map[string]bool{"a known card": false, "a forgotten card": true} {
@@ -320,7 +320,7 @@ func TestBatchJobsWaitForAnNVIDIADriverThatLoadsAfterTheAgent(t *testing.T) {
 	}
 }
 
-func TestWaitForAnNVIDIADriverThatNeverLoadsEnds(t *testing.T) {
+func TestWaitsForAnNVIDIADriverThatNeverLoadsEnd(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard})
 	n.awaitAttribute("cards", "1")
 	n.restart(func() { n.Sim.SetDriver(simcard.DriverNotLoaded) })

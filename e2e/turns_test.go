@@ -26,7 +26,7 @@ import (
 func (n node) awaitReason(r run, reason string) {
 	n.t.Helper()
 	n.awaitStatus(func(s control.Status) bool {
-		return slices.ContainsFunc(s.Queue, func(w control.Waiter) bool { return w.Job == r.ID && strings.Contains(w.Reason, reason) })
+		return slices.ContainsFunc(s.Queue, func(w control.Waiter) bool { return w.Job == r.ID && strings.Contains(w.Reason+w.InTheWay, reason) })
 	})
 }
 

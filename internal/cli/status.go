@@ -239,8 +239,10 @@ func printQueue(out *screen, s control.Status) {
 			needs = fmt.Sprintf("%d cards x %s", w.Cards, needs)
 		}
 		out.line(plain("%3d. ", i+1), out.name(taskName(w.Task)), dim.of("  %.8s", w.Alloc), plain("  %s in pool %s, waited %s", needs, w.Pool, age(s.Time, w.Since)))
-		if w.Reason != "" {
-			out.paragraph(spaces(5), dim.of("%s", w.Reason))
+		for _, text := range []string{w.Reason, w.InTheWay} {
+			if text != "" {
+				out.paragraph(spaces(5), dim.of("%s", text))
+			}
 		}
 	}
 }

@@ -77,6 +77,7 @@ func hostileNode() control.Status {
 	s := busyNode()
 	s.Notes = []string{hostile}
 	s.Cards[0].Holders[0].Job, s.Cards[0].Foreign[0].Name, s.Cards[1].Problem = hostile, hostile, hostile
+	s.Queue[0].InTheWay = hostile
 	s.Queue[0].Namespace, s.Queue[0].Reason, s.Verdicts[0].Name, s.Verdicts[0].Message = hostile, hostile, hostile, hostile
 	return s
 }

@@ -139,13 +139,15 @@ type Process struct {
 // Waiter is a task in the queue.
 type Waiter struct {
 	Task
-	Pool     string    `json:"pool"`
-	Cards    int       `json:"cards"`
-	Needs    size.MiB  `json:"needs_mib"`
-	Since    time.Time `json:"since"`
-	Reason   string    `json:"reason"`
-	Priority int       `json:"priority"`
-	Owner    string    `json:"owner"`
+	Pool   string    `json:"pool"`
+	Cards  int       `json:"cards"`
+	Needs  size.MiB  `json:"needs_mib"`
+	Since  time.Time `json:"since"`
+	Reason string    `json:"reason"`
+	// InTheWay names what keeps it out, as its owner is told.
+	InTheWay string `json:"in_the_way"`
+	Priority int    `json:"priority"`
+	Owner    string `json:"owner"`
 }
 
 // VerdictKind says what the driver decided about a task. Metrics use it as a label.

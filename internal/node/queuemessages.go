@@ -94,7 +94,7 @@ func wakeFailed(code int, message string) string {
 
 func cannotFit(needs, most size.MiB, beside []occupant, namespace string) string {
 	return fmt.Sprintf("GPU out of memory beside tasks that stay: the task needs at least %s, and at most %s can be had on this node%s. "+
-		"Use less, or run it where there is more room. To have it wait for them instead, set gpu.memory to what it needs.", needs, most, listOccupants(beside, namespace))
+		"Use less, or run it where there is more room. To have it wait for them instead, set gpu.memory to what it needs.", needs, most, inBrackets(listOccupants(beside, namespace)))
 }
 
 // Parts of messages.

@@ -69,7 +69,7 @@ func (n *Node) snapshot() control.Status {
 	}
 	for _, w := range n.waits(everyone) {
 		s.Queue = append(s.Queue, control.Waiter{
-			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: w.reason(),
+			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: whyWaiting(w.Waiter), InTheWay: w.inTheWay(),
 			Priority: w.Priority, Owner: w.Owner.Name,
 		})
 	}

@@ -56,11 +56,17 @@ func (w wait) describe(t model.Task) string {
 		needs, w.Place, w.reason(), textReport(t))
 }
 
-func (w wait) reason() string {
-	if len(w.notes) > 0 {
-		return whyWaiting(w.Waiter) + " (" + strings.Join(w.notes, "; ") + ")"
+func (w wait) reason() string { return whyWaiting(w.Waiter) + inBrackets(w.inTheWay()) }
+
+func (w wait) inTheWay() string {
+	return cmp.Or(strings.Join(w.notes, "; "), listOccupants(w.occupants, w.Task.Namespace))
+}
+
+func inBrackets(text string) string {
+	if text == "" {
+		return ""
 	}
-	return whyWaiting(w.Waiter) + listOccupants(w.occupants, w.Task.Namespace)
+	return " (" + text + ")"
 }
 
 // holdings are by kind of hold. Each takes a task, a size and a card's index.
@@ -77,9 +83,6 @@ var holdings = map[ledger.Obstacle]string{
 
 // listOccupants names the first few.
 func listOccupants(all []occupant, namespace string) string {
-	if len(all) == 0 {
-		return ""
-	}
 	var texts []string
 	for _, o := range all[:min(3, len(all))] {
 		if o.text == "" {
@@ -90,7 +93,7 @@ func listOccupants(all []occupant, namespace string) string {
 	if more := len(all) - len(texts); more > 0 {
 		texts = append(texts, fmt.Sprintf("and %d more", more))
 	}
-	return " (" + strings.Join(texts, "; ") + ")"
+	return strings.Join(texts, "; ")
 }
 
 func cardIsClosed(c model.Card) string {
