@@ -7,7 +7,6 @@ import (
 
 	"github.com/prometheus/procfs"
 
-	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
@@ -54,9 +53,13 @@ func (b *bench) weighWaiters(ctx context.Context, count int) (each waiterRAM, er
 		if _, err := lab.Submit(ctx, n, job); err != nil {
 			return err
 		}
-		_, err = lab.AwaitStatus(ctx, n, "all the waiters", func(s control.Status) bool { return len(s.Queue) == count })
-		if err = errors.Join(err, lab.Sleep(ctx, settle)); err != nil {
-			return err
+		// A status of thousands of waiters is costly, so it is asked for seldom.
+		for queued := false; !queued; {
+			status, _ := n.Control.Status() // a busy driver is asked again
+			queued = len(status.Queue) == count
+			if err := lab.Sleep(ctx, settle); err != nil {
+				return fmt.Errorf("%d of %d tasks were queued: %w", len(status.Queue), count, err)
+			}
 		}
 		after, err := weighNode(n)
 		grown := func(from, to float64) float64 { return max(0, to-from) / float64(count) }
