@@ -30,7 +30,9 @@ func (l *Ledger) BreakDeadlock(sidecars []string) {
 
 // markBehindWaiters must assume that any holder is a sidecar. It only costs a waiter its earmark.
 func (l *Ledger) markBehindWaiters() {
-	for _, e := range l.keptOut(l.holdingWaiters(), func(string) bool { return true }) {
+	waiters := l.holdingWaiters()
+	l.unfinished = allocsOf(waiters)
+	for _, e := range l.keptOut(waiters, func(string) bool { return true }) {
 		e.behindWaiters = l.pass
 	}
 }
@@ -48,12 +50,17 @@ func (l *Ledger) holdingWaiters() (waiters []*entry) {
 // allocHolds reports whether the waiter's allocation holds a share already.
 func (l *Ledger) allocHolds(e *entry) bool { return e.Task.Alloc != "" && l.holding[e.Task.Alloc] > 0 }
 
-// keptOut returns those of the waiters that would fit, but for the sidecars of all their allocations.
-func (l *Ledger) keptOut(waiters []*entry, isSidecar func(id string) bool) []*entry {
+func allocsOf(waiters []*entry) map[string]bool {
 	allocs := map[string]bool{}
 	for _, e := range waiters {
 		allocs[e.Task.Alloc] = true
 	}
+	return allocs
+}
+
+// keptOut returns those of the waiters that would fit, but for the sidecars of all their allocations.
+func (l *Ledger) keptOut(waiters []*entry, isSidecar func(id string) bool) []*entry {
+	allocs := allocsOf(waiters)
 	return slices.DeleteFunc(waiters, func(e *entry) bool {
 		return l.fitsBeside(e, func(h *hold) bool { return h.kind == Full && allocs[h.Task.Alloc] && isSidecar(h.ID) }) ||
 			!l.fitsBeside(e, func(*hold) bool { return false })

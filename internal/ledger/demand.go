@@ -88,15 +88,9 @@ func (l *Ledger) stays(h *hold, e *entry) bool {
 
 // most is the largest share that e could have on some of these cards beside the tenants that stay, and the most that it could use while services sleep.
 func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
-	shares, uses, owned := make([]size.MiB, 0, 16), make([]size.MiB, 0, 16), size.MiB(0)
+	shares, uses := make([]size.MiB, 0, 16), make([]size.MiB, 0, 16)
 	for _, c := range l.cards {
-		room := c.room(func(h *hold) bool {
-			// Nobody yields for max_per_owner.
-			if l.lasts(h) && h.account == e.account {
-				owned += h.booking.Share
-			}
-			return l.stays(h, e) || h.kind == Foreign && h.size <= shrinkLimit
-		})
+		room := c.room(func(h *hold) bool { return l.stays(h, e) || h.kind == Foreign && h.size <= shrinkLimit })
 		if among(c) && c.serves(&e.Request) {
 			shares, uses = append(shares, room-c.sleepersRoom(e)), append(uses, room)
 		}
@@ -113,7 +107,7 @@ func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
 	}
 	slices.Sort(shares)
 	if limit := l.pools[e.Request.Pool].MaxPerOwner; limit > 0 {
-		shares[worst] = min(shares[worst], (limit-owned)/size.MiB(e.Request.Count))
+		shares[worst] = min(shares[worst], (limit-l.lastingOf(e.account))/size.MiB(e.Request.Count))
 	}
 	return shares[worst], use
 }

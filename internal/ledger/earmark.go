@@ -46,11 +46,11 @@ func (e *entry) byNearness(a, b lack) int {
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
 	known := k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) < k.needs
-	if serial, lapsed := e.lapsed[k.card]; known || lapsed && k.servicesKeepOut(e, serial) {
+	if serial, lapsed := e.lapsed[k.card]; known || lapsed && l.servicesKeepOut(e, k, serial) {
 		return false
 	}
 	// Twenty doublings are two years, and far from overflow.
-	if l.now.Sub(k.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || k.admits() || !k.servicesKeepOut(e, l.serial) {
+	if l.now.Sub(k.stalledSince) < earmarkPeriod<<min(e.lapses, 20) || k.admits() || !l.servicesKeepOut(e, k, l.serial) {
 		return true
 	}
 	if e.lapsed == nil {
@@ -62,9 +62,10 @@ func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
 }
 
 // servicesKeepOut reports whether the holders up to this serial that may never end leave too little for e.
-func (k *lack) servicesKeepOut(e *entry, serial int) bool {
+// A batch job's task is one of those while another of its allocation waits, as it may be a sidecar.
+func (l *Ledger) servicesKeepOut(e *entry, k lack, serial int) bool {
 	room := k.room(func(h *hold) bool {
-		return h.kind == Foreign || (h.isShare() || h.kind == Excess) && h.serial <= serial && h.Lifespan != Ends
+		return h.kind == Foreign || (h.isShare() || h.kind == Excess) && h.serial <= serial && (h.Lifespan != Ends || l.unfinished[h.Task.Alloc])
 	})
 	return room < k.empty() && room < max(k.needs, k.share+k.sleepersRoom(e))
 }

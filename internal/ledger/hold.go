@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -151,7 +152,7 @@ func (e *entry) binds(sleeper *entry) bool {
 	return !e.Sleeps && !e.Preemptible && e.Priority <= sleeper.Priority
 }
 
-// findHomes gives each service that has run the first cards on which it could wake, so that sleepers share as few cards as they can.
+// findHomes gives each service that has run the roomiest cards on which it could wake, so that sleepers share as few cards as they can.
 func (l *Ledger) findHomes() {
 	for _, s := range l.sleepers {
 		if s.booking.Share > 0 {
@@ -178,6 +179,8 @@ func (l *Ledger) findHome(s *entry, had Grant) {
 			cards = append(cards, l.card(uuid))
 		}
 	}
+	// A task that needs each of these cards is the likeliest to fit beside it on the roomiest.
+	slices.SortStableFunc(cards, func(a, b *card) int { return cmp.Compare(b.roomBeside(stays), a.roomBeside(stays)) })
 	for _, c := range cards[:len(had.Cards)] {
 		needs := c.fills(Grant{Share: had.Share})
 		c.homes = append(c.homes, home{hold{entry: s, kind: Sleepers, size: needs}, c.roomBeside(stays) - needs, slack})

@@ -63,7 +63,7 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 		}
 	}
 	calm := l.now.Sub(c.changedAt) >= patience && l.now.Sub(e.Since) >= patience
-	if cut := min(leaves, unbooked-c.spill(c.Steady)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
+	if cut := min(leaves, unbooked-inside[Reservation]-c.spill(c.Steady)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
 		k.share = min(k.share, cut)
 	}
 	k.share = max(k.share, d.least)

@@ -76,6 +76,8 @@ type Ledger struct {
 	accounts              map[Owner]*account
 	// holding counts each allocation's holders.
 	holding map[string]int
+	// unfinished has the allocations that both hold and wait in this pass.
+	unfinished map[string]bool
 	// ordered lists those that have had an order since Admit last returned.
 	ordered []string
 	// pass counts the calls of Admit, and now is the time of the last.

@@ -18,12 +18,25 @@ func (l *Ledger) overLimit(e *entry, d demand) bool {
 		a.pass, a.earmarked, a.atLimit = l.pass, 0, false
 	}
 	limit := l.pools[e.Request.Pool].MaxPerOwner
-	a.atLimit = a.atLimit || needs <= limit && a.booked+a.earmarked+needs > limit
+	over := a.booked+a.earmarked+needs > limit
+	a.atLimit = a.atLimit || over && l.lastingOf(a)+needs <= limit
 	// An allocation that holds a share waits for no turn: its owner's earlier waiters may be waiting for its sidecar.
 	if l.allocHolds(e) {
 		return a.booked+needs > limit
 	}
-	return needs > limit || a.atLimit
+	return over || a.atLimit
+}
+
+// lastingOf is what an owner has booked for good. Nobody yields for max_per_owner.
+func (l *Ledger) lastingOf(a *account) (booked size.MiB) {
+	for _, c := range l.cards {
+		for i := range c.holds {
+			if h := &c.holds[i]; l.lasts(h) && h.account == a {
+				booked += h.booking.Share
+			}
+		}
+	}
+	return booked
 }
 
 // needsOfLimit is how much of max_per_owner the waiter must find free.
@@ -44,7 +57,7 @@ func (l *Ledger) needsOfLimit(e *entry, d demand) (share size.MiB) {
 // owner's later tasks would push it over. One that only goes from service to service would hold them for hours.
 func (l *Ledger) earmarkLimit(e *entry, d demand) {
 	if len(e.earmarks) > 0 && (e.lapses == 0 || !slices.ContainsFunc(e.earmarks, func(c *card) bool {
-		return new(l.lack(e, d, c)).servicesKeepOut(e, l.serial)
+		return l.servicesKeepOut(e, l.lack(e, d, c), l.serial)
 	})) {
 		e.account.earmarked += l.needsOfLimit(e, d)
 	}

@@ -487,3 +487,53 @@ func TestNoCardIsEarmarkedBesideAKnownServiceThatLeavesTooLittle(t *testing.T) {
 		must.Eq(t, passes, n.runs("second"))
 	}
 }
+
+func TestTaskOnEveryCardLeavesASleeperTheRoomiest(t *testing.T) {
+	n := sleeping([]string{"A", "B"}, 10000)
+	n.join("neighbour", fixed(12000), stays)
+	n.join("pair", Request{Count: 2, Memory: 6000})
+	must.True(t, n.runs("pair"))
+	n.wake("service0")
+	must.True(t, n.runs("service0"))
+}
+
+func TestEarmarkLapsesBesideAServiceAndABatchJobsSidecar(t *testing.T) {
+	n := newNode("A")
+	n.join("service", fixed(12000), stays)
+	n.arrive(fixed(3000), "job/side")
+	n.edit("job/side", ends)
+	n.arrive(fixed(12000), "job/main")
+	n.arrive(fixed(6000), "later")
+	must.False(t, n.runs("later"))
+	n.pass(earmarkPeriod)
+	must.True(t, n.runs("later"))
+}
+
+func TestWaiterThatItsOwnersServiceKeepsOverTheLimitHoldsNobodyUp(t *testing.T) {
+	for lifespan, passes := range map[Lifespan]bool{Stays: true, Ends: false} {
+		n := newNode("A")
+		n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: 12000}
+		n.join("a1", fixed(4000), func(c *Claim) { c.Lifespan = lifespan })
+		n.join("a2", fixed(10000))
+		n.join("a3", fixed(2000))
+		must.Eq(t, passes, n.runs("a3"))
+	}
+}
+
+func TestTwoBorrowersWhoseSharesAreCutDoNotTakeTurns(t *testing.T) {
+	n := sleeping([]string{"A"}, 20000)
+	n.join("older", borrowing(2000, usable), stays)
+	n.uses("older", 15000)
+	n.join("younger", borrowing(2000, usable), stays)
+	n.raise("younger", 15000, true)
+	must.SliceEmpty(t, n.yielders())
+	must.Eq(t, Excess, n.obstacle("younger"))
+}
+
+func TestChosenShareGivesUpItsMarginBesideAReservation(t *testing.T) {
+	n := newNode("A")
+	n.Set(Claim{ID: "device", State: Reserved, Grant: Grant{Cards: []string{"A"}, Share: 12500}}, n.now)
+	n.join("auto", borrowing(0, usable), learned(11000))
+	n.pass(patience)
+	must.Eq(t, 11500, n.running["auto"].Share)
+}

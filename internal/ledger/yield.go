@@ -78,9 +78,9 @@ func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
 	recalls := o.loan > 0 && (!e.Refused || h.Task != e.MadeWayFor || h.Lifespan == Stays)
 	switch {
 	case k.needs > k.share:
-		// No share is given up so that the waiter can borrow.
+		// No share is given up so that the waiter can borrow. A loan goes only to a batch task from a service, or else to the older task, so none take turns for ever.
 		o.cause, o.givesShare = Loan, false
-		return o, recalls
+		return o, recalls && cmp.Or(one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
 	// A service that could push the waiter out again would take turns with it for ever.
 	case l.isIdle(h) && (e.Sleeps || !k.pushesOut(h, e, h.booking.Share+k.share)):
 		o.cause = Idle

@@ -71,6 +71,9 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 	if t.watches != nil {
 		notices, noted = t.watches[0].Notices, t.watches[0].Noted
 	}
+	if !t.hasHeard() {
+		unconfirmed = time.After(launchWithin)
+	}
 	peaks := time.NewTicker(untilNextSave(time.Since(t.Since)))
 	defer peaks.Stop()
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
@@ -109,7 +112,10 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 			launching, launched = true, t.post(func() error { return t.supervisor.Launch(l) })
 			unconfirmed = time.After(launchWithin)
 		case <-unconfirmed:
-			return nil, supervisorDied(neverAnswered)
+			if pids, err := t.cgroup().Pids(); launching || !t.hasHeard() && err == nil && len(pids) == 0 {
+				return nil, supervisorDied(neverAnswered)
+			}
+			unconfirmed = time.After(launchWithin)
 		case err := <-launched:
 			if errors.Is(err, sandbox.ErrNoAnswer) {
 				return t.lastExit()

@@ -50,7 +50,7 @@ func (a *audit) ended(f *fakeTask, exit nomadplugin.Exit) {
 	for _, earlier := range f.attempts[:max(0, len(f.attempts)-1)] {
 		ownFault := earlier.killed && earlier.most == earlier.share || earlier.code == finderCode ||
 			slices.ContainsFunc(earlier.errors, func(e oomtext.Sighting) bool { return e.Asked > earlier.most && earlier.code == 1 })
-		a.require(!ownFault || !earlier.orderedAt.IsZero() || earlier.onBrokenCard || earlier.sharedBlindCard,
+		a.require(!ownFault || !earlier.orderedAt.IsZero() || earlier.onBrokenCard || earlier.sharedBlindCard || f.misrecorded,
 			"%s was rerun for a fault of its own, after exit code %d", f, earlier.code)
 	}
 }

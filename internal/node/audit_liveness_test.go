@@ -156,7 +156,17 @@ func (o outlook) fitsOn(c *fakeCard) bool {
 // hasSeenNeed is true if a borrower could have all that it has used before. Nobody makes way for that.
 func (o outlook) hasSeenNeed(c *fakeCard) bool {
 	need := o.seenNeed(o.waiter)
-	return need <= o.waiter.ownSize() || o.left(c, func(f *fakeTask) bool { return !f.sleeps() || !o.leavesItsRoom(f) }) >= need
+	return need <= o.waiter.ownSize() || o.left(c, func(f *fakeTask) bool { return !f.sleeps() || !o.leavesItsRoom(f) })-o.loansBefore(c) >= need
+}
+
+// loansBefore are those that need not make way for the waiter's loan: both tasks stay, and the other came first.
+func (o outlook) loansBefore(c *fakeCard) (loans size.MiB) {
+	for _, a := range c.attempts {
+		if a.borrowing() && (o.waiter.stays || o.m.hidesTypes) && a.task.arrivesAfter < o.waiter.arrivesAfter {
+			loans += a.used - a.share
+		}
+	}
+	return loans
 }
 
 // leavesItsRoom is true of a service that will sleep, and for long enough that its memory is free while no other service wakes.
@@ -203,7 +213,7 @@ func (a *audit) noteDeadEnds() {
 			continue
 		}
 		f.deadlocked = f.deadlocked || f.waits() && a.inDeadlock(f)
-		if f.wants > f.ownSize() && slices.ContainsFunc(f.attempts, func(attempt *fakeAttempt) bool { return len(attempt.errors) > 0 }) {
+		if f.wants > f.ownSize() && slices.ContainsFunc(f.attempts, func(attempt *fakeAttempt) bool { return len(attempt.errors) > 0 || attempt.recalled }) {
 			o := outlook{a, f, true}
 			f.cramped = f.cramped || o.tooFew(func(c *fakeCard) bool {
 				return o.left(c, func(other *fakeTask) bool { return other != f && other.stays })-c.foreign >= f.wants

@@ -18,6 +18,9 @@ var earmarked = regexp.MustCompile(`kept for tasks|already waits for|waits for c
 var lastingReasons = map[string]func(outlook) bool{
 	"other tasks hold the memory":                     outlook.cardsAreHeld,
 	"held by allocations that have tasks waiting too": outlook.cardsAreHeld,
+	"use more than their shares": func(o outlook) bool {
+		return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool { return o.loansBefore(c) > 0 && !o.hasSeenNeed(c) })
+	},
 	"max_per_owner": outlook.atOwnersLimit,
 	"sleeping service": func(o outlook) bool {
 		return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool { return o.sleepersShutOut(c) != nil })
@@ -45,7 +48,7 @@ func (o outlook) named() (tasks []*fakeTask) {
 
 func (o outlook) inTheWay(f *fakeTask) bool {
 	return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
-		return slices.Contains(o.sleepersShutOut(c), f) ||
+		return slices.Contains(o.sleepersShutOut(c), f) || f.waits() && preempts(f, o.waiter) ||
 			f.holds(c) && (o.mayKeepOut(f, o.waiter) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.job.Owner == o.waiter.job.Owner)
 	})
 }

@@ -66,7 +66,7 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 		a.noteDeadEnds()
 	}
 	if f.phase = r.Phase; r.Phase != running {
-		a.require(f.running() == nil, "%s gave up its share while its process lived", f)
+		a.require(f.running() == nil || f.misrecorded, "%s gave up its share while its process lived", f)
 		a.require(r.Phase != asleep || r.Attempt > 0, "%s starts asleep", f)
 		if r.Phase == ended && before != ended && f.granted > 0 {
 			a.keep(f)
@@ -163,7 +163,7 @@ func (a *audit) killing(victim *fakeAttempt) {
 	a.noteTrouble()
 	f := victim.task
 	victim.killed = true
-	if f.cancelled || victim.wentOver {
+	if f.cancelled || victim.wentOver || f.misrecorded {
 		return
 	}
 	late := !victim.orderedAt.IsZero() && time.Since(victim.orderedAt) >= f.job.YieldTimeout

@@ -109,15 +109,18 @@ func (t *Task) guaranteeMore(exit sandbox.Exit, f enforcer.Finding, refused bool
 	if t.Raised || needed <= t.Grant.Share || !last.At.IsZero() && last.Asked == 0 {
 		wants = 2 * max(t.Grant.Share, needed)
 	}
-	// So does this, for a share that the ledger cuts.
-	if had := max(t.Grant.Share, t.Needs); refused && needed <= had {
+	// So does this, for a share that the ledger cuts. A known size starts with small steps, as a neighbour may just have been quicker.
+	if had := max(t.Grant.Share, t.Needs); refused && needed <= had && last.Asked > 0 {
+		needed = had + min(had/8, had-needed+leastMargin)
+	} else if refused && needed <= had {
 		needed = had + had/8
 	}
 	if request := &t.Job.Request; !t.Raised && !t.Job.Auto {
 		request.Memory, request.Fraction = t.Grant.Share, 0
 	}
 	t.Wants, t.Needs = max(t.Wants, wants.RoundUp(shareStep)), min(max(t.Needs, needed), t.Grant.Limit)
-	t.Raised, t.Refused = true, t.Refused || refused
+	// One that grows into booked memory again cannot do with less.
+	t.Raised, t.Refused = true, t.Refused || refused || t.Raised && t.Order != nil
 }
 
 // defaultShareOn is what frameworks that fill any offer are offered under `auto`. The learned share would feed on itself.

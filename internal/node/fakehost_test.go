@@ -72,7 +72,7 @@ func (p *process) host() Host {
 	return Host{
 		Cards: fakeCards{p}, Guard: fakeGuard{p}, Guests: fakeGuests{p}, HasCgroup2: true,
 		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter, TraceLedger: tr.add,
-		FreePort:   func(sandbox.Service) (int, error) { return 1, nil },
+		FreePort:   p.freePort,
 		Supervisor: func(dir string) Supervisor { return fakeSupervisor{p, dir} },
 		Cgroup: func(c sandbox.Cgroup) Cgroup {
 			return fakeCgroup{p, c.Path[strings.LastIndex(c.Path, "-")+1:]}
@@ -89,7 +89,7 @@ func (p *process) writeFile(path string, value any) error {
 	if filepath.Base(path) == recordName {
 		p.audit.recorded(p.tasks[filepath.Base(filepath.Dir(path))], text)
 	}
-	if g, is := value.(guestRecord); is {
+	if g, is := value.(guestRecord); is && !p.diskFull {
 		p.tasks[keyOf(g.Task.Alloc)].seen = true
 	}
 	if p.diskFull {
@@ -102,7 +102,7 @@ func (p *process) writeFile(path string, value any) error {
 
 func (p *process) jobTypes(_ string, allocs []string) (map[string]bool, error) {
 	defer p.enter()()
-	if p.hidesTypes {
+	if p.typesAskedAt = append(p.typesAskedAt, time.Now()); p.hidesTypes {
 		return nil, os.ErrNotExist
 	}
 	batch := map[string]bool{}
@@ -112,6 +112,14 @@ func (p *process) jobTypes(_ string, allocs []string) (map[string]bool, error) {
 		}
 	}
 	return batch, nil
+}
+
+func (p *process) freePort(sandbox.Service) (int, error) {
+	defer p.enter()()
+	if p.noPorts {
+		return 0, syscall.EADDRINUSE
+	}
+	return 1, nil
 }
 
 func (p *process) tryLimiter(launch.Probe, gpu.Card) error {

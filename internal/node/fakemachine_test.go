@@ -11,6 +11,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -41,6 +42,9 @@ type machine struct {
 	diskFull bool
 	// hidesTypes makes Nomad's database unreadable, and breaksLimiter fails the node's try.
 	hidesTypes, breaksLimiter bool
+	// typesAskedAt has each time that the database was read. With noPorts, none is free.
+	typesAskedAt []time.Time
+	noPorts      bool
 	// actor is the driver or guard that is alive, or was last.
 	actor *process
 	// standingBy is true while a guard waits for the driver's end.
@@ -120,11 +124,14 @@ type fakeTask struct {
 	// cancelled is true once Nomad stops it, and gone once Nomad is done with it.
 	cancelled, gone bool
 	cancelledAt     time.Time
+	exit            nomadplugin.Exit
 	// worked is how much of runFor its attempts have done.
 	worked time.Duration
 	// asked counts the requests that wait for a service. askedAt is when the first of them came.
 	asked   int
 	askedAt time.Time
+	// wakeFailure is what its requests were last answered with, in place of the service.
+	wakeFailure string
 	// attempts are all that were launched.
 	attempts  []*fakeAttempt
 	hardLimit size.MiB
@@ -149,9 +156,11 @@ type fakeTask struct {
 	brokenIn int
 	// keptUntil is how long its share may be kept after its end.
 	keptUntil time.Time
-	// A guest has had its device since reservedAt, and seen is true once the node has booked it.
+	// A guest has had its device since reservedAt, and seen is true once the node has a record of it.
 	reservedAt time.Time
 	seen       bool
+	// misrecorded is true if its record was replaced with an earlier one.
+	misrecorded bool
 	// cramped and deadlocked say that the node could rightly have failed it for that.
 	cramped, deadlocked bool
 }

@@ -189,7 +189,7 @@ func (s fakeSupervisor) Yield(y sandbox.Yield) error {
 func (s fakeSupervisor) Serve(service sandbox.Service) error {
 	return s.call(func(f *fakeTask) {
 		if service.Failure != "" {
-			f.asked, f.status.Service.Wanted = 0, time.Time{}
+			f.asked, f.status.Service.Wanted, f.wakeFailure = 0, time.Time{}, service.Failure
 			f.publish(f.status.Attempt, f.status.Exit)
 		}
 	})

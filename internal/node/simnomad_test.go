@@ -75,7 +75,7 @@ func (s *simulation) follow(f *fakeTask) {
 	time.Sleep(time.Nanosecond) // until all the orders of that instant have been taken
 	s.locked(func() {
 		s.audit.noteDeadEnds()
-		if f.gone = true; s.on.Err() != nil {
+		if f.gone, f.exit = true, exit; s.on.Err() != nil {
 			return
 		}
 		s.log.Info("ended", "task", f, "exit", exit)

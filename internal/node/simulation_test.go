@@ -187,7 +187,14 @@ func (s *simulation) close() {
 	}
 }
 
-func runEpisode(t *testing.T, p *plan, tracesDir string, total tally) {
+// simulate starts the plan, and stops all tasks once play has returned. play has the machine's lock.
+func simulate(t *testing.T, p *plan, total tally, play func(*testing.T, *simulation)) {
+	t.Helper()
+	tracesDir := os.TempDir()
+	// A disk would take most of the time.
+	if unix.Access("/dev/shm", unix.W_OK) == nil {
+		t.Setenv("TMPDIR", "/dev/shm")
+	}
 	config, allocsDir, m := simConfig, t.TempDir(), newMachine(p.cards)
 	defer func() { auditReplay(t, m.traces, tracesDir, total) }()
 	config.StateDir = t.TempDir()
@@ -209,9 +216,7 @@ func runEpisode(t *testing.T, p *plan, tracesDir string, total tally) {
 		defer s.mu.Unlock()
 		began := time.Now()
 		s.begin(p)
-		if s.settle() {
-			s.probeReasons()
-		}
+		play(t, s)
 		s.close()
 		s.auditUsage(t)
 		s.audit.tally["seconds"], s.audit.tally["tasks"] = int(time.Since(began).Seconds()), len(s.arrived)
@@ -233,10 +238,10 @@ var putToTheTest = []string{
 // TestSimulation runs whole nodes on a fake machine and clock. The seed and an episode's
 // number decide its tasks, requests and faults, but not the order in which goroutines run.
 func TestSimulation(t *testing.T) {
-	tracesDir := os.TempDir()
-	// A disk would take most of the time.
-	if unix.Access("/dev/shm", unix.W_OK) == nil {
-		t.Setenv("TMPDIR", "/dev/shm")
+	play := func(_ *testing.T, s *simulation) {
+		if s.settle() {
+			s.probeReasons()
+		}
 	}
 	total, from, to := tally{}, 0, *simEpisodes
 	if *simEpisode >= 0 {
@@ -244,7 +249,7 @@ func TestSimulation(t *testing.T) {
 	}
 	for episode := from; episode < to; episode++ {
 		p := drawPlan(*simSeed, episode)
-		if !t.Run(fmt.Sprint(episode, " ", p.name), func(t *testing.T) { runEpisode(t, p, tracesDir, total) }) {
+		if !t.Run(fmt.Sprint(episode, " ", p.name), func(t *testing.T) { simulate(t, p, total, play) }) {
 			t.Logf("to see it again: -run Simulation -sim.log -sim.seed %d -sim.episode %d", *simSeed, episode)
 		}
 	}
