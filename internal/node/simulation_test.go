@@ -218,7 +218,6 @@ func simulate(t *testing.T, p *plan, total tally, play func(*testing.T, *simulat
 		s.begin(p)
 		play(t, s)
 		s.close()
-		s.auditUsage(t)
 		s.audit.tally["seconds"], s.audit.tally["tasks"] = int(time.Since(began).Seconds()), len(s.arrived)
 		for what, times := range s.audit.tally {
 			total[what] += times
@@ -238,10 +237,13 @@ var putToTheTest = []string{
 // TestSimulation runs whole nodes on a fake machine and clock. The seed and an episode's
 // number decide its tasks, requests and faults, but not the order in which goroutines run.
 func TestSimulation(t *testing.T) {
-	play := func(_ *testing.T, s *simulation) {
+	play := func(t *testing.T, s *simulation) {
+		t.Helper()
 		if s.settle() {
 			s.probeReasons()
 		}
+		s.close()
+		s.auditUsage(t)
 	}
 	total, from, to := tally{}, 0, *simEpisodes
 	if *simEpisode >= 0 {
