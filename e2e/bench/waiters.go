@@ -28,13 +28,14 @@ func (b *bench) waiters(ctx context.Context) ([]figure, error) {
 		return nil, err
 	}
 	many, err := b.weighWaiters(ctx, b.manyWaiters)
-	if err != nil {
+	// The figure stands even if Nomad is too slow at purging so many allocations.
+	if many.sum() == 0 {
 		return nil, err
 	}
 	return []figure{{
 		fmt.Sprintf("RAM for each of %d waiters", b.manyWaiters), many.String(), fmt.Sprintf("of %d: %s", b.manyWaiters/10, few),
 		"the same, within 10%", many.sum() <= noise*few.sum(),
-	}}, nil
+	}}, err
 }
 
 func (b *bench) weighWaiters(ctx context.Context, count int) (each waiterRAM, err error) {

@@ -82,11 +82,15 @@ func topCgroups() []string {
 }
 
 // cgroupDirs finds a cgroup's folders: one on cgroup v2, one a hierarchy on v1.
-func cgroupDirs(cgroup string) []string {
-	// Neither Nomad's names nor the driver's hold a pattern's characters.
-	v2, _ := filepath.Glob(filepath.Join(cgroupRoot, cgroup))
-	v1, _ := filepath.Glob(filepath.Join(cgroupRoot, "*", cgroup))
-	return append(v2, v1...)
+func cgroupDirs(cgroup string) (dirs []string) {
+	// A pattern that ended in the name would list each hierarchy, which can hold thousands of supervisors' cgroups.
+	hierarchies, _ := filepath.Glob(filepath.Join(cgroupRoot, "*"))
+	for _, root := range append([]string{cgroupRoot}, hierarchies...) {
+		if _, err := os.Stat(filepath.Join(root, cgroup)); err == nil {
+			dirs = append(dirs, filepath.Join(root, cgroup))
+		}
+	}
+	return dirs
 }
 
 // isDrivers tells the cgroups that gpushare makes for tasks and supervisors.

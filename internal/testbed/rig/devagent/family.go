@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
@@ -87,7 +88,7 @@ func (f *family) kill() error {
 		}
 		for _, p := range members {
 			cgroups, _ := p.Cgroups() // None if it has just ended.
-			for _, cgroup := range cgroups {
+			for _, cgroup := range slices.CompactFunc(cgroups, func(a, b procfs.Cgroup) bool { return a.Path == b.Path }) {
 				if isDrivers(cgroup.Path) {
 					vacated = append(vacated, cgroupDirs(cgroup.Path)...)
 				}
