@@ -41,7 +41,7 @@ type card struct {
 	holders []*entry
 	holds   []hold
 	homes   []home
-	// changedAt is when a holder last came or left. stalledSince is the same, while the card is earmarked.
+	// changedAt is when a holder last came or left. stalledSince is the same while the card is earmarked, but for services that sleep.
 	changedAt, stalledSince time.Time
 	// earmarkedBy is the waiter that later ones must leave this card to.
 	earmarkedBy *entry

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // earmarkPeriod is how long a waiter keeps a card from others while holders that
@@ -45,7 +47,7 @@ func (e *entry) byNearness(a, b lack) int {
 // worthWaitingFor gives up on a card whose holders are services, or look like them. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
-	known := k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) < k.needs
+	known := k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) < k.withSleepers(e)
 	if serial, lapsed := e.lapsed[k.card]; known || lapsed && l.servicesKeepOut(e, k, serial) {
 		return false
 	}
@@ -67,5 +69,8 @@ func (l *Ledger) servicesKeepOut(e *entry, k lack, serial int) bool {
 	room := k.room(func(h *hold) bool {
 		return h.kind == Foreign || (h.isShare() || h.kind == Excess) && h.serial <= serial && (h.Lifespan != Ends || l.unfinished[h.Task.Alloc])
 	})
-	return room < k.empty() && room < max(k.needs, k.share+k.sleepersRoom(e))
+	return room < k.empty() && room < k.withSleepers(e)
 }
+
+// withSleepers is the room that e needs, with what it must leave for a wake.
+func (k *lack) withSleepers(e *entry) size.MiB { return max(k.needs, k.share+k.sleepersRoom(e)) }

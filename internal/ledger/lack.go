@@ -196,12 +196,13 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 	case w.Obstacle == Full && e.behindWaiters == l.pass:
 		w.Obstacle = BehindWaiters
 	}
+	firm := slices.ContainsFunc(lacks, func(k lack) bool { return k.bar == Sleepers || !k.fitsWithout(e, l.offersTo(e, &k)) })
 	for _, k := range lacks {
 		w.Cards, w.Share = append(w.Cards, k.UUID), max(w.Share, k.share)
 		if k.bar == Behind {
 			before = k.barredBy.entry
 		}
-		w.Holds = append(w.Holds, l.inTheWay(e, &k)...)
+		w.Holds = append(w.Holds, l.inTheWay(e, &k, firm)...)
 	}
 	slices.SortStableFunc(w.Holds, func(a, b Hold) int {
 		return cmp.Or(one(b.Kind == w.Obstacle)-one(a.Kind == w.Obstacle), cmp.Compare(b.Size, a.Size))
@@ -213,14 +214,14 @@ func (l *Ledger) explain(e *entry) (w Waiter, before *entry) {
 	return w, before
 }
 
-// inTheWay lists what keeps e off a card. It leaves out the holders that would make way once the others had gone.
-func (l *Ledger) inTheWay(e *entry, k *lack) (holds []Hold) {
+// inTheWay lists what keeps e off a card. If something is firm, it leaves out the holders that would make way once that had gone.
+func (l *Ledger) inTheWay(e *entry, k *lack, firm bool) (holds []Hold) {
 	if k.bar == Excluded || k.bar == Behind {
 		holds = append(holds, k.show(k.barredBy))
 	}
-	offers := l.offersTo(e, k)
-	if k.bar != Sleepers && k.fitsWithout(e, offers) {
-		offers = nil
+	var offers []offer
+	if firm {
+		offers = l.offersTo(e, k)
 	}
 	for _, h := range k.homes {
 		if e.binds(h.entry) && e.leftBy(h) < k.share {

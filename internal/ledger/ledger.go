@@ -242,7 +242,10 @@ func (l *Ledger) count(e *entry, sign int, now time.Time) {
 	}
 	for _, uuid := range e.booking.Cards {
 		c := l.card(uuid)
-		if c.holders, c.stalledSince, c.changedAt = without(c.holders, e), now, now; sign > 0 {
+		if !e.Sleeps {
+			c.stalledSince = now
+		}
+		if c.holders, c.changedAt = without(c.holders, e), now; sign > 0 {
 			c.holders = append(c.holders, e)
 		}
 	}

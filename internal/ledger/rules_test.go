@@ -376,6 +376,12 @@ func TestWaiterIsNotToldOfAHolderThatWouldMakeWay(t *testing.T) {
 	n.join("low", fixed(12000), preemptible, priority(10))
 	n.join("waiter", fixed(16000))
 	must.Eq(t, []string{"firm"}, named(n.waiter("waiter")))
+
+	n = newNode("A", "B")
+	n.join("firm", whole)
+	n.join("low", whole, preemptible, priority(10))
+	n.join("pair", Request{Count: 2})
+	must.Eq(t, []string{"firm"}, named(n.waiter("pair")))
 }
 
 func TestKeptShareLapsesOnlyIfAGuestHasItsRoom(t *testing.T) {
@@ -536,4 +542,31 @@ func TestChosenShareGivesUpItsMarginBesideAReservation(t *testing.T) {
 	n.join("auto", borrowing(0, usable), learned(11000))
 	n.pass(patience)
 	must.Eq(t, 11500, n.running["auto"].Share)
+}
+
+func TestEarmarkLapsesThoughASleeperComesAndGoes(t *testing.T) {
+	for _, lifespan := range []Lifespan{Stays, Unknown} {
+		n := sleeping([]string{"A"}, 10000)
+		n.join("holder", fixed(12000), func(c *Claim) { c.Lifespan = lifespan })
+		n.join("first", fixed(6000))
+		n.join("second", fixed(2000))
+		for began := n.now; !n.runs("second"); n.pass(5 * time.Second) {
+			must.Less(t, earmarkPeriod*time.Duration(1+one(lifespan == Unknown)), n.now.Sub(began))
+			n.wake("service0")
+			n.sleep("service0")
+		}
+	}
+}
+
+func TestWakeGoesBeforeAWaiterThatWouldBorrowItsRoom(t *testing.T) {
+	n := sleeping([]string{"A"}, 16000)
+	n.join("borrower", borrowing(4000, 20000))
+	n.wake("service0")
+	n.raise("borrower", 11000, true)
+	n.edit("service0", func(c *Claim) { c.Yielding = true })
+	n.pass(time.Second)
+	n.move("service0", Waiting, func(c *Claim) { c.Wakes, c.Yielding = true, false })
+	n.pass(0)
+	must.True(t, n.runs("service0"))
+	must.False(t, n.runs("borrower"))
 }

@@ -37,7 +37,7 @@ func (t *Task) attempt() {
 	// The kill needs neither the supervisor nor this goroutine, which may be waiting for the disk.
 	defer context.AfterFunc(t.killed, func() { t.killAttempt(attempt) })()
 	exit, problem := t.supervise()
-	if t.Attempt != attempt {
+	if exit == nil && problem == "" {
 		return
 	}
 	lost := exit == nil
@@ -55,7 +55,7 @@ func (t *Task) attempt() {
 }
 
 // supervise launches the attempt, unless an earlier driver has, and follows it
-// to its end. It returns the exit, or else why there is none.
+// to its end. It returns the exit, or else why there is none, or neither if the record has been replaced.
 func (t *Task) supervise() (*sandbox.Exit, string) {
 	var (
 		launching, attending bool

@@ -33,6 +33,11 @@ func (f *fakeTask) waits() bool {
 	return !f.cancelled && !f.gone && (f.phase == waiting || f.phase == rerunning || f.phase == asleep && f.asked > 0)
 }
 
+// takesTurns is true of a service that may start again and again for good: one that sleeps, and one that borrows a sleeper's room.
+func (f *fakeTask) takesTurns() bool {
+	return f.sleeps() || f.besideWakes && f.wants > f.booking.Share && len(f.attempts) > 5
+}
+
 // askedWithin is true of a service whose requests never pause for that long.
 func (f *fakeTask) askedWithin(gap time.Duration) bool { return f.requests < 0 && f.askEvery < gap }
 
@@ -45,7 +50,9 @@ func (f *fakeTask) passing() bool {
 		return true
 	case f.phase == pulling:
 		return !f.pullStalls
-	case f.phase != running || f.sleeps():
+	case f.running() != nil && time.Since(f.running().began) < noticeWithin && (len(f.attempts) == 1 || !f.takesTurns()):
+		return true // waiters have yet to be told of it
+	case f.phase != running || f.takesTurns():
 		return false
 	}
 	a := f.running()
@@ -208,10 +215,12 @@ func (a *audit) inDeadlock(w *fakeTask) bool {
 
 // noteDeadEnds marks the tasks that the node may now fail.
 func (a *audit) noteDeadEnds() {
+	wakes := slices.ContainsFunc(a.m.arrived, func(f *fakeTask) bool { return !f.gone && f.requests < 0 })
 	for _, f := range a.m.arrived {
 		if f.gone {
 			continue
 		}
+		f.besideWakes = wakes
 		f.deadlocked = f.deadlocked || f.waits() && a.inDeadlock(f)
 		if f.wants > f.ownSize() && slices.ContainsFunc(f.attempts, func(attempt *fakeAttempt) bool { return len(attempt.errors) > 0 || attempt.recalled }) {
 			o := outlook{a, f, true}
@@ -222,11 +231,20 @@ func (a *audit) noteDeadEnds() {
 	}
 }
 
+// isOutrankedByAWake is true of a preemptible task that is told so. It gets no turn among services that would push it out.
+func (a *audit) isOutrankedByAWake(w *fakeTask) bool {
+	return earmarked.MatchString(w.reason) && slices.ContainsFunc(outlook{a, w, true}.named(), func(f *fakeTask) bool {
+		return f.waits() && f.asked > 0 && f.granted > 2 && w.job.Preemptible && w.job.Priority < f.job.Priority
+	})
+}
+
 // complaint says what is wrong with a wait on a node at rest. lapses is true if the wait is right, but only for now.
 func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 	now, forGood := outlook{a, w, false}, outlook{a, w, true}
 	switch {
 	case w.frozen != nil && w.reason == awaitsSupervisor:
+		return "", false
+	case a.isOutrankedByAWake(w):
 		return "", false
 	case !now.keptOut():
 		return "nothing that may keep it out does", false
@@ -251,7 +269,7 @@ func (a *audit) mustOutwait(w *fakeTask) bool {
 func (s *simulation) settle() (settled bool) {
 	a, stranded := s.audit, false
 	complainedAt, excusedAt := map[*fakeTask]time.Time{}, map[*fakeTask]time.Time{}
-	var restingSince time.Time
+	restingSince := time.Now()
 	inTime := s.until(settleWithin, func() bool {
 		if !s.calm() || slices.ContainsFunc(s.arrived, (*fakeTask).passing) {
 			clear(complainedAt)
@@ -278,7 +296,7 @@ func (s *simulation) settle() (settled bool) {
 				stranded = true
 			}
 			// Services may take turns for ever. Each must have had one.
-			tookItsTurn := w.sleeps() && len(w.attempts) > 0 && w.attempts[len(w.attempts)-1].began.After(restingSince)
+			tookItsTurn := w.takesTurns() && len(w.attempts) > 0 && w.attempts[len(w.attempts)-1].began.After(restingSince)
 			settled = settled && (text == "" && !lapses || tookItsTurn)
 		}
 		return settled || stranded

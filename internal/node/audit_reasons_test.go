@@ -82,7 +82,7 @@ func (s *simulation) probeReasons() {
 		w, before := waiters[0], map[*fakeTask]int{}
 		// A service that wakes goes before a task that it would push out.
 		rivals := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !slices.Contains(waiters, f) && !preempts(f, w) })
-		for _, f := range rivals {
+		for _, f := range s.live() {
 			before[f] = f.granted
 		}
 		told := w.reason
@@ -93,6 +93,9 @@ func (s *simulation) probeReasons() {
 			return
 		}
 		s.audit.tally.countIf(w.granted > before[w], "a waiter started once what it named had gone")
+		if strings.Contains(w.reason, "other tasks hold the memory") {
+			rivals = append(rivals, outlook{s.audit, w, true}.named()...)
+		}
 		moved := !w.waits() || slices.ContainsFunc(rivals, func(f *fakeTask) bool { return f.granted > before[f] })
 		s.audit.require(moved || strings.Contains(told, " more"), "%s was told: %s. Those tasks have gone, and now it is told: %s", w, told, w.reason)
 	}

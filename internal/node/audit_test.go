@@ -207,10 +207,17 @@ func (a *audit) noteTrouble() {
 				f.brokenIn = f.granted
 			}
 		}
+		// A neighbour whose supervisor has yet to report its end still counts.
+		tenants := 0
+		for f := range a.booked {
+			if f.holds(c) {
+				tenants++
+			}
+		}
 		for _, running := range c.attempts {
 			blind := c.err != nil && !c.blocked() && time.Since(c.errAt) >= simConfig.Watchdog.UnreadableAfter
 			running.onBrokenCard = running.task.brokenIn == running.task.granted
-			running.sharedBlindCard = running.sharedBlindCard || blind && len(c.attempts) > 1 && running.limit == 0
+			running.sharedBlindCard = running.sharedBlindCard || blind && max(len(c.attempts), tenants) > 1 && running.limit == 0
 			running.sawUnreadable = running.sawUnreadable || c.err != nil
 			running.overbooked = running.overbooked || a.sharesOn(c) > fakeUsable
 		}

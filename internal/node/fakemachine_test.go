@@ -161,6 +161,8 @@ type fakeTask struct {
 	seen       bool
 	// misrecorded is true if its record was replaced with an earlier one.
 	misrecorded bool
+	// besideWakes is true while the node has a service whose requests never stop.
+	besideWakes bool
 	// cramped and deadlocked say that the node could rightly have failed it for that.
 	cramped, deadlocked bool
 }

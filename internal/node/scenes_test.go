@@ -253,6 +253,7 @@ func TestATaskWithARecordThatIsOutOfDateIsHeldToItsShare(t *testing.T) {
 		frozen  time.Duration
 		attempt int
 	}{
+		"it is lost, and its supervisor is frozen": {"", 2 * answerWithin, 2},
 		"it was waiting": {stale: waiting},
 		"it was waiting, and its supervisor is frozen":     {waiting, 2 * answerWithin, 3},
 		"an earlier attempt":                               {stale: running},
@@ -283,6 +284,7 @@ func TestATaskWithARecordThatIsOutOfDateIsHeldToItsShare(t *testing.T) {
 				}
 				s.await("a driver", s.calm)
 				s.awaitWork(f, cmp.Or(c.attempt, 2))
+				s.pass(noticeWithin)
 				must.True(s.t, s.take(f.running(), 9000))
 				s.await("its end", func() bool { return f.gone })
 				must.StrHasPrefix(s.t, "GPU share exceeded", f.exit.Message)

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
@@ -49,6 +50,10 @@ func (p *plan) drawFaults() {
 			stoppedAgent, stoppedAgent, killedAtCall, killedAtCall, killedAtKill, oneOf(p, blockedNVML, frozenSupervisors)))
 	}
 	for _, kind := range kinds {
+		// The two together leave a new driver no copy of a record, and so no share to book.
+		if kind == fullDisk && slices.Contains(kinds, frozenSupervisors) {
+			continue
+		}
 		f := plannedFault{
 			kind: kind, after: time.Second + p.upTo(arrivalsLast), lasts: 500*time.Millisecond + p.upTo(longest[kind]),
 			card: p.IntN(p.cards), call: 1 + p.IntN(200), amount: oneOf[size.MiB](p, 300, 900, 1900, 15000), forGood: p.oneIn(2),

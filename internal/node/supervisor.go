@@ -50,12 +50,15 @@ func (t *Task) supervisorAnswers() bool {
 // hasHeard is false until the supervisor of a restored task has answered. It may know more than the record.
 func (t *Task) hasHeard() bool { return t.restoredAt.IsZero() || t.status.Protocol != 0 }
 
-// hear takes a status. If that shows a later attempt than the record has, it takes the supervisor's copy of the record, and reports so.
+// hear takes a status. If that shows a later attempt than the record has, or the record was lost, it takes the supervisor's copy of the record, and reports so.
 func (t *Task) hear(status sandbox.Status) (replaced bool) {
 	t.status = status
 	var memo storedRecord
-	if replaced = status.Attempt > t.Attempt && json.Unmarshal(status.Memo, &memo) == nil && memo.Attempt > t.Attempt; replaced {
-		t.endWatch(t.onNotice)
+	lost := t.Task.ID == ""
+	if replaced = (lost || status.Attempt > t.Attempt) && json.Unmarshal(status.Memo, &memo) == nil && (lost && memo.Task.ID != "" || memo.Attempt > t.Attempt); replaced {
+		if !lost {
+			t.endWatch(t.onNotice)
+		}
 		memo.Revision = max(memo.Revision, t.Revision)
 		t.record, t.watches = memo.current(), nil
 		t.save()
