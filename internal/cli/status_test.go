@@ -44,7 +44,7 @@ func busyNode() control.Status {
 		}},
 		Queue: []control.Waiter{{
 			Task: task("llama", "9d20b6f3"), Pool: "default", Cards: 1, Needs: 12288, Since: now.Add(-40 * time.Second),
-			Reason: "other tasks hold the memory",
+			Reason: "other tasks hold the memory", InTheWay: "task 'serve' of job 'llm' has 16,384 MiB of card 0",
 		}},
 		Verdicts: []control.Verdict{{
 			Task: task("sweep", "e8a1447c"), Time: now.Add(-80 * time.Second), Kind: control.ShareExceeded,
@@ -85,7 +85,7 @@ func hostileNode() control.Status {
 func TestControlCharactersInNamesAreSpelledOut(t *testing.T) {
 	serve(t, hostileNode())
 	_, stdout, _ := run("status")
-	must.Eq(t, 8, strings.Count(stdout, `a\x1b[2J\r\n\u009b\u202e\x7f\U000e0001z`))
+	must.Eq(t, 9, strings.Count(stdout, `a\x1b[2J\r\n\u009b\u202e\x7f\U000e0001z`))
 }
 
 func TestJSONKeepsNamesExactYetHarmlessAndHasNoNullLists(t *testing.T) {
