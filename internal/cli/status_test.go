@@ -44,7 +44,7 @@ func busyNode() control.Status {
 		}},
 		Queue: []control.Waiter{{
 			Task: task("llama", "9d20b6f3"), Pool: "default", Cards: 1, Needs: 12288, Since: now.Add(-40 * time.Second),
-			Reason: "other tasks hold the memory", InTheWay: "task 'serve' of job 'llm' has 16,384 MiB of card 0",
+			Reason: "other tasks hold the memory", InTheWay: "task 'train' of job 'resnet' has 5,964 MiB of card 0; task 'train' of job 'bert' has 5,964 MiB of card 0",
 		}},
 		Verdicts: []control.Verdict{{
 			Task: task("sweep", "e8a1447c"), Time: now.Add(-80 * time.Second), Kind: control.ShareExceeded,
