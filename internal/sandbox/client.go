@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"sync"
 	"syscall"
 	"time"
 
@@ -43,8 +42,7 @@ var errGone = errors.New("it has ended")
 type Supervisor struct {
 	dir string
 	// child is nil for a supervisor that an earlier driver started.
-	child    *exec.Cmd
-	starting sync.WaitGroup
+	child *exec.Cmd
 }
 
 // Task is what a supervisor is told when it starts.
@@ -112,16 +110,12 @@ func (s *Supervisor) Start(task Task) error {
 	}
 	s.child = child
 	// The driver moves the supervisor, because finding cgroup v1's folders means reading every task's mounts, once for each process.
-	// A move can take milliseconds. The supervisor waits for its brief meanwhile, and exits if none comes.
-	s.starting.Go(func() {
-		defer func() { _ = brief.Close() }()
-		if err := supervisorCgroup(s.dir).add(child.Process.Pid); err != nil {
-			_ = os.WriteFile(log.Name(), []byte("joining its cgroup: "+err.Error()), 0o600) // for LastWords
-			return
-		}
-		_ = json.NewEncoder(brief).Encode(task) // its death is seen through Watch
-	})
-	return nil
+	// The supervisor waits for its brief meanwhile, and exits if none comes. Once this has returned, it needs no driver.
+	defer func() { _ = brief.Close() }()
+	if err := supervisorCgroup(s.dir).add(child.Process.Pid); err != nil {
+		return fmt.Errorf("joining its cgroup: %w", err)
+	}
+	return json.NewEncoder(brief).Encode(task)
 }
 
 // gone reports whether the supervisor has ended, given the error of a dial.
@@ -289,7 +283,6 @@ func (s *Supervisor) Kill() error {
 func (s *Supervisor) Remove() error {
 	if s.child != nil {
 		_ = s.child.Process.Kill()
-		s.starting.Wait() // the pid must stay the supervisor's until it has been moved
 		_ = s.child.Wait()
 	}
 	if err := supervisorCgroup(s.dir).Remove(); err != nil {
