@@ -570,3 +570,24 @@ func TestWakeGoesBeforeAWaiterThatWouldBorrowItsRoom(t *testing.T) {
 	must.True(t, n.runs("service0"))
 	must.False(t, n.runs("borrower"))
 }
+
+func TestOutrankedTaskStartsAmongWakesOnlyIfTheyWouldLeaveItAlone(t *testing.T) {
+	for share, starts := range map[size.MiB]bool{16000: true, 10000: false} {
+		n := sleeping([]string{"A"}, share, share, share)
+		for i := range 3 {
+			n.wake(fmt.Sprint("service", i))
+		}
+		n.join("task", fixed(6000), preemptible, priority(20))
+		for range 30 {
+			for id := range n.running {
+				n.edit(id, func(c *Claim) { c.Service.TurnEnds = c.Since.Add(2 * time.Second) })
+			}
+			n.pass(time.Second)
+			for _, id := range n.yielders() {
+				must.NotEq(t, "task", id)
+				n.wake(id)
+			}
+		}
+		must.Eq(t, starts, n.runs("task"))
+	}
+}

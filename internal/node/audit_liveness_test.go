@@ -231,10 +231,25 @@ func (a *audit) noteDeadEnds() {
 	}
 }
 
-// isOutrankedByAWake is true of a preemptible task that is told so. It gets no turn among services that would push it out.
+// isOutrankedByAWake is true of a preemptible task that is told so, if some of the services fit together without it and not with it.
 func (a *audit) isOutrankedByAWake(w *fakeTask) bool {
-	return earmarked.MatchString(w.reason) && slices.ContainsFunc(outlook{a, w, true}.named(), func(f *fakeTask) bool {
-		return f.waits() && f.asked > 0 && f.granted > 2 && w.job.Preemptible && w.job.Priority < f.job.Priority
+	o := outlook{a, w, true}
+	if !earmarked.MatchString(w.reason) || !slices.ContainsFunc(o.named(), func(f *fakeTask) bool {
+		return f.waits() && f.asked > 0 && w.job.Preemptible && w.job.Priority < f.job.Priority
+	}) {
+		return false
+	}
+	sums := []size.MiB{0}
+	for _, f := range a.m.live() {
+		for _, sum := range sums {
+			if f.sleeps() {
+				sums = append(sums, sum+f.ownSize())
+			}
+		}
+	}
+	return slices.ContainsFunc(a.m.cards, func(c *fakeCard) bool {
+		room := o.left(c, func(f *fakeTask) bool { return !f.sleeps() })
+		return slices.ContainsFunc(sums, func(sum size.MiB) bool { return sum <= room && sum+w.ownSize() > room })
 	})
 }
 

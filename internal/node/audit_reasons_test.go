@@ -60,7 +60,7 @@ func (o outlook) untruth() string {
 		holds = holds || strings.Contains(o.waiter.reason, words) && test(o)
 	}
 	named := o.named()
-	bystander := slices.IndexFunc(named, func(f *fakeTask) bool { return !o.inTheWay(f) })
+	bystander := slices.IndexFunc(named, func(f *fakeTask) bool { return !o.inTheWay(f) && !outlook{o.audit, o.waiter, false}.inTheWay(f) })
 	switch {
 	case !holds:
 		return "the reason that it is given is not true"
