@@ -16,8 +16,8 @@ const earmarkPeriod = time.Minute
 // earmark keeps later waiters off the cards that e will run on, if there are enough that would fit it.
 func (l *Ledger) earmark(e *entry, lacks []lack) {
 	lacks = slices.DeleteFunc(lacks, func(k lack) bool {
-		// A reservation may be for a task that never comes, and keeps no task with a size out.
-		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation ||
+		// A reservation may be for a task that never comes, and keeps no task with a size out. A task that loses its loan again and again may never finish.
+		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation || k.needs > k.share && e.Attempt > 2 ||
 			max(k.needs, k.share+k.sleepersRoom(e)-k.drift()) > k.empty() || !l.worthWaitingFor(e, k)
 	})
 	if len(lacks) < e.Request.Count || e.behindWaiters == l.pass {

@@ -26,10 +26,11 @@ func (l *Ledger) End(id string, keep time.Duration, now time.Time) (held bool) {
 		ID: keptID(id), Task: e.Task, Role: e.Role, Owner: e.Owner, Request: e.Request, Priority: e.Priority, Preemptible: e.Preemptible,
 		Sleeps: e.Sleeps, Lifespan: e.Lifespan, State: Kept, Since: now, Until: now.Add(keep), Grant: e.booking,
 	}
-	if held = e.booking.Cards != nil; !held {
+	// A grant that was never taken is not kept.
+	if held = e.booking.Cards != nil; !held || e.State == Waiting {
 		k.State, k.Grant = KeptAsleep, e.Grant
 	}
-	if l.remove(e, now); keep > 0 && (held || e.Sleeps && e.Grant.Cards != nil) {
+	if l.remove(e, now); keep > 0 && (k.State == Kept || e.Sleeps && e.Grant.Cards != nil) {
 		l.set(k, now)
 	}
 	return held

@@ -591,3 +591,25 @@ func TestOutrankedTaskStartsAmongWakesOnlyIfTheyWouldLeaveItAlone(t *testing.T) 
 		must.Eq(t, starts, n.runs("task"))
 	}
 }
+
+func TestGrantThatWasNeverTakenIsNotKept(t *testing.T) {
+	n := newNode("A")
+	n.add(Claim{ID: "task", Request: whole})
+	must.Eq(t, []string{"task"}, n.Admit(n.now))
+	n.stop("task")
+	must.SliceEmpty(t, n.Kept())
+}
+
+func TestBorrowerThatEachWakePushesOutStopsHoldingOthersUp(t *testing.T) {
+	n := sleeping([]string{"A"}, 10000)
+	n.join("borrower", borrowing(4000, 20000), ends)
+	for wakes := 1; wakes <= 3; wakes++ {
+		n.uses("borrower", 15000)
+		n.wake("service0")
+		n.raise("borrower", 15000, false)
+		n.join(fmt.Sprint("borrower", wakes), fixed(2000))
+		must.Eq(t, wakes == 3, n.runs(fmt.Sprint("borrower", wakes)))
+		n.exit(fmt.Sprint("borrower", wakes))
+		n.sleep("service0")
+	}
+}

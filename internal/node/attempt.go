@@ -17,7 +17,7 @@ const (
 	savePeakEvery = 30 * time.Second
 	// lookEveryWhileEnding is how soon a kill reaches an attempt that was being launched.
 	lookEveryWhileEnding = 250 * time.Millisecond
-	// launchWithin bounds how long a frozen supervisor keeps a share empty.
+	// launchWithin bounds how long a frozen supervisor keeps a share empty in a launch. At any other time it has twice that.
 	launchWithin = time.Minute
 	// reapWithin is how long a supervisor has to report the end of an attempt that the driver has killed.
 	reapWithin = 2 * time.Second
@@ -58,29 +58,27 @@ func (t *Task) attempt() {
 // to its end. It returns the exit, or else why there is none, or neither if the record has been replaced.
 func (t *Task) supervise() (*sandbox.Exit, string) {
 	var (
-		launching, attending bool
-		launched             <-chan error
-		unconfirmed          <-chan time.Time
-		stopped              = t.stopped.Done()
-		notices              <-chan enforcer.Notice
-		noted                <-chan struct{}
-		looks                <-chan time.Time
-		goneSince            time.Time
-		refusals             refusals
+		launching, attending, silent bool
+		launched                     <-chan error
+		stopped                      = t.stopped.Done()
+		notices                      <-chan enforcer.Notice
+		noted                        <-chan struct{}
+		looks                        <-chan time.Time
+		goneSince                    time.Time
+		refusals                     refusals
 	)
 	if t.watches != nil {
 		notices, noted = t.watches[0].Notices, t.watches[0].Noted
 	}
-	if !t.hasHeard() {
-		unconfirmed = time.After(launchWithin)
-	}
+	checks := time.NewTicker(launchWithin)
+	defer checks.Stop()
 	peaks := time.NewTicker(untilNextSave(time.Since(t.Since)))
 	defer peaks.Stop()
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
 		var claimed <-chan struct{}
 		switch {
 		case t.status.Attempt == t.Attempt && !attending:
-			launching, attending, unconfirmed = true, true, nil
+			launching, attending = true, true
 			defer t.attendLimiter()()
 			t.askToYield()
 		// Only the supervisor knows whether an earlier driver launched the attempt.
@@ -110,12 +108,13 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 				return &sandbox.Exit{At: time.Now(), Code: noExitCode}, couldNotStart(err.Error())
 			}
 			launching, launched = true, t.post(func() error { return t.supervisor.Launch(l) })
-			unconfirmed = time.After(launchWithin)
-		case <-unconfirmed:
-			if pids, err := t.cgroup().Pids(); launching || !t.hasHeard() && err == nil && len(pids) == 0 {
+			checks.Reset(launchWithin)
+		case <-checks.C:
+			pids, err := t.cgroup().Pids()
+			wasSilent := silent
+			if silent = err == nil && len(pids) == 0 && (!t.hasHeard() || !t.supervisorAnswers()); launching && !attending || silent && wasSilent {
 				return nil, supervisorDied(neverAnswered)
 			}
-			unconfirmed = time.After(launchWithin)
 		case err := <-launched:
 			if errors.Is(err, sandbox.ErrNoAnswer) {
 				return t.lastExit()

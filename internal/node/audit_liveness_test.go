@@ -33,9 +33,9 @@ func (f *fakeTask) waits() bool {
 	return !f.cancelled && !f.gone && (f.phase == waiting || f.phase == rerunning || f.phase == asleep && f.asked > 0)
 }
 
-// takesTurns is true of a service that may start again and again for good: one that sleeps, and one that borrows a sleeper's room.
+// takesTurns is true of a service that may start again and again for good: one that sleeps, and one that has a sleeper's room.
 func (f *fakeTask) takesTurns() bool {
-	return f.sleeps() || f.besideWakes && f.wants > f.booking.Share && len(f.attempts) > 5
+	return f.sleeps() || f.besideWakes && (f.wants > f.booking.Share || f.job.Preemptible) && len(f.attempts) > 5
 }
 
 // askedWithin is true of a service whose requests never pause for that long.
@@ -275,7 +275,7 @@ func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 
 // mustOutwait is true while the node may have to see first that holders stay.
 func (a *audit) mustOutwait(w *fakeTask) bool {
-	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && (!f.sleeps() || outlook{a, f, true}.keptOut()) }
+	inQueue := func(f *fakeTask) bool { return f != w && f.waits() && (!f.sleeps() || outlook{a, f, false}.keptOut()) }
 	behind := earmarked.MatchString(w.reason) && slices.ContainsFunc(a.m.arrived, inQueue)
 	return behind || a.inDeadlock(w) || a.m.hidesTypes && w.job.Request.Max > 0
 }

@@ -88,7 +88,7 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 	}
 	a.require(r.Grant.Share >= least, "%s got %s for a rerun, and had %s", f, r.Grant.Share, f.had)
 	for _, uuid := range r.Grant.Cards {
-		a.checkRoom(a.m.card(uuid), r.Attempt > 1)
+		a.checkRoom(a.m.card(uuid), r.Attempt > 1 || slices.ContainsFunc(a.m.arrived, func(old *fakeTask) bool { return old.heir == f }))
 	}
 	a.checkOwnersLimit(f)
 	a.noteKeptShares(f)
@@ -118,12 +118,18 @@ func (a *audit) checkRoom(c *fakeCard, rerun bool) {
 		outside += c.foreign
 	}
 	c.used()
+	// Nothing will fill the share of an attempt that has ended under a frozen supervisor.
+	for f := range a.booked {
+		if f.holds(c) && f.frozen != nil && f.status.Attempt == f.granted && f.running() == nil {
+			shares -= f.booking.Share
+		}
+	}
 	for _, l := range c.lingering {
-		if !a.stillBooked(l) {
+		if !a.stillBooked(l) || l.task.frozen != nil {
 			outside += min(l.amount, l.share)
 		}
 	}
-	// A rerun overlooks a little of a desktop, and a new driver takes lingering memory for one.
+	// A rerun or an heir overlooks a little of a desktop, and a new driver takes lingering memory for one.
 	if rerun {
 		c.rerunAt = time.Now()
 	}

@@ -224,6 +224,17 @@ func TestAShareIsNotHeldForGoodByASupervisorThatFrozeBeforeARestart(t *testing.T
 	})
 }
 
+func TestAShareIsNotHeldForGoodAfterACrashUnderAFrozenSupervisor(t *testing.T) {
+	playScene(t, 1, func(s scene) {
+		frozen := s.add("frozen", fakeUsable)
+		s.awaitWork(frozen, 1)
+		frozen.freeze()
+		frozen.running().end(1)
+		s.awaitWork(s.add("next", fakeUsable), 1)
+		must.StrHasPrefix(s.t, "Supervisor died", frozen.exit.Message)
+	})
+}
+
 func TestAYielderThatTheDriverKillsRunsAgainThoughItsSupervisorThaws(t *testing.T) {
 	playScene(t, 1, func(s scene) {
 		low := s.add("low", fakeUsable, withPriority(20, true))
