@@ -51,6 +51,12 @@ func (l *Ledger) consider(e *entry) bool {
 	if e.Refused && e.chosen() && l.cannotFit(e) {
 		return true
 	}
+	// Most of a long queue finds each card earmarked.
+	mayHave := func(c *card) bool { return (c.earmarkedBy == nil || c.earmarkedBy.Wakes) && e.mayUse(c) }
+	if !slices.ContainsFunc(l.cards, mayHave) && l.pools[e.Request.Pool].MaxPerOwner == 0 {
+		e.earmarks, e.promised, e.amongWakes = nil, false, false
+		return false
+	}
 	d := l.demand(e)
 	if e.limited = e.own == nil && l.overLimit(e, d); e.limited {
 		e.earmarks = nil
@@ -58,8 +64,7 @@ func (l *Ledger) consider(e *entry) bool {
 	}
 	lacks, fitting := l.lacks[:0], 0
 	for _, c := range l.cards {
-		// Most of a long queue finds each card earmarked.
-		if (c.earmarkedBy == nil || c.earmarkedBy.Wakes) && e.mayUse(c) {
+		if mayHave(c) && min(d.of(c.Usable-shrinkLimit), cmp.Or(d.floor, c.Usable))-Drift <= c.Usable-c.forGood {
 			lacks = append(lacks, l.lack(e, d, c))
 			fitting += one(lacks[len(lacks)-1].admits())
 		}

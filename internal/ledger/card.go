@@ -41,6 +41,8 @@ type card struct {
 	holders []*entry
 	holds   []hold
 	homes   []home
+	// forGood is the shares of the services that yield to nobody. It spares a long queue the sums for a card that they fill.
+	forGood size.MiB
 	// changedAt is when a holder last came or left. stalledSince is the same while the card is earmarked, but for services that sleep.
 	changedAt, stalledSince time.Time
 	// earmarkedBy is the waiter that later ones must leave this card to.

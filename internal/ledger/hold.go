@@ -90,6 +90,7 @@ func (c *card) show(h hold) Hold {
 func (l *Ledger) survey() {
 	for _, c := range l.cards {
 		c.holds, c.homes = append(c.holds[:0], hold{kind: Foreign, size: c.Steady, outside: true}), c.homes[:0]
+		c.forGood = 0
 		settling := c.Fresh + c.Excess
 		for _, e := range c.holders {
 			share, excess := hold{e, Full, c.fills(e.booking), false}, hold{e, Excess, c.yieldsFor(e, l.now), true}
@@ -100,6 +101,8 @@ func (l *Ledger) survey() {
 				share.kind = KeptShare
 			case e.yielding():
 				share.kind, excess.kind = Yielders, Yielders
+			case e.Lifespan == Stays && !e.Preemptible && !e.Sleeps:
+				c.forGood += share.size
 			}
 			if c.holds = append(c.holds, share); excess.size > 0 {
 				c.holds = append(c.holds, excess)
