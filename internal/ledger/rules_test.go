@@ -363,11 +363,11 @@ func named(w Waiter) (ids []string) {
 }
 
 func TestWaiterIsToldOfEachSleeperInItsWayOnce(t *testing.T) {
-	n := sleeping([]string{"A"}, 16000, 14000, 4000)
+	n := sleeping([]string{"A"}, 16000, 14000, 13000, 4000)
 	n.wake("service1")
 	n.edit("service1", func(c *Claim) { c.Service.TurnEnds = n.now.Add(time.Hour) })
 	n.join("waiter", fixed(12000))
-	must.Eq(t, []string{"service0", "service1"}, named(n.waiter("waiter")))
+	must.Eq(t, []string{"service0", "service1", "service2"}, named(n.waiter("waiter")))
 }
 
 func TestWaiterIsNotToldOfAHolderThatWouldMakeWay(t *testing.T) {

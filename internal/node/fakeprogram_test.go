@@ -38,9 +38,10 @@ const (
 	mute behaviour = "mute"
 )
 
+const contextSize size.MiB = 400
+
 const (
-	contextSize size.MiB = 400
-	finderCode           = 3
+	finderCode = 3
 	// A retrier gives up after retryFor, which is far longer than the node may leave two of them to it.
 	retryEvery, retryFor = 500 * time.Millisecond, 20 * time.Second
 )
