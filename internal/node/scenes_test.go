@@ -296,6 +296,7 @@ func TestATaskWithARecordThatIsOutOfDateIsHeldToItsShare(t *testing.T) {
 				s.await("a driver", s.calm)
 				s.awaitWork(f, cmp.Or(c.attempt, 2))
 				s.pass(noticeWithin)
+				must.Eq(s.t, f.status.Attempt, s.driver.Task(f.id).view.Load().Attempt)
 				must.True(s.t, s.take(f.running(), 9000))
 				s.await("its end", func() bool { return f.gone })
 				must.StrHasPrefix(s.t, "GPU share exceeded", f.exit.Message)
