@@ -16,8 +16,8 @@ const earmarkPeriod = time.Minute
 // earmark keeps later waiters off the cards that e will run on, if there are enough that would fit it.
 func (l *Ledger) earmark(e *entry, lacks []lack) {
 	lacks = slices.DeleteFunc(lacks, func(k lack) bool {
-		// A reservation may be for a task that never comes, and keeps no task with a size out. A task that loses its loan again and again may never finish.
-		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation || k.needs > k.share && e.Attempt > 2 ||
+		// A reservation may be for a task that never comes, and keeps no task with a size out. A task that loses its loan again and again, or finds no gap for it, may never finish.
+		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation || k.needs > k.share && (e.Attempt > 2 || e.lapses > 0) ||
 			max(k.needs, k.share+k.sleepersRoom(e)-k.drift()) > k.empty() || !l.worthWaitingFor(e, k)
 	})
 	if len(lacks) < e.Request.Count || e.behindWaiters == l.pass {
@@ -47,8 +47,10 @@ func (e *entry) byNearness(a, b lack) int {
 // worthWaitingFor gives up on a card whose holders are services, or look like them. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
-	known := k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) < k.withSleepers(e)
-	if serial, lapsed := e.lapsed[k.card]; known || lapsed && l.servicesKeepOut(e, k, serial) {
+	if k.withSleepers(e) > k.Usable-k.forGood {
+		return false
+	}
+	if serial, lapsed := e.lapsed[k.card]; lapsed && l.servicesKeepOut(e, k, serial) {
 		return false
 	}
 	// Twenty doublings are two years, and far from overflow.

@@ -613,3 +613,16 @@ func TestBorrowerThatEachWakePushesOutStopsHoldingOthersUp(t *testing.T) {
 		n.sleep("service0")
 	}
 }
+
+func TestBorrowerThatFindsNoGapBetweenWakesStopsHoldingOthersUp(t *testing.T) {
+	n := sleeping([]string{"A"}, 10000)
+	n.join("borrower1", borrowing(4000, 20000), ends)
+	n.wake("service0")
+	n.raise("borrower1", 15000, true)
+	n.join("borrower2", fixed(2000))
+	must.False(t, n.runs("borrower2"))
+	n.pass(earmarkPeriod)
+	n.wake("service0")
+	n.join("borrower3", fixed(2000))
+	must.True(t, n.runs("borrower3"))
+}

@@ -101,10 +101,12 @@ func (o outlook) keeps(f *fakeTask) bool {
 }
 
 // mayKeepOut reports whether the rules let a task's share keep this waiter waiting.
-func (o outlook) mayKeepOut(holder, waiter *fakeTask) bool {
+func (o outlook) mayKeepOut(holder, waiter *fakeTask, c *fakeCard) bool {
 	switch a := holder.running(); {
 	case !holder.sleeps():
-		return !preempts(waiter, holder)
+		// A task of its own priority does not yield to a service that could take turns with other services beside it.
+		return !preempts(waiter, holder) ||
+			holder.job.Priority == waiter.job.Priority && o.left(c, func(f *fakeTask) bool { return !f.sleeps() }) >= waiter.ownSize()
 	case holder.behaviour == mute && a != nil:
 		return !waiter.sleeps() || waiter.asked == 0 || !o.forGood && time.Since(a.began) < firstStartTurn<<(len(holder.attempts)-1)
 	case a != nil && !waiter.sleeps() && holder.askedWithin(idleWithin) && time.Since(a.began) > startWithin/2:
@@ -129,7 +131,7 @@ func (o outlook) left(c *fakeCard, counts func(*fakeTask) bool) size.MiB {
 }
 
 func (o outlook) roomFor(f *fakeTask, c *fakeCard) size.MiB {
-	return o.left(c, func(holder *fakeTask) bool { return o.mayKeepOut(holder, f) })
+	return o.left(c, func(holder *fakeTask) bool { return o.mayKeepOut(holder, f, c) })
 }
 
 // sleepersShutOut lists the services that could wake on no card if the waiter took this one.

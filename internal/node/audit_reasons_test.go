@@ -48,12 +48,8 @@ func (o outlook) named() (tasks []*fakeTask) {
 
 func (o outlook) inTheWay(f *fakeTask) bool {
 	return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
-		// A task of its own priority does not yield to a service that other services alone keep out.
-		if w := o.waiter; f.holds(c) && w.sleeps() && f.job.Priority == w.job.Priority && o.left(c, func(h *fakeTask) bool { return !h.sleeps() }) >= w.ownSize() {
-			return true
-		}
 		return slices.Contains(o.sleepersShutOut(c), f) || f.waits() && preempts(f, o.waiter) ||
-			f.holds(c) && (o.mayKeepOut(f, o.waiter) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.job.Owner == o.waiter.job.Owner)
+			f.holds(c) && (o.mayKeepOut(f, o.waiter, c) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.job.Owner == o.waiter.job.Owner)
 	})
 }
 

@@ -108,8 +108,7 @@ func (a *audit) bookedOn(uuid string) (shares size.MiB) {
 func (a *audit) checkRoom(c *fakeCard, rerun bool) {
 	shares, outside := a.bookedOn(c.UUID), size.MiB(0)
 	for _, running := range c.attempts {
-		// The node looks for guests once a second.
-		if running.task.isGuest && a.watchedFor(running.began) > time.Second+noticeWithin {
+		if running.task.isGuest && !a.mayBeUnseen(running) {
 			shares += running.share
 		}
 	}
@@ -145,6 +144,11 @@ func (a *audit) checkRoom(c *fakeCard, rerun bool) {
 	// A card that has only just become unreadable is not known to be.
 	a.require(shares+outside <= fakeTotal || c.err != nil && time.Since(c.errAt) < noticeWithin,
 		"%s is booked on %s, where %s more is in use", shares, c.UUID, outside)
+}
+
+// mayBeUnseen is true of a new guest. The node looks for guests once a second.
+func (a *audit) mayBeUnseen(running *fakeAttempt) bool {
+	return running.task.isGuest && a.watchedFor(running.began) <= time.Second+noticeWithin
 }
 
 // stillBooked reports whether the node has yet to conclude the attempt that left this memory.
@@ -192,7 +196,7 @@ func (a *audit) yielding(yielder *fakeAttempt) {
 	yielder.orderedAt = time.Now()
 	f, cause := yielder.task, ""
 	// The order may have been on its way while the driver was down, or the waiter may have been stopped since.
-	outranked := slices.ContainsFunc(a.m.arrived, func(other *fakeTask) bool { return preempts(other, f) && (other.supervised || other.cancelled) })
+	outranked := slices.ContainsFunc(a.m.arrived, func(other *fakeTask) bool { return preempts(other, f) && (!other.gone || other.cancelled) })
 	switch {
 	case f.sleeps():
 		cause = "asleep"
@@ -238,6 +242,7 @@ func (a *audit) step() {
 	watchdog, since := simConfig.Watchdog, a.watchedFor
 	for _, c := range a.m.cards {
 		claimed, offended := c.foreign, false
+		known := len(slices.DeleteFunc(slices.Clone(c.attempts), a.mayBeUnseen))
 		a.checkRetriers(c)
 		for _, running := range c.attempts {
 			claimed += max(running.used, running.share)
@@ -245,7 +250,7 @@ func (a *audit) step() {
 			offended = offended || over || running.borrowing() && c.err == nil && running.orderedAt.IsZero()
 			a.require(!over || min(since(running.usedAt), since(c.errAt)) < watchdog.Grace+noticeWithin,
 				"%s has had %s of %s for %s, past the grace", running.task, running.used, c.UUID, time.Since(running.usedAt))
-			unwatched := c.err != nil && !c.blocked() && !running.task.isGuest && len(c.attempts) > 1 && running.limit == 0
+			unwatched := c.err != nil && !c.blocked() && !running.task.isGuest && known > 1 && running.limit == 0
 			a.require(!unwatched || since(c.errAt) < watchdog.UnreadableAfter+noticeWithin, "a task that shares %s is left unwatched", c.UUID)
 			a.checkDeadlines(running)
 		}

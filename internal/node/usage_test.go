@@ -33,7 +33,7 @@ func (s *simulation) auditUsage(t *testing.T) {
 		must.True(t, missed == 0 || guests[job] || missed > 0 && s.audit.tally[string(fullDisk)] > 0, must.Sprint("runs missed of job ", job, ": ", missed))
 	}
 	must.Zero(t, report.Total.Outcomes["running"])
-	must.Between(t, report.Total.Booked/20, *report.Total.Used, 5*report.Total.Booked)
+	must.Between(t, report.Total.Booked*float64(contextSize)/float64(2*fakeUsable), *report.Total.Used, 5*report.Total.Booked)
 }
 
 func TestARunSumsUpItsAttemptsAndItsWaits(t *testing.T) {
