@@ -141,7 +141,8 @@ func (w *world) work(c Claim) {
 		if lent, _ := w.Lend(c.ID, c.Grant.Cards[0], loan, loan, w.now); lent > 0 {
 			w.uses(c.ID, w.needs[c.ID])
 		} else {
-			w.raise(c.ID, w.needs[c.ID], true)
+			// The driver asks for a little more after each refusal.
+			w.raise(c.ID, max(w.needs[c.ID], min(c.Needs+128, usable)*size.MiB(one(c.Refused))), true)
 		}
 	case w.endsAfter[c.ID] == 1:
 		w.remove(c.ID, 0)

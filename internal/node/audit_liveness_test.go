@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/size"
@@ -269,7 +270,7 @@ func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 		return "its room to wake was given away", false
 	case a.inDeadlock(w):
 		return "it is in a deadlock of sidecars", false
-	case !forGood.keptOut():
+	case !forGood.keptOut(), strings.Contains(w.reason, "Nomad has reserved") && slices.ContainsFunc(a.m.arrived, func(f *fakeTask) bool { return f.isGuest && now.keeps(f) }):
 		return "", true
 	}
 	return forGood.untruth(), false

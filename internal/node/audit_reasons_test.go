@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 )
 
 // This file checks what a waiter is told against the machine's truth.
@@ -79,12 +80,11 @@ func (s *simulation) probeReasons() {
 		if len(waiters) == 0 {
 			return
 		}
-		w, before := waiters[0], map[*fakeTask]int{}
+		// A report is up to a second old.
+		w, toldAt := waiters[0], time.Now().Add(-showEvery)
+		startedSince := func(f *fakeTask) bool { return f.grantedAt.After(toldAt) }
 		// A service that wakes goes before a task that it would push out.
 		rivals := slices.DeleteFunc(s.live(), func(f *fakeTask) bool { return !slices.Contains(waiters, f) && !preempts(f, w) })
-		for _, f := range s.live() {
-			before[f] = f.granted
-		}
 		told := w.reason
 		for _, f := range (outlook{s.audit, w, true}).named() {
 			s.stop(f)
@@ -92,11 +92,14 @@ func (s *simulation) probeReasons() {
 		if !s.settle() {
 			return
 		}
-		s.audit.tally.countIf(w.granted > before[w], "a waiter started once what it named had gone")
-		if strings.Contains(w.reason, "other tasks hold the memory") {
-			rivals = append(rivals, outlook{s.audit, w, true}.named()...)
+		s.audit.tally.countIf(startedSince(w), "a waiter started once what it named had gone")
+		// So does one that wakes or first starts in the room. One that slept there all along should have been named.
+		for _, f := range (outlook{s.audit, w, true}).named() {
+			if f.granted == 1 || !strings.Contains(w.reason, "sleeping service") {
+				rivals = append(rivals, f)
+			}
 		}
-		moved := !w.waits() || slices.ContainsFunc(rivals, func(f *fakeTask) bool { return f.granted > before[f] })
+		moved := !w.waits() || slices.ContainsFunc(rivals, startedSince)
 		s.audit.require(moved || strings.Contains(told, " more"), "%s was told: %s. Those tasks have gone, and now it is told: %s", w, told, w.reason)
 	}
 }

@@ -92,7 +92,7 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 	}
 	a.checkOwnersLimit(f)
 	a.noteKeptShares(f)
-	f.granted, f.had = r.Attempt, r.Grant.Share
+	f.granted, f.grantedAt, f.had = r.Attempt, time.Now(), r.Grant.Share
 }
 
 func (a *audit) bookedOn(uuid string) (shares size.MiB) {
@@ -214,7 +214,10 @@ func (a *audit) noteTrouble() {
 		// A task is stopped for a card that broke under its booking, even if a dead driver put off its launch.
 		for f := range a.booked {
 			if (c.err == gpu.ErrLost || c.action != gpu.NoAction) && slices.Contains(f.booking.Cards, c.UUID) { //nolint:errorlint // the fake sets this very value
-				f.brokenIn = f.granted
+				// Under a frozen supervisor, the node cannot know that the attempt has ended.
+				if f.brokenIn = f.granted; f.frozen != nil && len(f.attempts) > 0 {
+					f.attempts[len(f.attempts)-1].onBrokenCard = true
+				}
 			}
 		}
 		// A neighbour whose supervisor has yet to report its end still counts.

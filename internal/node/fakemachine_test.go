@@ -150,8 +150,9 @@ type fakeTask struct {
 	reason string
 
 	// The rest is the audit's. granted is the last attempt that got a share, and had is that share.
-	granted int
-	had     size.MiB
+	granted   int
+	grantedAt time.Time
+	had       size.MiB
 	// brokenIn is the last attempt in which one of its cards broke.
 	brokenIn int
 	// keptUntil is how long its share may be kept after its end.
