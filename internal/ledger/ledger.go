@@ -39,6 +39,8 @@ type wait struct {
 	ownersTurn time.Time
 	// first is true for a waiter for which a share was kept, and promised for one to which others yield.
 	first, promised bool
+	// promisedIn is the pass in which they began to.
+	promisedIn int
 	// amongWakes is true while it queues as a wake does.
 	amongWakes bool
 	// notBefore keeps a waiter from starting, but not from its place.

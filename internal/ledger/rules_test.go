@@ -626,3 +626,18 @@ func TestBorrowerThatFindsNoGapBetweenWakesStopsHoldingOthersUp(t *testing.T) {
 	n.join("borrower3", fixed(2000))
 	must.True(t, n.runs("borrower3"))
 }
+
+func TestYielderDoesNotTakeBackTheRoomThatItHasMade(t *testing.T) {
+	n := newNode("A", "B")
+	n.join("middle", fixed(10000), preemptible)
+	n.join("firm", fixed(12000))
+	n.join("low", Request{Count: 1, Memory: 12000, Cards: []string{"B"}}, preemptible, priority(10))
+	n.join("high", fixed(16000), priority(90))
+	must.Eq(t, []string{"middle"}, n.yielders())
+	n.observe("A", Pressure{Lingering: 20000})
+	n.move("middle", Waiting)
+	n.pass(0)
+	must.Eq(t, []string{"low"}, n.yielders())
+	n.see("A", Pressure{})
+	must.True(t, n.runs("high"))
+}

@@ -97,8 +97,8 @@ const (
 
 // place is a waiter's standing in one pass. Less goes first.
 type place struct {
-	claim, priority, notOverdue, notDevice int
-	use                                    float64
+	claim, promisedIn, priority, notOverdue, notDevice int
+	use                                                float64
 }
 
 func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
@@ -108,7 +108,7 @@ func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
 	case e.State == Rerunning:
 		return place{claim: -3}
 	case e.first || e.promised:
-		return place{claim: -2}
+		return place{claim: -2, promisedIn: e.promisedIn * one(!e.first)} // or a later one could take the room that was made for an earlier one
 	case e.Wakes || e.amongWakes:
 		return place{claim: -1}
 	case e.Arrived.Before(overdue) && e.ownersTurn.Before(overdue):
@@ -125,8 +125,8 @@ func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
 // compare also says which rule decided.
 func compare(p, q place) (int, Rule) {
 	switch {
-	case p.claim != q.claim:
-		return p.claim - q.claim, ByClaim
+	case p.claim != q.claim || p.promisedIn != q.promisedIn:
+		return cmp.Or(p.claim-q.claim, p.promisedIn-q.promisedIn), ByClaim
 	case p.priority != q.priority:
 		return p.priority - q.priority, ByPriority
 	case p.notOverdue != q.notOverdue:

@@ -195,6 +195,9 @@ func (l *Ledger) makeWay(e *entry, lacks []lack) bool {
 	}
 	slices.SortStableFunc(plans, func(a, b plan) int { return cmp.Or(cmp.Compare(a.cost(), b.cost()), e.byNearness(a.lack, b.lack)) })
 	plans = plans[:e.Request.Count]
+	if !e.promised {
+		e.promisedIn = l.pass
+	}
 	// A waiter that must borrow the room of a service which is falling asleep does not go before the next wake.
 	if e.promised = e.promised || slices.ContainsFunc(plans, func(p plan) bool { return p.offers != nil || p.short == Yielders && p.needs <= p.share }); !e.promised {
 		return false

@@ -228,7 +228,10 @@ func (a *audit) noteDeadEnds() {
 		if f.wants > f.ownSize() && slices.ContainsFunc(f.attempts, func(attempt *fakeAttempt) bool { return len(attempt.errors) > 0 || attempt.recalled }) {
 			o := outlook{a, f, true}
 			f.cramped = f.cramped || o.tooFew(func(c *fakeCard) bool {
-				return o.left(c, func(other *fakeTask) bool { return other != f && other.stays })-c.foreign >= f.wants
+				return o.left(c, func(other *fakeTask) bool {
+					// A node that cannot read job types takes a task that has run for a minute for a service.
+					return other != f && (other.stays || a.m.hidesTypes && time.Since(other.grantedAt) >= time.Minute)
+				})-c.foreign >= f.wants
 			})
 		}
 	}
