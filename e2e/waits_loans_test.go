@@ -69,6 +69,34 @@ func TestWaitsSmallLoansDoNotStayInBookedMemory(t *testing.T) {
 	})
 }
 
+func TestWaitsGuestThatNomadRestartsFindsItsRoomUnlent(t *testing.T) {
+	n := startWaitNode(t, rig.NodeConfig{DevicePlugin: true, Drivers: []string{"raw_exec"}})
+	j := mixedNode{node: n.node}.guestJob("raw_exec", 12, "use 12GiB say ready await "+n.signal("crash")+" sleep 1s exit 1")
+	j.Restart = "attempts = 1\ndelay = \"10s\"\nmode = \"fail\""
+	guest := n.submit(j)
+	n.awaitHolder(guest, 12288)
+	borrower := n.cuda(borrowing, "say ready await @grow try 18000MiB say tried await @done")
+	borrower.isReady(1)
+	n.raise("crash")
+	n.awaitStatus(func(s control.Status) bool { return s.Cards[0].Booked == 4096 })
+	n.raise("grow")
+	borrower.prints("stderr", "out of memory")
+	guest.isReady(2)
+	must.Zero(t, n.Sim.Card(0).FailedAllocations())
+}
+
+func TestWaitsBorrowerOutwaitsABatchJobThatHasRunForLong(t *testing.T) {
+	n := startWaitNode(t, rig.NodeConfig{})
+	batch := n.cuda(sixteenGiB, "use 16GiB sleep 61s say ready await @done")
+	batch.isReady(1)
+	borrower := n.cuda(borrowing, "use 10000MiB")
+	n.awaitReason(borrower, batch.ID)
+	n.fragile.stopAgent(func() {})
+	n.awaitReason(borrower, batch.ID)
+	n.raise("done")
+	borrower.succeeds()
+}
+
 func TestWaitsBorrowerYieldsBeforeAnotherDriversTaskStarts(t *testing.T) {
 	t.Parallel()
 	for name, delay := range map[string]string{"at once": "", "after 4s": "sleep 4s "} {

@@ -49,7 +49,7 @@ func (n savingNode) script(shell, script, config, gpu string) run {
 	script = strings.ReplaceAll(script, "train", n.python+" -S /local/train.py")
 	return n.submit(rig.Job{
 		Config: fmt.Sprintf("command = %q\nargs = [\"/local/job.sh\"]\n%s\n", shell, config) +
-			gpuBlock("memory = \"1GiB\"\npreemptible = true\nyield_timeout = \"1h\"\n"+gpu),
+			gpuBlock("memory = \"900MiB\"\npreemptible = true\nyield_timeout = \"1h\"\n"+gpu),
 		Task: file("job.sh", script+"\n") + file("train.py", savingTrainer) + `kill_timeout = "30s"`, RAM: 64,
 	})
 }
@@ -65,9 +65,11 @@ func TestATrainerBehindAScriptSavesAtAYield(t *testing.T) {
 		{name: "filters that are slow, or handle the signal", shell: "bash", script: "train | cat | (trap exit TERM; while read -r line; do sleep 0.3; echo $line; done)", want: saved},
 		{name: "tee for the whole script", shell: "bash", script: "exec > >(tee /local/log)\ntrain\necho went on", want: saved},
 		{name: "input from a pipe", shell: "bash", script: "yes | train\necho went on", want: saved},
+		{name: "input from a program that handles the signal", shell: "bash", script: "perl -e '$SIG{TERM} = sub { exit }; sleep' | train", want: saved},
 		{name: "nested", shell: "dash", script: `bash -c "sh -c 'train && echo went on'; echo went on"; echo went on`, want: saved},
 		{name: "background", shell: "dash", script: "train &\nwait\necho went on", want: saved},
 		{name: "launcher", shell: "bash", script: "echo | xargs train\necho went on", want: saved},
+		{name: "launcher that handles the signal, and starts a shell", shell: "bash", script: "exec timeout --foreground 1h bash -c 'train; echo went on'", want: saved},
 		{name: "pid 1", shell: "bash", script: "train\necho went on", config: "init = false", want: saved},
 		{name: "script ignores it", shell: "bash", script: "trap '' TERM\ntrain\necho went on", want: saved},
 		{name: "trap forwards", shell: "bash", script: "trap 'kill $!; wait $!; echo trapped; exit' TERM\ntrain &\nwait", want: saved + "trapped\n"},

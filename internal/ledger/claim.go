@@ -52,7 +52,7 @@ const (
 	// Kept and KeptAsleep are what a task had that has ended, held for its successor: the same job's same task.
 	Kept
 	KeptAsleep
-	// Reserved is a device that Nomad has given to a task which has yet to be seen.
+	// Reserved is a device that Nomad has given to a task which has yet to be seen, or after an Attempt to be seen again.
 	Reserved
 )
 
@@ -61,9 +61,11 @@ type Lifespan int
 
 // The lifespans.
 const (
+	// Unknown is for a task whose job's type cannot be read, and Unasked for one that nobody has tried yet.
 	Unknown Lifespan = iota
 	Ends
 	Stays
+	Unasked
 )
 
 // Service is what decides whether an awake service may be asked to sleep.

@@ -47,7 +47,7 @@ func (e *entry) byNearness(a, b lack) int {
 // worthWaitingFor gives up on a card whose holders are services, or look like them. The time
 // is the card's and not the waiter's, or a row of waiters would each stall it in turn.
 func (l *Ledger) worthWaitingFor(e *entry, k lack) bool {
-	if k.withSleepers(e) > k.Usable-k.forGood {
+	if k.withSleepers(e) > k.room(func(h *hold) bool { return l.stays(h, e) && h.Lifespan == Stays }) {
 		return false
 	}
 	if serial, lapsed := e.lapsed[k.card]; lapsed && l.servicesKeepOut(e, k, serial) {

@@ -63,8 +63,11 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 		}
 	}
 	calm := l.now.Sub(c.changedAt) >= patience && l.now.Sub(e.Since) >= patience
-	if cut := min(leaves, unbooked-inside[Reservation]-c.spill(c.Steady)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
-		k.share = min(k.share, cut)
+	// It is cut to fit beside the shares and, if that leaves enough, beside the loans too.
+	for _, loans := range [...]size.MiB{0, outside[Excess]} {
+		if cut := min(leaves, unbooked-inside[Reservation]-c.spill(c.Steady+loans)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
+			k.share = min(k.share, cut)
+		}
 	}
 	k.share = max(k.share, d.least)
 	if k.needs = max(k.share, d.uses); k.share == d.least || e.own != nil {

@@ -140,6 +140,8 @@ func (w *world) work(c Claim) {
 	case loan > 0 && w.using[c.ID] == 0:
 		if lent, _ := w.Lend(c.ID, c.Grant.Cards[0], loan, loan, w.now); lent > 0 {
 			w.uses(c.ID, w.needs[c.ID])
+		} else if c.Refused && c.Needs >= c.Grant.Limit {
+			w.remove(c.ID, 0) // the driver fails it
 		} else {
 			// The driver asks for a little more after each refusal.
 			w.raise(c.ID, max(w.needs[c.ID], min(c.Needs+128, usable)*size.MiB(one(c.Refused))), true)
@@ -175,6 +177,12 @@ func (w *world) describe() (text string) {
 // mayKeepOut reports whether the rules let the card's tenants, or the sleepers, keep the waiter off it.
 func (w *world) mayKeepOut(card string, waiter Claim) bool {
 	share := max(waiter.Request.Memory, leastChosen)
+	// A borrower that would preempt the waiter to get its loan back may keep it.
+	for id, g := range w.running {
+		if h := w.claims[id]; g.Cards[0] == card && (waiter.Auto || waiter.Wants > 0) && outranks(h, waiter) && h.Attempt > 1 && h.Needs > g.Share {
+			share += max(0, w.using[id]-g.Share)
+		}
+	}
 	if w.left(card, func(h Claim) bool { return !outranks(waiter, h) }) < share || w.left(card, anyClaim)-w.loansOn(card) < waiter.Needs {
 		return true
 	}

@@ -77,7 +77,7 @@ func TestRaisedShareBorrowsASleepersRoomOnceItSleeps(t *testing.T) {
 }
 
 func TestBorrowerThatCannotFitFailsOnlyBesideTenantsThatStay(t *testing.T) {
-	for lifespan, after := range map[Lifespan][2]Verb{Stays: {CannotFit, CannotFit}, Unknown: {0, CannotFit}, Ends: {0, 0}} {
+	for lifespan, after := range map[Lifespan][2]Verb{Stays: {CannotFit, CannotFit}, Unknown: {0, CannotFit}, Ends: {0, 0}, Unasked: {0, 0}} {
 		n := newNode("A")
 		n.join("neighbour", fixed(12000), func(c *Claim) { c.Lifespan = lifespan })
 		n.join("borrower", borrowing(4000, 20000))
@@ -113,6 +113,39 @@ func TestOneOfTwoStarvedBorrowersYieldsAndWaitsForTheOther(t *testing.T) {
 	must.SliceEmpty(t, n.yielders())
 	n.exit("older")
 	must.Eq(t, 20000, n.running["younger"].Share)
+}
+
+func TestStarvedBorrowerYieldsToOneThatIsWithinItsShare(t *testing.T) {
+	n := newNode("A")
+	n.join("lent", borrowing(4000, 20000))
+	n.uses("lent", 11000)
+	n.join("within", borrowing(11000, 20000))
+	for _, id := range []string{"lent", "within"} {
+		n.edit(id, func(c *Claim) { c.StarvedUntil = n.now.Add(time.Minute) })
+	}
+	n.pass(0)
+	must.Eq(t, []string{"lent"}, n.yielders())
+	must.Eq(t, "within", n.Order("lent").For.Alloc)
+}
+
+func TestBorrowerPreemptsForItsShareButNotForItsLoan(t *testing.T) {
+	for low, yielders := range map[size.MiB]int{16000: 1, 10000: 0} {
+		n := sleeping([]string{"A"}, 10000)
+		n.join("low", fixed(low), preemptible, priority(20))
+		n.join("borrower", borrowing(4000, 20000))
+		n.raise("borrower", 15000, true)
+		must.Len(t, yielders, n.yielders())
+	}
+}
+
+func TestReservationOfATaskThatHasEndedIsNotLentAndRecallsNothing(t *testing.T) {
+	n := newNode("A")
+	n.join("borrower", borrowing(4000, 20000))
+	n.uses("borrower", 13000)
+	n.Set(Claim{ID: "device", State: Reserved, Attempt: 1, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+	n.pass(0)
+	must.SliceEmpty(t, n.yielders())
+	n.lends(t, "borrower", 10000, 10000, 0, false)
 }
 
 func TestSmallLoansYieldToo(t *testing.T) {

@@ -76,11 +76,13 @@ func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
 	o, s := offer{entry: h, loan: l.loanOf(h, k.card), givesShare: true}, &h.Service
 	// A task that has just given up its loan for a batch task would only take turns with it.
 	recalls := o.loan > 0 && (!e.Refused || h.Task != e.MadeWayFor || h.Lifespan == Stays)
+	// So would a chosen share that grows into the room of a holder which then preempts it, and must borrow again.
+	recalls = recalls && (!e.chosen() || h.Attempt < 2 || h.Needs <= h.booking.Share || !preempts(h, e))
 	switch {
-	case k.needs > k.share:
-		// No share is given up so that the waiter can borrow. A loan goes only to a batch task from a service, or else to the older task, so none take turns for ever.
+	case k.needs > k.share && !preempts(e, h):
+		// No share is given up so that the waiter can borrow. A loan goes only to a higher priority, to a batch task from a service, or else to the older task, so none take turns for ever.
 		o.cause, o.givesShare = Loan, false
-		return o, recalls && cmp.Or(one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
+		return o, recalls && cmp.Or(h.Priority-e.Priority, one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
 	// A service that could push the waiter out again would take turns with it for ever.
 	case l.isIdle(h) && (e.Sleeps || !k.pushesOut(h, e, h.booking.Share+k.share)):
 		o.cause = Idle
@@ -154,6 +156,14 @@ func (l *Ledger) whoYields(e *entry, k *lack) []offer {
 	for i := len(offers) - 1; i >= 0; i-- {
 		if rest := slices.Concat(offers[:i], offers[i+1:]); k.fitsWithout(e, rest) {
 			offers = rest
+		}
+	}
+	// A task that is preempted only for the waiter's loan would come back, and recall it.
+	forShare := *k
+	forShare.needs = min(k.needs, k.share)
+	for i, o := range offers {
+		if o.cause == Priority && forShare.fitsWithout(e, slices.Concat(offers[:i], offers[i+1:])) {
+			return nil
 		}
 	}
 	return offers
@@ -238,15 +248,16 @@ func (l *Ledger) relieve() {
 				leaving += h.booking.Share + loan
 			case l.isIdle(h):
 				idle = append(idle, offer{entry: h, cause: Outsider})
-			case loan > 0:
-				if loans = append(loans, offer{entry: h, cause: Loan, loan: loan}); l.now.Before(h.StarvedUntil) {
-					starved = append(starved, offer{entry: h, cause: Stalemate})
-				}
+			case l.now.Before(h.StarvedUntil):
+				starved = append(starved, offer{entry: h, cause: Stalemate, loan: loan})
+			}
+			if loan := l.loanOf(h, c); loan > 0 && h.State == Running && !h.yielding() {
+				loans = append(loans, offer{entry: h, cause: Loan, loan: loan})
 			}
 		}
 		slices.SortStableFunc(loans, sooner)
 		for _, o := range loans {
-			if slices.ContainsFunc(c.holders, func(h *entry) bool { return h.State == Reserved }) && c.roomForReservations() < 0 {
+			if slices.ContainsFunc(c.holders, func(h *entry) bool { return h.State == Reserved && h.Attempt == 0 }) && c.roomForReservations() < 0 {
 				l.ask(o, model.Task{})
 			}
 		}
@@ -257,15 +268,19 @@ func (l *Ledger) relieve() {
 				l.ask(idle[i], model.Task{})
 			}
 		}
-		if slices.SortStableFunc(starved, sooner); len(starved) > 1 && leaving == 0 {
-			l.ask(starved[0], starved[len(starved)-1].Task)
+		slices.SortStableFunc(starved, sooner)
+		if i := slices.IndexFunc(starved, func(o offer) bool { return o.loan > 0 }); i >= 0 && len(starved) > 1 && leaving == 0 {
+			l.ask(starved[i], starved[(i+1)%len(starved)].Task)
 		}
 	}
 }
 
 // roomForReservations is what they will leave. A kept share is left out, as it is most likely kept for that very task.
+// So is the reservation of a task that has run, which keeps new loans away but may never be used again.
 func (c *card) roomForReservations() size.MiB {
-	return c.room(func(h *hold) bool { return h.kind != Yielders && h.kind != Settling && h.kind != KeptShare })
+	return c.room(func(h *hold) bool {
+		return h.kind != Yielders && h.kind != Settling && h.kind != KeptShare && (h.kind != Reservation || h.Attempt == 0)
+	})
 }
 
 // MakingWay reports whether a reservation lacks the memory of borrowers that yield, or of tasks that have ended.

@@ -8,6 +8,7 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 )
 
 // quietWait is a wait too short to spend one of Nomad's ten events on.
@@ -97,7 +98,11 @@ func (t *Task) obey() bool {
 		t.GaveWay = true
 		t.fail(gaveWay)
 	case ledger.CannotFit:
-		t.fail(t.verdict(control.OutOfMemory, cannotFit(t.Needs, o.Most, t.node.occupants(o.Beside), t.Task.Namespace)))
+		exit := nomadplugin.Exit{Code: noExitCode, Message: t.verdict(control.OutOfMemory, cannotFit(t.Needs, o.Most, t.node.occupants(o.Beside), t.Task.Namespace))}
+		if last := t.status.Exit; last != nil && last.Code != 0 {
+			exit.Code = last.Code
+		}
+		t.end(exit)
 	default:
 		return false
 	}

@@ -23,8 +23,8 @@ const (
 	leastMargin, shareStep size.MiB = 128, 64
 	// AnyCard is the Max of a task that may borrow a whole card.
 	AnyCard = 1024 * size.GiB
-	// diesWithin is how soon a program ends that has an exit code of its own for an out-of-memory error.
-	diesWithin = 3 * time.Second
+	// diesWithin is how soon a program ends of an out-of-memory error. With code 1 or a signal it may be Python, or a launcher that waits for its ranks.
+	diesWithin, diesSlowlyWithin = 3 * time.Second, time.Minute
 	// A borrower starves once it has been refused starvedTimes, over starvedAfter, with no gain.
 	starvedTimes, starvedAfter = 3, 5 * time.Second
 )
@@ -67,11 +67,11 @@ func (t *Task) noteRefusal(r *refusals) {
 	}
 }
 
-// outlivedItsErrors is true of an attempt that went on after its last error, and then gave an exit code of its own.
-// Code 1 and signals are how errors end a program, and Python can take long to get there.
+// outlivedItsErrors is true of an attempt that went on after its last error for too long to have failed of it.
 func outlivedItsErrors(exit sandbox.Exit) bool {
 	errors := exit.RecentGPUErrors()
-	return exit.Code > 1 && exit.Code <= 128 && exit.At.Sub(errors[len(errors)-1].At) >= diesWithin
+	after := exit.At.Sub(errors[len(errors)-1].At)
+	return after >= diesSlowlyWithin || after >= diesWithin && exit.Code > 1 && exit.Code <= 128
 }
 
 // lackedLoan reports whether the attempt may have failed for want of a loan. No loan would cover a request past its limit.

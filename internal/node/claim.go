@@ -87,6 +87,8 @@ func (n *Node) claimOf(t *tenant, v *state) ledger.Claim {
 		c.Lifespan = ledger.Stays
 	} else if v.Task.ParentID != "" || j.TimeLimit > 0 {
 		c.Lifespan = ledger.Ends
+	} else if t.lifespan == ledger.Unasked && n.noJobTypes {
+		c.Lifespan = ledger.Unknown
 	}
 	learns := j.Auto && v.Attempt == 0
 	switch {

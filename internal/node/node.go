@@ -84,6 +84,8 @@ type Node struct {
 	reserved []reservation.Entry
 	// admitting is true once every record is back in the ledger, and historyRead once `auto` can be sized.
 	admitting, historyRead bool
+	// noJobTypes is true while Nomad's database has failed to be read several times in a row.
+	noJobTypes bool
 }
 
 func newNode(ctx context.Context, config Config, host Host, log hclog.Logger) *Node {

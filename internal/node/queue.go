@@ -18,6 +18,8 @@ const (
 	askTypesAfter = 30 * time.Second
 	// A holder is asked about once it has run for askTypesEvery, and Nomad's database is read no more often. Each error doubles that.
 	askTypesEvery, askTypesAtLeast = 3 * time.Second, time.Hour
+	// noTypesAfter is the pause at which errors are no longer taken for copies that a write has torn.
+	noTypesAfter = 4 * askTypesEvery
 	// historyWithin is how long the queue waits for the usage store. A million runs take less, unless the disk is slow.
 	historyWithin = 2 * time.Second
 )
@@ -90,7 +92,7 @@ func (n *Node) findLifespans() {
 		n.mu.Lock()
 		holders := slices.DeleteFunc(n.tenants(), func(t *tenant) bool {
 			v := t.view.Load()
-			return t.asked || v.Phase != running || !v.wantsCard() || v.Task.AllocDir == "" || time.Since(v.Since) < askTypesEvery
+			return t.lifespan != ledger.Unasked || v.Phase != running || !v.wantsCard() || time.Since(v.Since) < askTypesEvery
 		})
 		n.mu.Unlock()
 		for _, t := range holders {
@@ -100,27 +102,32 @@ func (n *Node) findLifespans() {
 			continue
 		}
 		batch, err := n.host.JobTypes(holders[0].view.Load().Task.AllocDir, allocs)
-		if err != nil {
-			n.log.Debug("could not tell batch jobs from services", "error", err)
-			select {
-			case <-time.After(pause):
-			case <-n.ctx.Done():
-			}
-			pause = min(2*pause, askTypesAtLeast)
-			continue
-		}
-		pause = askTypesEvery
 		n.changeLedger(func(*ledger.Ledger, time.Time) {
+			n.noJobTypes = err != nil && pause >= noTypesAfter
 			for i, t := range holders {
 				if ends, known := batch[allocs[i]]; ends {
 					t.lifespan = ledger.Ends
 				} else if known {
 					t.lifespan = ledger.Stays
+				} else if err == nil {
+					t.lifespan = ledger.Unknown
 				}
-				if t.asked = true; t.saved.Load().Phase != ended {
+			}
+			for _, t := range n.tenants() {
+				if t.saved.Load().Phase == running {
 					n.claim(t)
 				}
 			}
 		})
+		if err == nil {
+			pause = askTypesEvery
+			continue
+		}
+		n.log.Debug("could not tell batch jobs from services", "error", err)
+		select {
+		case <-time.After(pause):
+		case <-n.ctx.Done():
+		}
+		pause = min(2*pause, askTypesAtLeast)
 	}
 }

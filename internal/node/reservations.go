@@ -13,6 +13,8 @@ import (
 const (
 	// reservedFor is how long a reservation keeps loans away. Nomad does not say when its task has failed to start.
 	reservedFor = 2 * time.Minute
+	// restartWithin covers Nomad's default delay of 15 s, and its jitter, before it restarts a task.
+	restartWithin = 20 * time.Second
 	// roomEvery is how soon a reservation's task starts once the loans are back.
 	roomEvery = 20 * time.Millisecond
 )
@@ -29,19 +31,28 @@ func (n *Node) MakeRoom(token string) {
 	}
 }
 
-// claimReservations holds room for those of these reservations whose tasks have yet to be seen, and for no other. It needs n.mu.
+// claimReservations holds room for those of these reservations whose tasks have yet to be seen or may be restarted, and for no other. It needs n.mu.
 func (n *Node) claimReservations(open []reservation.Entry) {
 	before, now := n.reserved, time.Now()
-	n.reserved = slices.DeleteFunc(slices.Clone(open), func(e reservation.Entry) bool {
-		return now.Sub(e.Made) >= reservedFor || slices.ContainsFunc(n.tenants(), func(t *tenant) bool { return t.view.Load().has(e) })
-	})
+	n.reserved = nil
+	for _, e := range open {
+		c, until := ledger.Claim{ID: e.Token, State: ledger.Reserved, Grant: grantsOf([]reservation.Entry{e})[0]}, e.Made.Add(reservedFor)
+		for _, t := range n.tenants() {
+			if v := t.view.Load(); v.has(e) && t.driver != "" && v.Phase == ended {
+				c.Attempt, until = 1, v.Meter.At.Add(restartWithin)
+			} else if v.has(e) {
+				until = now
+			}
+		}
+		if now.Before(until) {
+			n.reserved = append(n.reserved, e)
+			n.ledger.Set(c, now)
+		}
+	}
 	for _, e := range before {
 		if !slices.ContainsFunc(n.reserved, func(still reservation.Entry) bool { return still.Token == e.Token }) {
 			n.ledger.End(e.Token, 0, now)
 		}
-	}
-	for _, e := range n.reserved {
-		n.ledger.Set(ledger.Claim{ID: e.Token, State: ledger.Reserved, Grant: grantsOf([]reservation.Entry{e})[0]}, now)
 	}
 }
 

@@ -26,9 +26,8 @@ type tenant struct {
 	driver string
 	// saved is the last view that a new driver would find. The ledger goes by that one.
 	view, saved atomic.Pointer[state]
-	// lifespan is what Nomad's database says, once asked is true. The node's lock guards both.
+	// lifespan is what Nomad's database says. The node's lock guards it.
 	lifespan ledger.Lifespan
-	asked    bool
 	// ordered has a value when the ledger or the watchdog may have a new order.
 	ordered chan struct{}
 	done    chan struct{}
@@ -64,6 +63,7 @@ type signs struct {
 
 func (t *tenant) init(n *Node, key string) {
 	t.node, t.key, t.ordered, t.done = n, key, make(chan struct{}, 1), make(chan struct{})
+	t.lifespan = ledger.Unasked
 }
 
 func (t *tenant) publish() *state {

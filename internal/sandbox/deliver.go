@@ -44,11 +44,11 @@ type delivery struct {
 }
 
 // findSavers reports whether the process handles the signal, or has started one that does. The children of
-// a program that handles the signal are its workers, and are left to it.
+// a program that handles the signal are its workers, and are left to it, but for a shell, which would not pass the signal on.
 func (d delivery) findSavers(p *process) bool {
 	handles := p.handled.has(d.signal)
 	for _, child := range d.all {
-		if child.parent == p.pid && (p.shell || !handles) && d.findSavers(child) {
+		if child.parent == p.pid && (p.shell || child.shell || !handles) && d.findSavers(child) {
 			p.commands = append(p.commands, child)
 		}
 	}
@@ -122,9 +122,17 @@ func (d delivery) drain() {
 			p.send(unix.SIGKILL)
 		}
 	}
-	for _, p := range d.all {
+	// A filter that goes on after its input has ended, and handles the signal, may be the trainer itself. Its workers have the same input.
+	mayBeTrainer := func(p *process) bool { return p.filter && !p.shell && p.handled.has(d.signal) }
+	together(d.all, func(p *process) {
+		if i := slices.IndexFunc(d.all, func(parent *process) bool { return parent.pid == p.parent && mayBeTrainer(parent) }); i >= 0 {
+			d.all[i].wait()
+			p.send(unix.SIGKILL)
+		} else if mayBeTrainer(p) && !p.endsOr(func() bool { return false }) {
+			p.send(d.signal)
+		}
 		p.wait()
-	}
+	})
 }
 
 // walk visits the process and all that tell would reach through it.
