@@ -17,7 +17,7 @@ const earmarkPeriod = time.Minute
 func (l *Ledger) earmark(e *entry, lacks []lack) {
 	lacks = slices.DeleteFunc(lacks, func(k lack) bool {
 		// A reservation may be for a task that never comes, and keeps no task with a size out. A task that loses its loan again and again, or finds no gap for it, may never finish.
-		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation || k.needs > k.share && (e.Attempt > 2 || e.lapses > 0) ||
+		return k.bar != none && (k.bar != Sleepers || k.earmarkedBy != nil) || k.short == Reservation || k.needs > k.share && (e.Attempt >= borrowingTries || e.lapses > 0) ||
 			max(k.needs, k.share+k.sleepersRoom(e)-k.drift()) > k.empty() || !l.worthWaitingFor(e, k)
 	})
 	if len(lacks) < e.Request.Count || e.behindWaiters == l.pass {

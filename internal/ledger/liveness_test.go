@@ -177,12 +177,6 @@ func (w *world) describe() (text string) {
 // mayKeepOut reports whether the rules let the card's tenants, or the sleepers, keep the waiter off it.
 func (w *world) mayKeepOut(card string, waiter Claim) bool {
 	share := max(waiter.Request.Memory, leastChosen)
-	// A borrower that would preempt the waiter to get its loan back may keep it.
-	for id, g := range w.running {
-		if h := w.claims[id]; g.Cards[0] == card && (waiter.Auto || waiter.Wants > 0) && outranks(h, waiter) && h.Attempt > 1 && h.Needs > g.Share {
-			share += max(0, w.using[id]-g.Share)
-		}
-	}
 	if w.left(card, func(h Claim) bool { return !outranks(waiter, h) }) < share || w.left(card, anyClaim)-w.loansOn(card) < waiter.Needs {
 		return true
 	}

@@ -15,6 +15,8 @@ import (
 const (
 	// idleAfter keeps the gap between two requests of one client from counting as idleness.
 	idleAfter = time.Second
+	// borrowingTries is how many attempts a task that must borrow gets before it stops holding others up. It may lose its loan each time.
+	borrowingTries = 3
 	// headroom is what idle services leave free for a foreign program, for growsFor after it has grown.
 	headroom, growsFor = 2 * size.GiB, 3 * time.Second
 )
@@ -76,10 +78,8 @@ func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
 	o, s := offer{entry: h, loan: l.loanOf(h, k.card), givesShare: true}, &h.Service
 	// A task that has just given up its loan for a batch task would only take turns with it.
 	recalls := o.loan > 0 && (!e.Refused || h.Task != e.MadeWayFor || h.Lifespan == Stays)
-	// So would a chosen share that grows into the room of a holder which then preempts it, and must borrow again.
-	recalls = recalls && (!e.chosen() || h.Attempt < 2 || h.Needs <= h.booking.Share || !preempts(h, e))
 	switch {
-	case k.needs > k.share && !preempts(e, h):
+	case k.needs > k.share && (!preempts(e, h) || e.Attempt >= borrowingTries):
 		// No share is given up so that the waiter can borrow. A loan goes only to a higher priority, to a batch task from a service, or else to the older task, so none take turns for ever.
 		o.cause, o.givesShare = Loan, false
 		return o, recalls && cmp.Or(h.Priority-e.Priority, one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
