@@ -60,6 +60,8 @@ func TestRelayTellsOfAnErrorAtOnceAndOfItsSizeWhenThatComes(t *testing.T) {
 		<-r.latest.changed
 		must.Eq(t, step.asked, r.latest.seen.Load().Asked)
 	}
+	must.NoError(t, task.Close())
+	r.drain()
 }
 
 func TestRelayObeysADeadlineWhileThePipeStaysOpen(t *testing.T) {
