@@ -96,16 +96,16 @@ func (l *Ledger) joinsWakes(e *entry, lacks []lack) bool {
 	for i := 0; i < len(lacks) && l.now.Sub(e.Since) >= amongWakesAfter; i++ {
 		k, w := &lacks[i], lacks[i].earmarkedBy
 		inTurn := k.bar == none && (e.amongWakes || k.short == none) || k.bar == Behind && (!k.pushesOut(w, e, w.Grant.Share+k.share) || k.staysBeside(w))
-		cards += one(inTurn && k.needs <= k.share && k.share <= k.roomBeside(func(h *entry) bool { return !h.Sleeps }))
+		cards += one(inTurn && k.needs <= k.share && k.share <= k.roomBeside(neverSleeps))
 	}
 	return cards >= e.Request.Count
 }
 
 // staysBeside reports whether a waiter fits now, and its going would not help this wake.
 func (k *lack) staysBeside(wake *entry) bool {
-	room := k.roomBeside(func(*entry) bool { return true })
+	room := k.roomBeside(anyTenant)
 	if room < wake.Grant.Share {
-		room = k.roomBeside(func(h *entry) bool { return !h.Sleeps })
+		room = k.roomBeside(neverSleeps)
 	}
 	return k.short == none && wake.Grant.Share+k.share <= room
 }

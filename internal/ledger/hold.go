@@ -142,6 +142,9 @@ func (c *card) roomBeside(stays func(*entry) bool) size.MiB {
 	return c.room(func(h *hold) bool { return h.kind == Foreign || h.isShare() && stays(h.entry) })
 }
 
+func anyTenant(*entry) bool     { return true }
+func neverSleeps(e *entry) bool { return !e.Sleeps }
+
 // home is a sleeper's hold on a card where it could wake.
 type home struct {
 	hold

@@ -57,7 +57,7 @@ func preempts(waiter, holder *entry) bool {
 // only if the service's share, and the task's unless it holds that, would not fit with all other services asleep.
 func (c *card) pushesOut(service, task *entry, shares size.MiB) bool {
 	return preempts(service, task) ||
-		task.Preemptible && !task.Sleeps && task.Priority == service.Priority && shares > c.roomBeside(func(e *entry) bool { return !e.Sleeps })
+		task.Preemptible && !task.Sleeps && task.Priority == service.Priority && shares > c.roomBeside(neverSleeps)
 }
 
 func (l *Ledger) isIdle(h *entry) bool {
@@ -242,7 +242,8 @@ func (l *Ledger) relieve() {
 		var loans, idle, starved []offer
 		var leaving size.MiB
 		for _, h := range c.holders {
-			switch loan := l.loanOf(h, c); {
+			loan := l.loanOf(h, c)
+			switch {
 			case h.State != Running:
 			case h.yielding():
 				leaving += h.booking.Share + loan
@@ -251,7 +252,7 @@ func (l *Ledger) relieve() {
 			case l.now.Before(h.StarvedUntil):
 				starved = append(starved, offer{entry: h, cause: Stalemate, loan: loan})
 			}
-			if loan := l.loanOf(h, c); loan > 0 && h.State == Running && !h.yielding() {
+			if loan > 0 && h.State == Running && !h.yielding() {
 				loans = append(loans, offer{entry: h, cause: Loan, loan: loan})
 			}
 		}
@@ -262,7 +263,7 @@ func (l *Ledger) relieve() {
 			}
 		}
 		if slices.SortStableFunc(idle, sooner); l.now.Sub(c.grewAt) < growsFor {
-			short := max(headroom-(c.Usable+c.reserved-c.used)-c.Lingering, -c.roomBeside(func(*entry) bool { return true })+leaving) - leaving
+			short := max(headroom-(c.Usable+c.reserved-c.used)-c.Lingering, -c.roomBeside(anyTenant)+leaving) - leaving
 			for i := 0; i < len(idle) && short > 0; i++ {
 				short -= idle[i].booking.Share
 				l.ask(idle[i], model.Task{})
