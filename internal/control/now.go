@@ -36,7 +36,33 @@ type Now struct {
 	// Cards are the UUIDs of those that it holds, or sleeps on.
 	Cards []string  `json:"cards"`
 	Time  time.Time `json:"time"`
+	// Parked is true while its processes are frozen, and its card memory is in the host's RAM.
+	Parked bool `json:"parked"`
+	// Service is nil for a task without a `sleep` block.
+	Service *Service `json:"service"`
 }
+
+// Service counts what a task with a `sleep` block has done since Nomad last started it.
+type Service struct {
+	// Requests includes execs, and leaves out sleep.ignore_paths.
+	Requests int `json:"requests"`
+	// Wakes counts those that got ready. Each is timed from its first request, and WakeSeconds is their sum.
+	Wakes           int     `json:"wakes"`
+	FailedWakes     int     `json:"failed_wakes"`
+	WakeSeconds     float64 `json:"wake_seconds"`
+	LastWakeSeconds float64 `json:"last_wake_seconds"`
+	// AsleepSeconds includes the present sleep.
+	AsleepSeconds float64 `json:"asleep_seconds"`
+}
+
+// Pause is why a task left its card, to run again later.
+type Pause string
+
+// The pauses.
+const (
+	Slept   Pause = "slept"
+	Yielded Pause = "yielded"
+)
 
 // AttemptName tells attempts apart, as their numbers begin again at each of Nomad's restarts.
 func AttemptName(number, restart int) string {

@@ -27,6 +27,16 @@ type Status struct {
 	Cards    []Card    `json:"cards"`
 	Queue    []Waiter  `json:"queue"`
 	Verdicts []Verdict `json:"verdicts"`
+	// Services are the tasks with a `sleep` block.
+	Services []Sleeper `json:"services"`
+}
+
+// Sleeper is a task with a `sleep` block, awake or not.
+type Sleeper struct {
+	Task
+	State  State `json:"state"`
+	Parked bool  `json:"parked"`
+	Service
 }
 
 // LimiterState is what the driver knows of the limiter.
@@ -166,6 +176,8 @@ const (
 	WaitedTooLong VerdictKind = "waited_too_long"
 	// Yield is a task's making way for a higher priority, or its losing a loan.
 	Yield VerdictKind = "yield"
+	// WakeFailed is a wake whose requests were not served.
+	WakeFailed VerdictKind = "wake_failed"
 )
 
 // Verdict is one decision, with the sentence that the task's owner saw.

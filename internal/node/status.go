@@ -46,7 +46,7 @@ func (n *Node) snapshot() control.Status {
 		},
 		// Lists are never nil, so that their JSON is never null.
 		Notes: append([]string{}, layout.Notes...), Verdicts: append([]control.Verdict{}, n.verdicts...),
-		Cards: []control.Card{}, Queue: []control.Waiter{},
+		Cards: []control.Card{}, Queue: []control.Waiter{}, Services: []control.Sleeper{},
 	}
 	if n.unfit != nil {
 		s.Notes = append(s.Notes, n.unfit.Error())
