@@ -37,7 +37,7 @@ type invocation struct {
 	stateDir, pool, since, by       string
 	configs                         []string
 	json, csv, watch, help, version bool
-	cluster                         bool
+	cluster, all                    bool
 }
 
 // Run takes the arguments after the program's name, and returns the exit code.
@@ -67,6 +67,7 @@ func (in *invocation) flagSet() *flag.FlagSet {
 	set.StringVar(&in.pool, "pool", "default", `-pool P: The pool to change (default: the one named "default")`)
 	set.StringVar(&in.since, "since", "7d", "-since TIME: How far back to count, such as 12h, 7d or 4w (default 7d)")
 	set.StringVar(&in.by, "by", "job", "-by WHAT: One row for each job, task, owner, namespace or card (default job)")
+	set.BoolVar(&in.all, "all", false, "-all: Every service on this node, in place of JOB")
 	set.BoolVar(&in.cluster, "cluster", false, "-cluster: Show every node, through Nomad's API")
 	set.BoolVar(&in.csv, "csv", false, "-csv: Print CSV, for a spreadsheet")
 	set.BoolVar(&in.json, "json", false, "-json: Print JSON")
@@ -125,6 +126,9 @@ func (in *invocation) run() error {
 		if name != "state-dir" && !slices.Contains(c.flags, name) {
 			return usagef("%s has no -%s flag; usage: gpushare %s", c.name, name, c.usage())
 		}
+	}
+	if in.all {
+		c.arity--
 	}
 	if len(in.words) != 1+c.arity {
 		return usagef("usage: gpushare %s", c.usage())

@@ -27,6 +27,14 @@ func (d fakeDriver) SetRunsPerCard(pool string, runs int) error {
 	return nil
 }
 
+func (d fakeDriver) Sleep(job string) (asked []control.Task, _ error) {
+	d.calls <- "sleep " + job
+	for _, s := range d.status.Services {
+		asked = append(asked, s.Task)
+	}
+	return asked, nil
+}
+
 func (fakeDriver) MakeRoom(string)             {}
 func (d fakeDriver) Release(card string) error { return d.SetDrained(card, true) }
 
@@ -63,6 +71,8 @@ func TestChangesReachTheDriverWithFlagsAnywhere(t *testing.T) {
 		"set runs-per-card -pool class 2":  "runs class 2",
 		"set runs-per-card 2 -pool class":  "runs class 2",
 		"unset runs-per-card":              "runs default 0",
+		"sleep ml/llm":                     "sleep ml/llm",
+		"sleep -all":                       "sleep ",
 		"drain 0":                          "drained 0 true",
 		"undrain 0":                        "drained 0 false",
 	} {
@@ -84,6 +94,9 @@ func TestMistakesAreNamedAndChangeNothing(t *testing.T) {
 		"usage -json -csv":             "give only one",
 		"status -cluster -state-dir x": "set NOMAD_ADDR",
 		"status now":                   "usage: gpushare status",
+		"sleep":                        "usage: gpushare sleep JOB|-all",
+		"sleep -all=false":             "usage: gpushare sleep",
+		"sleep llm -all":               "usage: gpushare sleep",
 		"drain":                        "usage: gpushare drain CARD",
 		"drain -pool class 0":          "drain has no -pool flag",
 		"set runs-per-card":            "usage: gpushare set",

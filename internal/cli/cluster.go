@@ -87,7 +87,7 @@ func printNode(out *screen, n *cluster.Node) {
 			line[0] = plain("%3d. ", *t.Position)
 		}
 		if t.Share != nil {
-			line = append(line, plain("  %s", *t.Share))
+			line = append(line, plain("  %s", andParked(t.Share.String(), t.Parked)))
 		}
 		out.line(line...)
 		if t.Reason != nil {
@@ -127,7 +127,7 @@ func printTasks(out *screen, tasks []cluster.Task) {
 	}
 	rows := []row{{dim.of("TASK"), dim.of("ALLOC"), dim.of("STATE"), dim.of("USED").toRight(), dim.of("SHARE").toRight(), dim.of("BUSY").toRight()}}
 	for _, t := range tasks {
-		r := row{out.name(clusterTaskName(t)), dim.of("%.8s", t.Alloc), stateOf(string(t.State)), reading(t.Used), reading(t.Share), percentage(t.Busy)}
+		r := row{out.name(clusterTaskName(t)), dim.of("%.8s", t.Alloc), stateOf(andParked(string(t.State), t.Parked)), reading(t.Used), reading(t.Share), percentage(t.Busy)}
 		if headline, _, _ := strings.Cut(t.LastEvent, ":"); headline != "" {
 			r = append(r, dim.of("last event: %.30s", headline))
 		}

@@ -55,6 +55,12 @@ func commands() []command {
 			"from being reset. Until `gpushare undrain`, and for two minutes at most, no\n" +
 			"card is watched or takes a new task. Running tasks go on.",
 	}, {
+		name: "sleep", synopsis: "JOB|-all", arity: 1, flags: []string{"all"}, run: sleep,
+		summary: "Put services to sleep now",
+		about: "Has a job's services on this node sleep as soon as their requests are answered,\n" +
+			"and waits for that. The next request wakes them. JOB is an id, a name or\n" +
+			"NAMESPACE/JOB. Ctrl-C stops only the waiting.",
+	}, {
 		name: "doctor", synopsis: "[-config PATH]", flags: []string{"config"}, run: doctor,
 		summary: "Check this node and say what to mend",
 		about: "Checks root, cgroups, the agent's config, the plugin's files, NVML, device\n" +

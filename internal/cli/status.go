@@ -74,7 +74,7 @@ func showStatus(in *invocation) error {
 func printJSON(out *screen, s control.Status, oneLine bool) error {
 	// Scripts can loop over [] but not over null.
 	s.Notes, s.Pools, s.Cards, s.Queue, s.Verdicts = list(s.Notes), list(s.Pools), list(s.Cards), list(s.Queue), list(s.Verdicts)
-	s.Setup.CDISpecDirs = list(s.Setup.CDISpecDirs)
+	s.Setup.CDISpecDirs, s.Services = list(s.Setup.CDISpecDirs), list(s.Services)
 	for i, card := range s.Cards {
 		s.Cards[i].Holders, s.Cards[i].Foreign = list(card.Holders), list(card.Foreign)
 		s.Cards[i].Kept, s.Cards[i].Asleep = list(card.Kept), list(card.Asleep)
@@ -137,7 +137,7 @@ func printStatus(out *screen, s control.Status) {
 	}
 	for _, card := range s.Cards {
 		printCard(out, card)
-		printUsers(out, card, s.Time)
+		printUsers(out, card, s)
 	}
 	printQueue(out, s)
 	printVerdicts(out, s)
@@ -172,7 +172,7 @@ func printCard(out *screen, c control.Card) {
 }
 
 // printUsers accounts for all of a card's used memory.
-func printUsers(out *screen, c control.Card, now time.Time) {
+func printUsers(out *screen, c control.Card, s control.Status) {
 	rows := []row{{
 		dim.of("TASK"), dim.of("ALLOC"), {}, dim.of("USED").toRight(), dim.of("PEAK").toRight(),
 		dim.of("SHARE").toRight(), dim.of("BUSY").toRight(), dim.of("TRY").toRight(), dim.of("AGE").toRight(),
@@ -199,7 +199,7 @@ func printUsers(out *screen, c control.Card, now time.Time) {
 		}
 		rows = append(rows, row{
 			out.name(name), dim.of("%.8s", h.Alloc), bar, used, reading(h.Peak), reading(&h.Share), percentage(h.Busy),
-			plain("%s", control.AttemptLabel(h.Attempt, h.Restart)).toRight(), plain("%s", age(now, h.Since)).toRight(),
+			plain("%s", control.AttemptLabel(h.Attempt, h.Restart)).toRight(), plain("%s", age(s.Time, h.Since)).toRight(),
 		})
 		if h.Limit > h.Share {
 			rows = append(rows, row{dim.of("  of which borrowed, up to"), {}, {}, loan, {}, reading(new(h.Limit - h.Share))})
@@ -207,8 +207,8 @@ func printUsers(out *screen, c control.Card, now time.Time) {
 	}
 	for i, absent := range [][]control.Absent{c.Kept, c.Asleep} {
 		for _, a := range absent {
-			name := []string{"(kept) ", "(asleep) "}[i] + taskName(a.Task)
-			rows = append(rows, row{out.name(name), dim.of("%.8s", a.Alloc), {}, {}, {}, reading(&a.Share), {}, {}, plain("%s", age(now, a.Since)).toRight()})
+			name := "(" + andParked([]string{"kept", "asleep"}[i], serviceOf(s, a.Task).Parked) + ") " + taskName(a.Task)
+			rows = append(rows, row{out.name(name), dim.of("%.8s", a.Alloc), {}, {}, {}, reading(&a.Share), {}, {}, plain("%s", age(s.Time, a.Since)).toRight()})
 		}
 	}
 	if c.Readable {
@@ -238,7 +238,7 @@ func printQueue(out *screen, s control.Status) {
 		if w.Cards > 1 {
 			needs = fmt.Sprintf("%d cards x %s", w.Cards, needs)
 		}
-		out.line(plain("%3d. ", i+1), out.name(taskName(w.Task)), dim.of("  %.8s", w.Alloc), plain("  %s in pool %s, waited %s", needs, w.Pool, age(s.Time, w.Since)))
+		out.line(plain("%3d. ", i+1), out.name(taskName(w.Task)), dim.of("  %.8s", w.Alloc), plain("  %s in pool %s, waited %s", needs, w.Pool, andParked(age(s.Time, w.Since), w.Parked || serviceOf(s, w.Task).Parked)))
 		for _, text := range []string{w.Reason, w.InTheWay} {
 			if text != "" {
 				out.paragraph(spaces(5), dim.of("%s", text))
@@ -296,6 +296,13 @@ func (s *screen) name(text string) span {
 		runes = slices.Replace(runes, room/4, len(runes)-(room-room/4-1), '…')
 	}
 	return plain("%s", string(runes))
+}
+
+func andParked(text string, parked bool) string {
+	if parked {
+		return text + ", parked"
+	}
+	return text
 }
 
 func taskName(t control.Task) string { return inNamespace(t.Namespace, t.Job+"/"+t.Name) }

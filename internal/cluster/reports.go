@@ -89,11 +89,15 @@ func (s *survey) readReport(ctx context.Context, t *found) error {
 		return errNoReport
 	}
 	now := report.Now
-	if now.State != control.Ended && time.Since(now.Time) > staleAfter {
+	age := time.Since(now.Time)
+	if now.State == control.Asleep {
+		age -= control.AsleepRefresh
+	}
+	if now.State != control.Ended && age > staleAfter {
 		return errStale
 	}
 	t.State, t.Position, t.Reason, t.cards = now.State, now.Position, now.Reason, now.Cards
-	t.Share, t.Used, t.Busy = now.Share, now.Used, now.Busy
+	t.Share, t.Used, t.Busy, t.Parked = now.Share, now.Used, now.Busy, now.Parked
 	return nil
 }
 

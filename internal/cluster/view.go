@@ -72,6 +72,8 @@ type Task struct {
 	Share    *size.MiB     `json:"share_mib"`
 	Used     *size.MiB     `json:"used_mib"`
 	Busy     *int          `json:"busy_percent"`
+	// Parked is as in its report.
+	Parked bool `json:"parked"`
 	// LastEvent is the driver's, and stands in for a report that could not be read.
 	LastEvent string `json:"last_event,omitempty"`
 }

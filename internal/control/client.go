@@ -53,6 +53,12 @@ func (c Client) Release(card string) error {
 	return err
 }
 
+// Sleep calls the Driver's method of that name.
+func (c Client) Sleep(job string) ([]Task, error) {
+	res, err := c.call(request{Op: opSleep, Job: job})
+	return res.Tasks, err
+}
+
 // MakeRoom calls the Driver's method of that name.
 func (c Client) MakeRoom(token string) error {
 	_, err := c.call(request{Op: opMakeRoom, Token: token})

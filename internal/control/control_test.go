@@ -30,6 +30,8 @@ func (echoDriver) SetRunsPerCard(pool string, runs int) error {
 	return fmt.Errorf("runs %s %d", pool, runs)
 }
 
+func (echoDriver) Sleep(job string) ([]Task, error) { return []Task{{Job: job}}, nil }
+
 func (echoDriver) MakeRoom(string)           {}
 func (echoDriver) Release(card string) error { return errors.New("released " + card) }
 
@@ -57,6 +59,9 @@ func TestArgumentsReachTheDriverAndItsErrorsComeBackAsTheyAre(t *testing.T) {
 	must.EqError(t, c.SetRunsPerCard("class", 3), "runs class 3")
 	must.EqError(t, c.SetDrained("GPU-1", true), "drained GPU-1 true")
 	must.EqError(t, c.Release("GPU-1"), "released GPU-1")
+	asked, err := c.Sleep("llm")
+	must.NoError(t, err)
+	must.Eq(t, []Task{{Job: "llm"}}, asked)
 }
 
 func TestStateDirMayBeLongerThanASocketAddress(t *testing.T) {

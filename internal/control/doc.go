@@ -16,6 +16,8 @@ type Driver interface {
 	SetDrained(card string, drained bool) error
 	// Release drains an empty card and lets go of NVML, until a card is undrained.
 	Release(card string) error
+	// Sleep asks a job's services, or all for "", to sleep once their requests are answered. It returns them at once.
+	Sleep(job string) ([]Task, error)
 	// MakeRoom returns when no loan is in the way of a reservation that the device plugin has just made.
 	MakeRoom(token string)
 }

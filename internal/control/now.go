@@ -80,6 +80,9 @@ func AttemptLabel(number, restart int) string {
 	return fmt.Sprintf("r%d.%d", restart, number)
 }
 
+// AsleepRefresh is how often the report of a sleeping service is rewritten, if only time has passed.
+const AsleepRefresh = 55 * time.Second
+
 // ReportFolder is at the top of an allocation's folder.
 const ReportFolder = "gpu-reports"
 

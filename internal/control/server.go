@@ -124,6 +124,8 @@ func (s *server) answer(req request) response {
 		err = s.driver.SetDrained(req.Card, req.Drained)
 	case opRelease:
 		err = s.driver.Release(req.Card)
+	case opSleep:
+		res.Tasks, err = s.driver.Sleep(req.Job)
 	case opMakeRoom:
 		s.driver.MakeRoom(req.Token)
 	default:

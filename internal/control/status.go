@@ -158,6 +158,8 @@ type Waiter struct {
 	InTheWay string `json:"in_the_way"`
 	Priority int    `json:"priority"`
 	Owner    string `json:"owner"`
+	// Parked is as in Now.
+	Parked bool `json:"parked"`
 }
 
 // VerdictKind says what the driver decided about a task. Metrics use it as a label.

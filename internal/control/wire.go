@@ -19,6 +19,7 @@ const (
 	opRelease        = "release"
 	opUsage          = "usage"
 	opMakeRoom       = "make_room"
+	opSleep          = "sleep"
 )
 
 // A connection carries one request and one response, as JSON.
@@ -29,6 +30,7 @@ type request struct {
 	Card    string `json:"card,omitempty"`
 	Drained bool   `json:"drained,omitempty"`
 	Token   string `json:"token,omitempty"`
+	Job     string `json:"job,omitempty"`
 
 	Usage usage.Query `json:"usage,omitzero"`
 }
@@ -44,4 +46,5 @@ type response struct {
 	Error  string       `json:"error,omitempty"`
 	Status Status       `json:"status,omitzero"`
 	Usage  usage.Report `json:"usage,omitzero"`
+	Tasks  []Task       `json:"tasks,omitempty"`
 }

@@ -56,6 +56,8 @@ type Task struct {
 	stopSignal                        atomic.Int32
 	// killAt is in Unix nanoseconds.
 	killAt atomic.Int64
+	// sleepAsked is set by `gpushare sleep`.
+	sleepAsked atomic.Bool
 }
 
 func (n *Node) newTask(key string) *Task {

@@ -25,6 +25,7 @@ const (
 	red
 	amber
 	green
+	lilac
 	inks
 
 	shades     = 16
@@ -32,7 +33,7 @@ const (
 )
 
 func palette() color.Palette {
-	full := [inks]int{0x1f2328, 0x59636e, 0xb4bcc6, 0xe9ecef, 0x2b76d2, 0xc4231c, 0xa86400, 0x1a7f4b}
+	full := [inks]int{0x1f2328, 0x59636e, 0xb4bcc6, 0xe9ecef, 0x2b76d2, 0xc4231c, 0xa86400, 0x1a7f4b, 0xe2d9f5}
 	var p color.Palette
 	for _, rgb := range full {
 		for shade := range shades {

@@ -56,6 +56,7 @@ func drawChart(c *canvas, h *history) ([]byte, error) {
 	ch.heading()
 	for _, ch.lane = range ch.lanes {
 		ch.legend()
+		ch.pauses()
 		ch.grid(ch.task)
 		ch.grid(ch.card)
 		ch.readings()
@@ -102,6 +103,9 @@ func (c chart) heading() {
 		if c.running() != nil && c.Now != nil && c.Now.Used != nil {
 			summary = fmt.Sprintf("Using %s at %s UTC. %s", c.Now.Used, c.Now.Time.Format(time.TimeOnly), summary)
 		}
+		if a.Paused != "" {
+			summary = fmt.Sprintf("At %s UTC it %s. %s", a.Ended.Format(time.TimeOnly), a.pauseName(), summary)
+		}
 		summary += fmt.Sprintf(" Share %s on %s.", a.Share, strings.Join(a.Cards, ", "))
 	}
 	c.text(margin, 56, c.body, black, c.body.fit(summary, right-margin))
@@ -132,13 +136,31 @@ func (c chart) legend() {
 	x = c.text(left, y, c.bold, black, "Whole card")
 	x = c.key(x, y, 12, blue, "this task")
 	x = c.key(x, y, 12, silver, "other tasks and programs")
-	c.key(x, y, 2, grey, total)
+	x = c.key(x, y, 2, grey, total)
+	if slices.ContainsFunc(c.Attempts, func(a attempt) bool { return a.Paused != "" }) {
+		c.key(x, y, 12, lilac, "slept or yielded")
+	}
 }
 
 // key draws one entry of a legend, and returns the x at which it ends.
 func (c chart) key(x, y, thickness int, k ink, meaning string) int {
 	c.fill(x+24, y-5-thickness/2, x+42, y-5+thickness/2, k)
 	return c.text(x+48, y, c.body, grey, meaning)
+}
+
+// pauses shades the time from each sleep or yield to the next start.
+func (c chart) pauses() {
+	for i, a := range c.Attempts {
+		if a.Paused == "" {
+			continue
+		}
+		x0, x1 := c.time.at(a.Ended), c.time.at(c.now)
+		if i+1 < len(c.Attempts) {
+			x1 = c.time.at(c.Attempts[i+1].Started)
+		}
+		c.fill(x0, c.task.top, x1, c.task.bottom, lilac)
+		c.fill(x0, c.card.top, x1, c.card.bottom, lilac)
+	}
 }
 
 func (c chart) grid(p panel) {
@@ -159,6 +181,8 @@ func (c chart) attempts() {
 	for i, a := range c.Attempts {
 		k, outcome := grey, "running"
 		switch {
+		case a.Paused != "":
+			k, outcome = blue, a.pauseName()
 		case a.ExitCode != nil && *a.ExitCode == 0:
 			k, outcome = green, "exit code 0"
 		case a.ExitCode != nil && *a.ExitCode < 0:
@@ -198,8 +222,8 @@ func (c chart) timeAxis() {
 	if c.StepMillis >= time.Second.Milliseconds() {
 		note += " Each step shows the highest reading in " + span(c.StepMillis, c.StepMillis) + "."
 	}
-	if c.AttemptCount > len(c.Attempts) {
-		note += fmt.Sprintf(" The last %d of %d attempts are marked.", len(c.Attempts), c.AttemptCount)
+	if len(c.Attempts) == maxEvents {
+		note += fmt.Sprintf(" Only the last %d starts and wakes are marked.", maxEvents)
 	}
 	c.text(left, y+42, c.body, grey, note)
 }

@@ -85,6 +85,8 @@ func describe(kind control.VerdictKind) (string, ink) {
 		return "Stopped: time limit", red
 	case control.Yield:
 		return "Made way for another task", amber
+	case control.WakeFailed:
+		return "Failed to wake", amber
 	case control.WaitedTooLong:
 		return "Waited too long", red
 	}

@@ -15,6 +15,8 @@ const (
 	maxPoints = 512
 	// maxEvents is how many of the latest attempts, and of verdicts, are kept.
 	maxEvents = 50
+	// noExitCode ends an attempt that has none.
+	noExitCode = -1
 	// maxText, in bytes, is above every sentence that the driver writes.
 	maxText = 1000
 	// firstStep is short enough to show the shape of a task of a second.
@@ -58,8 +60,14 @@ type attempt struct {
 	Started  time.Time `json:"started"`
 	Ended    time.Time `json:"ended,omitzero"`
 	ExitCode *int      `json:"exit_code"`
-	Cards    []string  `json:"cards"`
-	Share    size.MiB  `json:"share_mib"`
+	// Paused is set if it left its card to run again later. ExitCode is then noExitCode.
+	Paused control.Pause `json:"paused,omitempty"`
+	// Parked is true if its processes outlived that pause.
+	Parked bool `json:"parked,omitempty"`
+	// Resumed is true if this entry is a further stretch of the parked attempt before it.
+	Resumed bool     `json:"resumed,omitempty"`
+	Cards   []string `json:"cards"`
+	Share   size.MiB `json:"share_mib"`
 	// Limit is set only for an attempt that may borrow.
 	Limit     size.MiB `json:"limit_mib,omitempty"`
 	CardTotal size.MiB `json:"card_total_mib"`
@@ -67,6 +75,14 @@ type attempt struct {
 	Others []Card    `json:"other_cards,omitempty"`
 	Peak   *size.MiB `json:"peak_mib"`
 	busyness
+}
+
+// pauseName is "slept" or "yielded", and says if it was parked.
+func (a *attempt) pauseName() string {
+	if a.Parked {
+		return string(a.Paused) + ", parked"
+	}
+	return string(a.Paused)
 }
 
 // Card is an attempt's share of one card.
@@ -177,13 +193,17 @@ func (h *history) noteStart(at time.Time) {
 
 func (h *history) begin(a attempt) {
 	a.Restart = h.Restarts
-	if last := h.latest(); last != nil && last.Number == a.Number && last.Started.Equal(a.Started) {
+	last := h.latest()
+	if last != nil && last.Number == a.Number && last.Started.Equal(a.Started) {
 		// Told again by a restarted driver, which may know more than the release before it.
 		last.Restart, last.Others = a.Restart, a.Others
 		return
 	}
 	h.cover(a.Started)
-	h.AttemptCount++
+	a.Resumed = last != nil && last.Parked && last.name() == a.name()
+	if !a.Resumed {
+		h.AttemptCount++
+	}
 	h.Attempts = keepLatest(h.Attempts, a)
 }
 
@@ -191,6 +211,14 @@ func (h *history) end(at time.Time, exitCode int) {
 	if a := h.running(); a != nil {
 		h.cover(at)
 		a.Ended, a.ExitCode = at.UTC(), &exitCode
+	}
+}
+
+// pause may be told again, and then keeps the first time.
+func (h *history) pause(at time.Time, why control.Pause, parked bool) {
+	if a := h.latest(); a != nil && (a.ExitCode == nil || a.Paused != "") {
+		h.end(at, noExitCode)
+		a.Paused, a.Parked = why, parked
 	}
 }
 

@@ -7,6 +7,7 @@ package report
 
 import (
 	"encoding/json"
+	"reflect"
 	"sync"
 	"time"
 
@@ -71,7 +72,7 @@ func (r *Recorder) Restarts() int {
 }
 
 // Attempt notes that an attempt started. Repeating the latest call, with the
-// same number and time, changes nothing.
+// same number and time, changes nothing. A parked attempt goes on with its number and a later time.
 func (r *Recorder) Attempt(number int, at time.Time, cards []Card) {
 	a := attempt{Number: number, Started: at.UTC(), Share: cards[0].Share, CardTotal: cards[0].Total, Others: cards[1:]}
 	for _, c := range cards {
@@ -123,14 +124,21 @@ func (r *Recorder) Ended(at time.Time, exitCode int) {
 	r.saveWithin(eventDelay)
 }
 
+// Paused is Ended for an attempt that left its card to sleep or to yield. It may be repeated.
+func (r *Recorder) Paused(at time.Time, why control.Pause, parked bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.history.pause(at, why, parked)
+	r.saveWithin(eventDelay)
+}
+
 // Show writes the present, if the state has changed or the last is getting old.
 func (r *Recorder) Show(now control.Now) {
 	r.saving.Lock()
 	defer r.saving.Unlock()
 
 	r.mu.Lock()
-	last := r.history.Now
-	if r.closed || last != nil && last.State == now.State && now.Time.Sub(last.Time).Abs() < sameStateFor {
+	if last := r.history.Now; r.closed || last != nil && stillServes(*last, now) {
 		r.mu.Unlock()
 		return
 	}
@@ -145,6 +153,25 @@ func (r *Recorder) Show(now control.Now) {
 	}
 	r.mu.Unlock()
 	r.store(shown, text)
+}
+
+// stillServes reports whether the present that was last written can stand for now.
+func stillServes(last, now control.Now) bool {
+	age := now.Time.Sub(last.Time).Abs()
+	if now.State == control.Asleep && reflect.DeepEqual(timeless(last), timeless(now)) {
+		return age < control.AsleepRefresh
+	}
+	return last.State == now.State && last.Parked == now.Parked && age < sameStateFor
+}
+
+// timeless leaves out what changes merely because time passes.
+func timeless(now control.Now) control.Now {
+	now.Time = time.Time{}
+	if now.Service != nil {
+		now.Service = new(*now.Service)
+		now.Service.AsleepSeconds = 0
+	}
+	return now
 }
 
 // Finish is Close for a task that has ended. No call to Show can come after its last state.
@@ -180,6 +207,9 @@ func (r *Recorder) save(final bool, last *control.Now) {
 	}
 	if last != nil {
 		r.history.show(*last)
+		if a := r.history.latest(); a != nil && a.Paused != "" {
+			r.history.cover(last.Time) // the pause lasted until now
+		}
 	}
 	h, urgent := r.history.clone(), r.urgent || final
 	r.timer, r.urgent, r.closed = nil, false, final

@@ -6,11 +6,15 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/plural"
 )
 
 func (h *history) show(now control.Now) {
 	if now.Time = now.Time.UTC(); now.Reason != nil {
 		now.Reason = new(clip(*now.Reason))
+	}
+	if now.Service != nil {
+		now.Service = new(*now.Service)
 	}
 	h.Now = &now
 }
@@ -35,6 +39,12 @@ func (h *history) summary() string {
 		line("State", "%s (%s, since %s UTC)", now.State, a.name(), a.Started.Format(time.DateTime))
 	} else {
 		line("State", "%s", now.State)
+	}
+	if now.Parked {
+		line("Parked", "its processes are frozen, and its card memory is in the host's RAM")
+	}
+	if last := h.latest(); last != nil && last.Paused != "" {
+		line("Paused", "%s %s at %s UTC", last.name(), last.Paused, last.Ended.Format(time.DateTime))
 	}
 	if now.Position != nil {
 		line("Queue", "number %d", *now.Position)
@@ -61,6 +71,15 @@ func (h *history) summary() string {
 	}
 	if h.Peak != nil {
 		line("Peak", "%s", h.Peak)
+	}
+	if s := now.Service; s != nil {
+		line("Asked", "%s", plural.Count(s.Requests, "request"))
+		wakes := fmt.Sprintf("%d, and %d that failed", s.Wakes, s.FailedWakes)
+		if s.Wakes > 0 {
+			wakes += fmt.Sprintf("; %.2f s to wake on average, and %.2f s last time", s.WakeSeconds/float64(s.Wakes), s.LastWakeSeconds)
+		}
+		line("Wakes", "%s", wakes)
+		line("Asleep", "%s in all", time.Duration(s.AsleepSeconds)*time.Second)
 	}
 	if n := len(h.Verdicts); n > 0 {
 		v := h.Verdicts[n-1]
