@@ -188,6 +188,16 @@ func TestAReportThatCannotBeTrustedIsNotCounted(t *testing.T) {
 	}
 }
 
+func TestASleepersReportMayBeOlderAndSaysThatItIsParked(t *testing.T) {
+	nomad := &fakeNomad{nodes: 1, tasks: 1, report: func(w http.ResponseWriter, _ *http.Request, node string) {
+		now := control.Now{State: control.Asleep, Parked: true, Cards: []string{"GPU-" + node}, Time: time.Now().Add(-staleAfter - time.Second)}
+		_ = json.NewEncoder(w).Encode(map[string]control.Now{"now": now})
+	}}
+	asleep := read(t, nomad.start(t)).Nodes[0].Cards[0].Asleep
+	must.Len(t, 1, asleep)
+	must.True(t, asleep[0].Parked)
+}
+
 func TestAWrongAddressOrCertificateNamesWhatToSet(t *testing.T) {
 	serve := func(handler http.Handler, secure *tls.Config) *httptest.Server {
 		server := httptest.NewUnstartedServer(handler)

@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"strconv"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -26,6 +27,9 @@ func (status gauges) Collect(out chan<- prometheus.Metric) {
 	node.bytes("gpushare_reserved_bytes", "Memory kept back on each card.", s.Reserved)
 	for _, pool := range s.Pools {
 		collectPool(out, pool, s)
+	}
+	for _, service := range s.Services {
+		collectService(out, service)
 	}
 	for _, card := range s.Cards {
 		collectCard(out, card)
@@ -76,12 +80,25 @@ func collectCard(out chan<- prometheus.Metric, card control.Card) {
 	}
 }
 
+// taskSeries avoids two labels: Prometheus itself sets "job", and service discovery often "namespace".
+func taskSeries(out chan<- prometheus.Metric, t control.Task) series {
+	return series{out, prometheus.Labels{"nomad_namespace": t.Namespace, "nomad_job": t.Job, "task": t.Name, "alloc_id": t.Alloc}}
+}
+
+func collectService(out chan<- prometheus.Metric, s control.Sleeper) {
+	t := taskSeries(out, s.Task)
+	t.flag("gpushare_service_asleep", "1 while the service is asleep.", s.State == control.Asleep)
+	t.flag("gpushare_service_parked", "1 while the service is parked.", s.Parked)
+	t.number("gpushare_service_requests_total", "Requests and execs, but for ignored paths.", float64(s.Requests))
+	t.number("gpushare_service_wakes_total", "Wakes after which the service was ready.", float64(s.Wakes))
+	t.number("gpushare_service_failed_wakes_total", "Wakes that failed.", float64(s.FailedWakes))
+	t.number("gpushare_service_wake_seconds_total", "Time from each wake's first request until the service was ready.", s.WakeSeconds)
+	t.number("gpushare_service_asleep_seconds_total", "Time that the service has been asleep.", s.AsleepSeconds)
+}
+
 func collectHolder(out chan<- prometheus.Metric, card control.Card, holder control.Holder) {
-	// Prometheus itself sets "job", and service discovery often "namespace".
-	t := series{out, prometheus.Labels{
-		"card": strconv.Itoa(card.Index), "uuid": card.UUID,
-		"nomad_namespace": holder.Namespace, "nomad_job": holder.Job, "task": holder.Name, "alloc_id": holder.Alloc,
-	}}
+	t := taskSeries(out, holder.Task)
+	t.labels["card"], t.labels["uuid"] = strconv.Itoa(card.Index), card.UUID
 	t.bytes("gpushare_task_share_bytes", "The task's share of the card.", holder.Share)
 	if holder.Used != nil && card.Readable {
 		t.bytes("gpushare_task_used_bytes", "Memory that the task uses on the card.", *holder.Used)
@@ -97,7 +114,7 @@ func collectHolder(out chan<- prometheus.Metric, card control.Card, holder contr
 	}
 }
 
-// series emits gauges that have the same labels.
+// series emits metrics that have the same labels. A name that ends in _total is a counter's, and any other a gauge's.
 type series struct {
 	out    chan<- prometheus.Metric
 	labels prometheus.Labels
@@ -107,7 +124,11 @@ func (s series) number(name, help string, value float64) {
 	for key, text := range s.labels {
 		s.labels[key] = label(text)
 	}
-	s.out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, s.labels), prometheus.GaugeValue, value)
+	kind := prometheus.GaugeValue
+	if strings.HasSuffix(name, "_total") {
+		kind = prometheus.CounterValue
+	}
+	s.out <- prometheus.MustNewConstMetric(prometheus.NewDesc(name, help, nil, s.labels), kind, value)
 }
 
 func (s series) bytes(name, help string, value size.MiB) {

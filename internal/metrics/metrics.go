@@ -60,7 +60,7 @@ func New(status func() control.Status) *Metrics {
 	// increase() misses the first event of a series that does not start at zero.
 	for _, kind := range []control.VerdictKind{
 		control.ShareExceeded, control.Reported, control.Rerun, control.OutOfMemory,
-		control.Unreadable, control.Fault, control.TimeLimit, control.WaitedTooLong, control.Yield,
+		control.Unreadable, control.Fault, control.TimeLimit, control.WaitedTooLong, control.Yield, control.WakeFailed,
 	} {
 		m.verdicts.WithLabelValues(string(kind))
 	}

@@ -38,6 +38,10 @@ func busyNode() *control.Status {
 				Share: 6, Limit: 8, Used: new(size.MiB(4)), Peak: new(size.MiB(5)), Busy: new(40),
 			}},
 		}},
+		Services: []control.Sleeper{{
+			Task: control.Task{Namespace: "ml", Job: "llm", Name: "serve", Alloc: "a2"}, State: control.Asleep,
+			Service: control.Service{Requests: 9, Wakes: 3, FailedWakes: 2, WakeSeconds: 1.5, AsleepSeconds: 60},
+		}},
 		Queue: []control.Waiter{{Pool: "default", Since: now.Add(-time.Second)}, {Pool: "default", Since: now.Add(-time.Minute)}},
 	}
 }
@@ -66,6 +70,7 @@ func serve(t *testing.T, status *control.Status) (m *Metrics, scrape func() stri
 func TestAScrapeGivesTheStatusAndTheEventsInBaseUnits(t *testing.T) {
 	_, scrape := serve(t, busyNode())
 	const card = `{card="0",model="RTX",pool="default",uuid="GPU-1"}`
+	const service = `{alloc_id="a2",nomad_job="llm",nomad_namespace="ml",task="serve"}`
 	must.SliceContainsSubset(t, strings.Split(scrape(), "\n"), []string{
 		`gpushare_card_healthy` + card + ` 1`,
 		`gpushare_card_used_bytes` + card + ` 7.340032e+06`,
@@ -73,6 +78,15 @@ func TestAScrapeGivesTheStatusAndTheEventsInBaseUnits(t *testing.T) {
 		`gpushare_card_utilization_ratio` + card + ` 0.63`,
 		`gpushare_task_used_bytes{alloc_id="a1",card="0",nomad_job="resnet",nomad_namespace="ml",task="train",uuid="GPU-1"} 4.194304e+06`,
 		`gpushare_task_busy_ratio{alloc_id="a1",card="0",nomad_job="resnet",nomad_namespace="ml",task="train",uuid="GPU-1"} 0.4`,
+		`gpushare_service_asleep` + service + ` 1`,
+		`gpushare_service_parked` + service + ` 0`,
+		`gpushare_service_requests_total` + service + ` 9`,
+		`gpushare_service_wakes_total` + service + ` 3`,
+		`gpushare_service_failed_wakes_total` + service + ` 2`,
+		`gpushare_service_wake_seconds_total` + service + ` 1.5`,
+		`gpushare_service_asleep_seconds_total` + service + ` 60`,
+		`# TYPE gpushare_service_wakes_total counter`,
+		`gpushare_verdicts_total{kind="wake_failed"} 0`,
 		`gpushare_queue_length{pool="default"} 2`,
 		`gpushare_queue_length{pool="class"} 0`,
 		`gpushare_queue_oldest_wait_seconds{pool="default"} 60`,

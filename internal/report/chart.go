@@ -223,7 +223,7 @@ func (c chart) timeAxis() {
 		note += " Each step shows the highest reading in " + span(c.StepMillis, c.StepMillis) + "."
 	}
 	if len(c.Attempts) == maxEvents {
-		note += fmt.Sprintf(" Only the last %d starts and wakes are marked.", maxEvents)
+		note += fmt.Sprintf(" The last %d starts are marked.", maxEvents)
 	}
 	c.text(left, y+42, c.body, grey, note)
 }
