@@ -34,6 +34,11 @@
 //	churn TIME         churned N                     allocates and frees blocks of 16 MiB and 512 bytes
 //	time LIVE COUNT    nanoseconds                   the mean of COUNT small allocations with their frees,
 //	                                                 beside LIVE live ones
+//	train PATH         step N, for each              counts steps of 20 ms in the card's memory, until PATH exists
+//	serve PORT         serving PORT                  answers HTTP on loopback for ever: /health with "ok", and any
+//	                                                 other path with "count N", counted in the card's memory
+//	process CALL PID   CALL: CODE                    a checkpoint call on that process: lock (for at most 1 s),
+//	                                                 checkpoint, restore or unlock; thread and state print "CALL N"
 //	exec STEPS...      -                             replaces the process with a cudahog that runs the rest
 //
 // The kinds of allocation:
@@ -76,7 +81,7 @@ func Build(dir string) (string, error) {
 		return "", err
 	}
 	cc := exec.Command("cc", "-std=gnu11", "-D_GNU_SOURCE", "-O1", fmt.Sprintf("-DCONTEXT=%d", Context), "-o", program,
-		"cudahog.c", "driver.c", "kinds.c", "load.c", "-ldl", "-pthread")
+		"cudahog.c", "driver.c", "kinds.c", "load.c", "counter.c", "process.c", "-ldl", "-pthread")
 	cc.Dir = filepath.Join(scratch, "c")
 	if output, err := cc.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("compiling cudahog, which needs gcc: %w\n%s", err, output)

@@ -21,13 +21,16 @@ type Card struct {
 	raising sync.Mutex
 }
 
-// Calls counts what NVML has been asked about a card, by all processes.
+// Calls counts what NVML and the checkpoint calls have been asked about a card, by all processes.
 type Calls struct {
 	MemoryReads   int
 	ProcessLists  int // compute lists read in full
 	ActivityReads int // of each process's utilisation
 	Registrations int // for events
-	Hanging       int // calls blocked by Hang, ActivityHangs or AllocationsHang now
+	Hanging       int // calls blocked by a fault now
+	Checkpoints   int // that have begun
+	Restores      int // likewise
+	Copying       int // checkpoints and restores that are copying now
 }
 
 // Command is a workload on this card that runs on the host, as a foreign process would.
@@ -117,5 +120,8 @@ func (c *Card) Calls() Calls {
 		ActivityReads: int(c.state.activityReads.Load()),
 		Registrations: int(c.state.registrations.Load()),
 		Hanging:       int(c.state.hanging.Load()),
+		Checkpoints:   int(c.state.checkpoints.Load()),
+		Restores:      int(c.state.restores.Load()),
+		Copying:       int(c.state.copying.Load()),
 	}
 }

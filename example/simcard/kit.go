@@ -26,7 +26,7 @@ const (
 	// BareLibrary has only what the plugin requires.
 	BareLibrary
 	// OldLibrary lacks v2 memory info, v3 lists, events and hard limits.
-	// Its libcuda lacks pools, graphs and cuGetProcAddress.
+	// Its libcuda lacks pools, graphs, the checkpoint calls and cuGetProcAddress.
 	OldLibrary
 	// CurrentLibrary has every function that the plugin uses.
 	CurrentLibrary
@@ -100,7 +100,7 @@ func buildCUDA(cc func(args ...string) error, dir string) error {
 	compileParts := []string{"-c"}
 	// The library's thread must outlive a dlclose, hence nodelete.
 	link := []string{"-shared", "-Wl,-Bsymbolic,-z,nodelete,-soname," + cudaName + ".1", "libcuda/device.c", "holder.o", "state.o", "memory.o", "limits.o", "-pthread"}
-	for _, part := range []string{"object", "context", "block", "virtual", "stream", "pool", "graph", "kernel", "unmodelled", "lookup"} {
+	for _, part := range []string{"object", "context", "block", "virtual", "stream", "pool", "graph", "kernel", "checkpoint", "target", "unmodelled", "lookup"} {
 		compileParts = append(compileParts, "libcuda/"+part+".c")
 		link = append(link, part+".o")
 	}

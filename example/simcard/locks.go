@@ -11,7 +11,7 @@ import (
 // The record locks on the state file, as c/state.h lays them out.
 const (
 	locksPerCard = 2 * maxSlots
-	clientLocks  = maxCards * locksPerCard
+	clientLocks  = maxCards*locksPerCard + maxTargets
 )
 
 // NVMLClients returns the pids of the processes that have NVML initialised.

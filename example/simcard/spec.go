@@ -20,6 +20,7 @@ type Spec struct {
 	Linger        time.Duration // how long a dead process's memory stays used
 	ListLatency   time.Duration
 	MemoryLatency time.Duration
+	CopySpeed     int64 // of a checkpoint or a restore, in bytes a second; 0 is as fast as RAM
 
 	HardLimits bool
 }
@@ -37,6 +38,7 @@ var (
 func preset(s Spec) Spec {
 	s.Unowned, s.Linger = 8, 500*time.Millisecond
 	s.ListLatency, s.MemoryLatency = 4500*time.Microsecond, 12*time.Microsecond
+	s.CopySpeed = 5e9
 	return s
 }
 

@@ -18,6 +18,7 @@ import (
 const (
 	maxCards   = 16
 	maxSlots   = 512
+	maxTargets = 1024
 	maxXIDs    = 64
 	modelBytes = 64
 	stateBytes = 2 << 20
@@ -61,6 +62,11 @@ const (
 	ShortEntries                         // they have 16, whatever the function's version
 	PrivateEntryPoints                   // cuGetProcAddress answers with addresses that libcuda does not export
 	AllocationsHang                      // a call that takes more of the card blocks until this is cleared
+	LockHangs                            // cuCheckpointProcessLock blocks until its timeout, or until this is cleared
+	CheckpointFails                      // a checkpoint fails after its copy, and leaves the process locked
+	CheckpointHangs                      // a checkpoint blocks after its copy, still on the card, until this is cleared
+	RestoreFails                         // a restore fails, and ruins the process
+	RestoreHangs                         // a restore blocks, with its room taken, until this is cleared
 )
 
 type cardState struct {
@@ -72,6 +78,7 @@ type cardState struct {
 	hardLimits                         int64
 	total, reserve, context, unowned   size.MiB
 	linger, listLatency, memoryLatency time.Duration
+	copySpeed                          int64
 
 	faults, losses, invented, xidsRaised atomic.Int64
 	xids                                 [maxXIDs]atomic.Int64
@@ -79,6 +86,7 @@ type cardState struct {
 
 	failedAllocations, mostProcesses, mostUsed                    atomic.Int64
 	memoryReads, listReads, activityReads, registrations, hanging atomic.Int64
+	checkpoints, restores, copying                                atomic.Int64
 }
 
 type nodeState struct {
@@ -126,4 +134,5 @@ func (c *cardState) fill(uuid string, minor int, spec Spec) {
 	}
 	c.total, c.reserve, c.context, c.unowned = spec.Total, spec.Reserve, spec.Context, spec.Unowned
 	c.linger, c.listLatency, c.memoryLatency = spec.Linger, spec.ListLatency, spec.MemoryLatency
+	c.copySpeed = spec.CopySpeed
 }

@@ -218,9 +218,9 @@ static bool among(const char *word, const char *const *list) {
 }
 
 static int operands_of(const char *step) {
-	static const char *const two[] = {"alloc", "need", "race", "time", NULL}, *const one[] = {
+	static const char *const two[] = {"alloc", "need", "race", "time", "process", NULL}, *const one[] = {
 		"use", "try", "insist", "context", "busy", "sleep", "await", "touch", "say", "warn", "stamp", "env", "exit",
-		"via", "library", "device", "fill", "stack", "churn", "where", NULL,
+		"via", "library", "device", "fill", "stack", "churn", "where", "train", "serve", NULL,
 	};
 	return among(step, two) ? 2 : among(step, one) ? 1 : 0;
 }
@@ -277,6 +277,9 @@ static char **run(char **step) {
 	else if (is("race")) printf("raced %" PRId64 "\n", race(amount(step[1], bare), amount(step[2], sizes)));
 	else if (is("churn")) printf("churned %" PRId64 "\n", churn(amount(step[1], times)));
 	else if (is("time")) printf("%" PRId64 "\n", time_allocation(amount(step[1], bare), amount(step[2], bare)));
+	else if (is("train")) train(step[1]);
+	else if (is("serve")) serve(amount(step[1], bare));
+	else if (is("process")) call_on_process(step[1], amount(step[2], bare));
 	else if (is("fork")) { char **rest = after_end(next); return in_child() ? next : rest; }
 	else if (is("end")) exit(0);
 	else if (is("wait")) wait_for_children();

@@ -74,7 +74,14 @@ struct allocation_node { struct pool_properties pool; const struct access *acces
 	F(cuModuleGetFunction, , handle *function, handle module, const char *name) \
 	F(cuLaunchKernel, , handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
 		unsigned block_z, unsigned shared_bytes, handle stream, void **arguments, void **extra) \
-	F(cuMemcpyDtoH, _v2, void *to, handle from, size_t bytes)
+	F(cuMemcpyDtoH, _v2, void *to, handle from, size_t bytes) \
+	F(cuMemcpyHtoD, _v2, handle to, const void *from, size_t bytes) \
+	F(cuCheckpointProcessGetRestoreThreadId, , int pid, int *tid) \
+	F(cuCheckpointProcessGetState, , int pid, int *state) \
+	F(cuCheckpointProcessLock, , int pid, void *arguments) \
+	F(cuCheckpointProcessCheckpoint, , int pid, void *arguments) \
+	F(cuCheckpointProcessRestore, , int pid, void *arguments) \
+	F(cuCheckpointProcessUnlock, , int pid, void *arguments)
 
 #define DECLARE(name, suffix, ...) typedef int name##_type(__VA_ARGS__);
 #define NUMBER(name, ...) name##_number,
@@ -107,6 +114,15 @@ const struct kind *kind_named(const char *name);
 int allocate(const struct kind *kind, int64_t size); // CUDA's result
 void release_all(void);
 void forget_allocations(bool only_of_context);
+
+// counter.c
+
+void train(const char *until); // until that file exists
+_Noreturn void serve(int port);
+
+// process.c
+
+void call_on_process(const char *call, int pid);
 
 // load.c
 

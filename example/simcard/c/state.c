@@ -71,6 +71,8 @@ void await_change(_Atomic uint32_t *futex, uint32_t from, int64_t until) {
 	syscall(SYS_futex, futex, FUTEX_WAIT_BITSET, from, &t, NULL, FUTEX_BITSET_MATCH_ANY);
 }
 
+void announce_change(_Atomic uint32_t *futex) { syscall(SYS_futex, futex, FUTEX_WAKE, INT_MAX); }
+
 void raise_to(_Atomic int64_t *value, int64_t least) {
 	int64_t old = *value;
 	while (old < least && !atomic_compare_exchange_weak(value, &old, least)) continue;

@@ -7,14 +7,14 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, STATE_BYTES = 2 << 20 };
+enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, MAX_TARGETS = 1024, STATE_BYTES = 2 << 20 };
 enum { NO_LIMIT = -1, NO_SLOT = -1 };
 enum { POLL = 5000000 };  // nanoseconds between looks at a fault that blocks
 enum { TICK = 10000000 }; // nanoseconds between heartbeats
 
-// Record locks on the state file: two bytes for each slot (see memory.c), then one for each
-// pid, which a process holds while it has NVML initialised. locks.go reads them.
-enum { CLIENT_LOCKS = 2 * MAX_CARDS * MAX_SLOTS };
+// Record locks on the state file: two bytes for each slot (see memory.c), one for each target, then one
+// for each pid, which a process holds while it has NVML initialised. locks.go reads them.
+enum { TARGET_LOCKS = 2 * MAX_CARDS * MAX_SLOTS, CLIENT_LOCKS = TARGET_LOCKS + MAX_TARGETS };
 
 // The two enums and struct card below, and the start of struct state, are mirrored in state.go.
 
@@ -42,6 +42,11 @@ enum fault {
 	SHORT_ENTRIES = 1 << 18,
 	PRIVATE_ENTRY_POINTS = 1 << 19,
 	ALLOCATIONS_HANG = 1 << 20,
+	LOCK_HANGS = 1 << 21,
+	CHECKPOINT_FAILS = 1 << 22,
+	CHECKPOINT_HANGS = 1 << 23,
+	RESTORE_FAILS = 1 << 24,
+	RESTORE_HANGS = 1 << 25,
 };
 
 // Sizes are in MiB and times in nanoseconds.
@@ -50,6 +55,7 @@ struct card {
 	int64_t minor, capability_major, capability_minor, hard_limits;
 	int64_t total, reserve, context, unowned;
 	int64_t linger, list_latency, memory_latency;
+	int64_t copy_speed; // in bytes a second
 
 	_Atomic int64_t faults;
 	_Atomic int64_t losses;   // how often the card has been lost or reset
@@ -59,6 +65,7 @@ struct card {
 
 	_Atomic int64_t failed_allocations, most_processes, most_used;
 	_Atomic int64_t memory_reads, list_reads, activity_reads, registrations, hanging;
+	_Atomic int64_t checkpoints, restores, copying;
 };
 
 // A slot is one process's ordinary or managed memory on one card.
@@ -84,6 +91,17 @@ struct memory {
 	struct limit limits[MAX_LIMITS];
 };
 
+enum { KEPT_RESULTS = 8 };
+
+// A target is a process that has started CUDA, as the checkpoint calls reach it. See libcuda/checkpoint.h.
+struct target {
+	_Atomic uint64_t request;  // the newest
+	_Atomic uint32_t bell;     // a futex that changes after each request
+	_Atomic uint32_t answered; // a futex: the serial number of the last request that was served
+	_Atomic uint32_t state;
+	_Atomic uint32_t results[KEPT_RESULTS]; // by serial number
+};
+
 struct state {
 	int64_t card_bytes; // sizeof(struct card) as Go has it
 	int64_t count;
@@ -91,6 +109,8 @@ struct state {
 	_Atomic uint32_t events; // a futex that changes at each XID and lost card
 	struct card cards[MAX_CARDS];
 	struct memory memory[MAX_CARDS];
+	_Atomic int64_t targets_used; // no target past these has ever been claimed
+	struct target targets[MAX_TARGETS];
 };
 
 _Static_assert(sizeof(struct state) <= STATE_BYTES, "the state outgrew its file");
@@ -118,6 +138,7 @@ int64_t now(void);
 int64_t wall_clock(void);
 void nap(int64_t nanoseconds);
 void await_change(_Atomic uint32_t *futex, uint32_t from, int64_t until);
+void announce_change(_Atomic uint32_t *futex);
 void raise_to(_Atomic int64_t *value, int64_t least);
 bool lock_byte(off_t byte);
 bool share_byte(off_t byte);

@@ -19,6 +19,12 @@ static volatile char state_path[PATH_MAX] = "the path of the state goes here";
 
 bool lock(void) { return pthread_mutex_lock(&mutex) == 0; }
 
+bool lock_by(int64_t deadline) {
+	if (deadline == INT64_MAX) return lock();
+	int64_t end = wall_clock() + deadline - now();
+	return pthread_mutex_timedlock(&mutex, &(struct timespec){end / 1000000000, end % 1000000000}) == 0;
+}
+
 void unlock(bool *locked) {
 	if (*locked) pthread_mutex_unlock(&mutex);
 }
@@ -50,10 +56,12 @@ API result cuInit(unsigned flags) {
 	LOCK;
 	if (flags != 0) return INVALID_VALUE;
 	if (process.device_count > 0) return SUCCESS;
+	process.init_tried = true;
 	if (open_state()) {
 		int cards[MAX_CARDS];
 		process.device_count = holder_cards(cards, getenv("SIMCARD_WITHOUT_NODES") != NULL);
 		for (int i = 0; i < process.device_count; i++) process.devices[i].card = cards[i];
+		if (!OLD && process.device_count > 0) become_target();
 	} else {
 		process.device_count = count_nodes();
 	}
@@ -202,6 +210,7 @@ result locate(const struct properties *properties, int *device, enum place *plac
 	return check_device(*device);
 }
 
+// A dead process's memory lingers from its last heartbeat.
 static void *beat(void *unused) {
 	for (;;) {
 		nap(TICK);
@@ -211,17 +220,17 @@ static void *beat(void *unused) {
 	return unused;
 }
 
-// A dead process's memory lingers from its last heartbeat. The thread takes none of the program's signals.
-static void start_heartbeat(void) {
+bool start_thread(void *(*run)(void *), void *argument) {
 	sigset_t all, before;
-	pthread_t beater;
+	pthread_t id;
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
-	process.beating = pthread_create(&beater, NULL, beat, NULL) == 0;
+	bool started = pthread_create(&id, NULL, run, argument) == 0;
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return started;
 }
 
-static result take(int card, enum place place, int64_t mib) {
+result take(int card, enum place place, int64_t mib) {
 	if (place == MANAGED) return holder_manage(card, mib) ? SUCCESS : DEVICE_UNAVAILABLE;
 	switch (holder_set(card, mib)) {
 	case HELD: return SUCCESS;
@@ -237,7 +246,7 @@ result resize(int device, enum place place, size_t from, size_t to) {
 	result taking = take(process.devices[device].card, place, round_up(wanted, MIB) / MIB);
 	if (taking != SUCCESS && to > from) return taking;
 	*taken = wanted;
-	if (!process.beating) start_heartbeat();
+	if (!process.beating) process.beating = start_thread(beat, NULL);
 	return SUCCESS;
 }
 
@@ -253,9 +262,11 @@ static const struct error { result code; const char *name, *text; } errors[] = {
 	ERROR(INVALID_DEVICE, "invalid device ordinal"),
 	ERROR(INVALID_CONTEXT, "invalid device context"),
 	ERROR(UNSUPPORTED_LIMIT, "unsupported limit"),
+	ERROR(OPERATING_SYSTEM, "a call to the operating system failed"),
 	ERROR(INVALID_HANDLE, "invalid resource handle"),
 	ERROR(ILLEGAL_STATE, "illegal state"),
 	ERROR(NOT_FOUND, "named symbol not found"),
+	ERROR(NOT_READY, "device not ready"),
 	ERROR(CONTEXT_IS_DESTROYED, "context is destroyed"),
 	ERROR(LAUNCH_FAILED, "unspecified launch failure"),
 	ERROR(NOT_SUPPORTED, "operation not supported"),

@@ -89,6 +89,12 @@
 	PLAIN(cuModuleLoadData, , 2000) \
 	PLAIN(cuModuleGetFunction, , 2000) \
 	STREAMED(cuLaunchKernel, , 4000) \
+	PLAIN(cuCheckpointProcessGetRestoreThreadId, , 12080) \
+	PLAIN(cuCheckpointProcessGetState, , 12080) \
+	PLAIN(cuCheckpointProcessLock, , 12080) \
+	PLAIN(cuCheckpointProcessCheckpoint, , 12080) \
+	PLAIN(cuCheckpointProcessRestore, , 12080) \
+	PLAIN(cuCheckpointProcessUnlock, , 12080) \
 	PLAIN(cuGetProcAddress, , 11030) PLAIN(cuGetProcAddress, _v2, 12000)
 
 // On amd64 and arm64, every function here can be called as one that takes 11 words.

@@ -14,9 +14,9 @@
 
 typedef enum {
 	SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
-	INVALID_DEVICE = 101, INVALID_CONTEXT = 201, UNSUPPORTED_LIMIT = 215, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
-	NOT_FOUND = 500, CONTEXT_IS_DESTROYED = 709, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801, SYSTEM_NOT_READY = 802,
-	STREAM_CAPTURE_UNSUPPORTED = 900, STREAM_CAPTURE_INVALIDATED = 901,
+	INVALID_DEVICE = 101, INVALID_CONTEXT = 201, UNSUPPORTED_LIMIT = 215, OPERATING_SYSTEM = 304, INVALID_HANDLE = 400,
+	ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600, CONTEXT_IS_DESTROYED = 709, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801,
+	SYSTEM_NOT_READY = 802, STREAM_CAPTURE_UNSUPPORTED = 900, STREAM_CAPTURE_INVALIDATED = 901,
 } result;
 
 // A device pointer, or any of CUDA's handles.
@@ -94,7 +94,7 @@ enum { CLASSES = 41, STACK_DEPTH = 32 };
 extern struct process {
 	int device_count;
 	struct device devices[MAX_CARDS];
-	bool beating;
+	bool init_tried, beating;
 	int captures;
 	struct object *first[KINDS];
 	struct class { struct object **all, *unused; size_t count, room; } classes[CLASSES];
@@ -112,6 +112,7 @@ extern _Thread_local struct thread {
 // device.c
 
 bool lock(void);
+bool lock_by(int64_t deadline);
 void unlock(bool *locked);
 result ready(void);
 bool open_state(void);
@@ -119,7 +120,13 @@ result check_device(int device);
 struct card *card_of(int device);
 size_t resident_threads(int device);
 result locate(const struct properties *properties, int *device, enum place *place);
+bool start_thread(void *(*run)(void *), void *argument); // the thread takes none of the program's signals
+result take(int card, enum place place, int64_t mib);    // sets what the process holds there
 result resize(int device, enum place place, size_t from, size_t to); // changes one holding; shrinking cannot fail
+
+// target.c
+
+void become_target(void); // starts the thread that serves the checkpoint calls
 
 // object.c
 
