@@ -48,6 +48,8 @@ var rows = []row{
 	{"start", (*bench).start},
 	{"relay", (*bench).relay},
 	{"wake", (*bench).wake},
+	{"herd", (*bench).herd},
+	{"swap", (*bench).swap},
 	{"awake", (*bench).awake},
 	{"asleep", (*bench).asleep},
 	{"image", (*bench).image},
@@ -61,17 +63,18 @@ type sizes struct {
 	honestTasks, manyTasks, churn    int
 	relayedMiB, largeImageMB         int
 	allocations, manyWaiters         int
+	manyFiles, manyServices          int
 	steadyFor                        time.Duration
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, manyWaiters: 2000, steadyFor: 30 * time.Second}
-	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, manyWaiters: 300, steadyFor: 5 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, manyWaiters: 2000, manyFiles: 100_000, manyServices: 200, steadyFor: 30 * time.Second}
+	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, manyWaiters: 300, manyFiles: 5000, manyServices: 24, steadyFor: 5 * time.Second}
 )
 
 func main() {
-	if len(os.Args) == 2 && os.Args[1] == serveArgument {
-		fmt.Fprintln(os.Stderr, serve())
+	if len(os.Args) >= 2 && os.Args[1] == serveArgument {
+		fmt.Fprintln(os.Stderr, serve(os.Args[2:]))
 		os.Exit(1)
 	}
 	if err := run(); err != nil {

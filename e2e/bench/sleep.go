@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
@@ -22,41 +21,76 @@ import (
 
 // service is a job that sleeps, with this program as its server.
 type service struct {
-	node         *rig.Node
-	program, url string
+	node *rig.Node
+	run  *rig.Run
+	url  string
+}
+
+func serverPath(n *rig.Node) string { return filepath.Join(n.Sim.Dir(), "server") }
+
+// onServingNode is onNode, with this program at serverPath.
+func (b *bench) onServingNode(ctx context.Context, config rig.NodeConfig, use func(*rig.Node) error) error {
+	return b.onNode(ctx, config, func(n *rig.Node) error {
+		if err := rig.CopySelf(serverPath(n)); err != nil {
+			return err
+		}
+		return use(n)
+	})
+}
+
+// serviceJob has these lines in its gpu block, and these arguments for its server.
+func serviceJob(n *rig.Node, gpu, after string, args ...string) rig.Job {
+	return sleepingJob(gpu, after, append([]string{serverPath(n), serveArgument}, args...))
+}
+
+func sleepingJob(gpu, after string, command []string) rig.Job {
+	j := lab.Sharing(gpu)
+	j.Type = "service"
+	j.Group += "\nnetwork {\nport \"http\" {}\n}"
+	j.Config += fmt.Sprintf("\ncommand = %q\nargs = %s\nsleep {\nport = \"http\"\nready_path = \"/health\"\nignore_paths = [\"/health\"]\nafter = %q\n}",
+		command[0], rig.List(command[1:]...), after)
+	return j
+}
+
+// startService returns once the service has answered.
+func startService(ctx context.Context, n *rig.Node, j rig.Job) (s service, err error) {
+	s = service{node: n}
+	if s.run, err = n.Submit(ctx, j); err != nil {
+		return s, err
+	}
+	placed, err := s.run.Wait(ctx, func(rig.Alloc) bool { return true })
+	if err != nil {
+		return s, err
+	}
+	alloc, err := placed.Full(ctx)
+	if err != nil {
+		return s, err
+	}
+	port := alloc.AllocatedResources.Shared.Ports[0]
+	s.url = "http://" + net.JoinHostPort(port.HostIP, fmt.Sprint(port.Value))
+	return s, rig.Poll(ctx, func() error { return fetch(ctx, s.url, io.Discard) })
 }
 
 func (b *bench) withService(ctx context.Context, after string, use func(service) error) error {
-	return b.onNode(ctx, rig.NodeConfig{Cards: cards(1), Drivers: []string{"raw_exec"}}, func(n *rig.Node) error {
-		s := service{node: n, program: filepath.Join(n.Sim.Dir(), "server")}
-		if err := rig.CopySelf(s.program); err != nil {
-			return err
-		}
-		run, err := n.Submit(ctx, rig.Job{Type: "service", Group: "network {\nport \"http\" {}\n}", Config: fmt.Sprintf(
-			"command = %q\nargs = [%q]\ngpu {}\nsleep {\nport = \"http\"\nready_path = \"/health\"\nignore_paths = [\"/health\"]\nafter = %q\n}",
-			s.program, serveArgument, after)})
+	return b.onServingNode(ctx, rig.NodeConfig{Cards: cards(1), Drivers: []string{"raw_exec"}}, func(n *rig.Node) error {
+		s, err := startService(ctx, n, serviceJob(n, "", after))
 		if err != nil {
-			return err
-		}
-		placed, err := run.Wait(ctx, func(rig.Alloc) bool { return true })
-		if err != nil {
-			return err
-		}
-		alloc, err := placed.Full(ctx)
-		if err != nil {
-			return err
-		}
-		port := alloc.AllocatedResources.Shared.Ports[0]
-		s.url = "http://" + net.JoinHostPort(port.HostIP, fmt.Sprint(port.Value))
-		if err := rig.Poll(ctx, func() error { return fetch(ctx, s.url, io.Discard) }); err != nil {
 			return err
 		}
 		return use(s)
 	})
 }
 
-func (s service) awaitAsleep(ctx context.Context) error {
-	_, err := lab.AwaitStatus(ctx, s.node, "the service to sleep", func(s control.Status) bool { return len(s.Cards[0].Asleep) == 1 })
+func awaitAsleep(ctx context.Context, n *rig.Node, services int) error {
+	_, err := lab.AwaitStatus(ctx, n, "the services to sleep", func(s control.Status) bool {
+		asleep := map[string]bool{}
+		for _, card := range s.Cards {
+			for _, sleeper := range card.Asleep {
+				asleep[sleeper.Job] = true
+			}
+		}
+		return len(asleep) == services
+	})
 	return err
 }
 
@@ -81,53 +115,6 @@ func timeFetch(ctx context.Context, url string) (time.Duration, error) {
 	began := time.Now()
 	err := fetch(ctx, url, io.Discard)
 	return time.Since(began), err
-}
-
-// startAlone times the server from its launch to its first answer, with no Nomad and no sandbox.
-func (s service) startAlone(ctx context.Context) (time.Duration, error) {
-	port, err := sandbox.Service{}.FreePort()
-	if err != nil {
-		return 0, err
-	}
-	server := exec.CommandContext(ctx, s.program, serveArgument)
-	server.Env = []string{fmt.Sprint("GPUSHARE_PORT=", port)}
-	began := time.Now()
-	if err := server.Start(); err != nil {
-		return 0, err
-	}
-	defer func() { _, _ = server.Process.Kill(), server.Wait() }()
-	for fetch(ctx, fmt.Sprint("http://127.0.0.1:", port), io.Discard) != nil {
-		if err := lab.Sleep(ctx, time.Millisecond); err != nil {
-			return 0, err
-		}
-	}
-	return time.Since(began), nil
-}
-
-func (b *bench) wake(ctx context.Context) ([]figure, error) {
-	var times map[string][]time.Duration
-	err := b.withService(ctx, "1s", func(s service) (err error) {
-		times, err = inTurn(b.reruns, []string{"alone", "woken"}, func(rival string) (time.Duration, error) {
-			// The attempt before must have finished leaving.
-			if err := errors.Join(s.awaitAsleep(ctx), lab.Sleep(ctx, 200*time.Millisecond)); err != nil {
-				return 0, err
-			}
-			if rival == "alone" {
-				return s.startAlone(ctx)
-			}
-			return timeFetch(ctx, s.url)
-		})
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	beyond := lab.Median(times["woken"]) - lab.Median(times["alone"])
-	return []figure{{
-		fmt.Sprintf("A wake beyond the server's own start, median of %d", b.reruns),
-		fmt.Sprintf("%s (%s in all, worst %s)", lab.Brief(beyond), median(times["woken"]), worst(times["woken"])),
-		"the server alone: " + median(times["alone"]), "100 ms", beyond <= 100*time.Millisecond,
-	}}, nil
 }
 
 func (b *bench) awake(ctx context.Context) (figures []figure, err error) {
@@ -178,7 +165,7 @@ func (b *bench) asleep(ctx context.Context) ([]figure, error) {
 	const checks = 2000
 	var fresh, checked, theirs procfs.ProcSMapsRollup
 	err := b.withService(ctx, "1s", func(s service) (err error) {
-		err = errors.Join(occupy(ctx, s.node, "raw_exec", 1, ""), fetch(ctx, s.url+"/bulk", io.Discard), s.awaitAsleep(ctx), lab.Sleep(ctx, settle))
+		err = errors.Join(occupy(ctx, s.node, "raw_exec", 1, ""), fetch(ctx, s.url+"/bulk", io.Discard), awaitAsleep(ctx, s.node, 1), lab.Sleep(ctx, settle))
 		if err != nil {
 			return err
 		}
