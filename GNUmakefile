@@ -11,6 +11,7 @@ NVIDIA_CTK    := .tools/nvidia-ctk-1.20.2/nvidia-ctk
 NVIDIA_SMI    := .tools/nvidia-smi/nvidia-smi
 DOCKER        := .tools/docker
 CNI           := .tools/cni
+HAPROXY       := .tools/haproxy
 CUDA          := .tools/cuda
 
 # The commits from which a node must be able to upgrade without a drain.
@@ -52,6 +53,17 @@ ifneq ($(shell command -v apt-get),)
 TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready
 DOCKER_ENV := GPUSHARE_TEST_DOCKER="$(CURDIR)/$(DOCKER)"
 TEST_ENV   += $(DOCKER_ENV) GPUSHARE_TEST_CNI="$(CURDIR)/$(CNI)/usr/lib/cni"
+endif
+
+# Only the tests that run large programs need these.
+PROGRAM_TOOLS := $(TEST_TOOLS)
+ifdef MICROMAMBA
+PROGRAM_TOOLS += .tools/ollama/.ready .tools/gradio/.ready
+TEST_ENV      += GPUSHARE_TEST_OLLAMA="$(CURDIR)/.tools/ollama/bin/ollama" GPUSHARE_TEST_GRADIO="$(CURDIR)/.tools/gradio/bin/python"
+endif
+ifneq ($(shell command -v apt-get),)
+PROGRAM_TOOLS += $(HAPROXY)/.ready
+TEST_ENV      += GPUSHARE_TEST_HAPROXY="$(CURDIR)/$(HAPROXY)"
 endif
 
 # The folders of the product's Go module and of the testbed's, from go.work.
@@ -97,11 +109,11 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck|/cudabuilds)?$$') $(ARGS)
 
 # These run large programs, and so take much of a small machine's time.
-PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|TheOllama|PreemptedTraining|UI)
+PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|Serving|PreemptedTraining|UI)
 test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs' and the waits' (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
-test-programs: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
+test-programs: build build/programs/demo $(NOMAD) $(PROGRAM_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
 
 test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and without (options: ARGS='-run NAME')
@@ -209,6 +221,10 @@ $(DOCKER)/.ready:
 
 $(CNI)/.ready:
 	scripts/unpack-debs.sh $(@D) containernetworking-plugins && touch $@
+
+# With the libraries that this machine lacks, whose names differ from one Debian to the next.
+$(HAPROXY)/.ready:
+	scripts/unpack-debs.sh $(@D) haproxy $$(apt-get install --simulate --no-install-recommends haproxy | awk '/^Inst lib/ { print $$2 }') && touch $@
 
 .tools/release-%/nomad-driver-gpushare:
 	@git cat-file -e '$*^{commit}' || { echo 'The upgrade test builds commit $*, which this checkout lacks.' \

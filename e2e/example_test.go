@@ -45,13 +45,23 @@ func examplesIn(t *testing.T, folder string) (names []string) {
 // example submits a job of example/jobs, with these lines as its -var-file.
 func (n node) example(name, variables string) run {
 	n.t.Helper()
+	return n.exampleIn(api.DefaultNamespace, name, variables)
+}
+
+func (n node) exampleIn(namespace, name, variables string) run {
+	n.t.Helper()
 	job, err := n.Cluster.Parse(readExample(n.t, "jobs/"+name+".nomad.hcl"), variables)
 	must.NoError(n.t, err)
+	job.Namespace = &namespace
 	group := job.TaskGroups[0]
 	group.Tasks[0].Name = rig.TaskName // where the harness looks for logs
 	group.RestartPolicy = &api.RestartPolicy{Attempts: new(0), Mode: new("fail")}
 	if group.Update != nil {
-		group.Update.MinHealthyTime, group.Services[0].Checks[0].Interval = new(time.Second), time.Second
+		group.Update.MinHealthyTime = new(time.Second)
+	}
+	group.Tasks[0].ShutdownDelay = min(group.Tasks[0].ShutdownDelay, slowness*10*time.Second)
+	for _, service := range slices.Concat(group.Services, group.Tasks[0].Services) {
+		service.Checks[0].Interval = time.Second
 	}
 	must.NoError(n.t, n.Run(patient(n.t), job))
 	return run{n.Cluster.Follow(job), n.t}
@@ -71,9 +81,14 @@ http.server.HTTPServer((flags["--host"], int(flags["--port"])), Healthy).serve_f
 
 // standInImage runs a script with the Python of a conda environment that is among the node's host_paths.
 func standInImage(t *testing.T, python, script string) imagetest.Image {
-	image := shellImage(t, v1.Config{Entrypoint: []string{python, "-c", script}})
-	for _, library := range librariesOf(t, python) {
-		if !strings.HasPrefix(library.Name, filepath.Dir(filepath.Dir(python))) {
+	return condaImage(t, python, v1.Config{Entrypoint: []string{python, "-c", script}})
+}
+
+// condaImage has a shell, and the libraries that a program needs from outside its conda environment.
+func condaImage(t *testing.T, program string, config v1.Config) imagetest.Image {
+	image := shellImage(t, config)
+	for _, library := range librariesOf(t, program) {
+		if !strings.HasPrefix(library.Name, filepath.Dir(filepath.Dir(program))) {
 			image.Layers[0] = append(image.Layers[0], library)
 		}
 	}
@@ -88,7 +103,7 @@ func TestExampleJobs(t *testing.T) {
 		// The examples ask for more RAM than they use, and than a small machine has.
 		Client: fmt.Sprintf("memory_total_mb = 65536\nhost_volume \"torch-env\" {\npath = %q\nread_only = true\n}", env),
 	})
-	must.Eq(t, []string{"conda", "hello", "image", "profile", "resumable", "sleep-llama", "sleep-ollama", "sleep-vllm", "train", "two-cards", "vllm"}, examplesIn(t, "jobs"))
+	must.Eq(t, []string{"conda", "hello", "image", "model-router", "profile", "resumable", "sleep-llama", "sleep-ollama", "sleep-vllm", "train", "two-cards", "vllm"}, examplesIn(t, "jobs"))
 
 	// The two public images need a card, so stand-ins take their place.
 	pytorch := registry.Push(t, "pytorch:1", shellImage(t, v1.Config{},
@@ -137,7 +152,7 @@ func TestExampleJobs(t *testing.T) {
 func (n node) awaitDeployment(r run, version uint64) {
 	n.t.Helper()
 	eventually(n.t, func() error {
-		d, _, err := n.Cluster.API.Jobs().LatestDeployment(r.ID, nil)
+		d, _, err := n.Cluster.API.Jobs().LatestDeployment(r.ID, &api.QueryOptions{Namespace: r.Namespace})
 		return expect(d != nil && d.JobVersion == version && d.Status == api.DeploymentStatusSuccessful, "the deployment is %+v: %v", d, err)
 	})
 }

@@ -2,8 +2,11 @@ package e2e
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -30,15 +33,55 @@ func (n node) sleepingExample(name, variables string) sleeper {
 	return sleeper{r, "http://" + allocatedAddress(a)}
 }
 
-// chat returns the pieces of a streamed completion, which must reach its end.
-func (s sleeper) chat() (pieces []string) {
-	s.t.Helper()
-	request, _ := http.NewRequestWithContext(patient(s.t), http.MethodPost, s.url+"/v1/chat/completions",
-		strings.NewReader(`{"messages": [{"role": "user", "content": "Hello?"}], "stream": true, "temperature": 0, "max_tokens": 20}`))
+// addModelsVolume gives the node the host volume in which the examples keep their models.
+func addModelsVolume(n *rig.Node, config *rig.NodeConfig) error {
+	dir := filepath.Join(n.Dir, "models")
+	config.Client += fmt.Sprintf("\nhost_volume \"models\" {\npath = %q\n}\n", dir)
+	return errors.Join(os.Mkdir(dir, 0o777), os.Chmod(dir, 0o777))
+}
+
+// llamaServer is the real program, built for the CPU.
+func llamaServer(t *testing.T) (env, server string) {
+	t.Helper()
+	if server = os.Getenv("GPUSHARE_TEST_LLAMA"); server == "" {
+		testenv.Missing(t, "a conda environment with llama.cpp, its llama-server named in GPUSHARE_TEST_LLAMA")
+	}
+	return filepath.Dir(filepath.Dir(server)), server
+}
+
+// tinyModel is the file of a model that answers any prompt with these words.
+func tinyModel(words string) []byte {
+	return gguf.Llama{Words: strings.Fields(words), Layers: 1, Heads: 1}.Bytes()
+}
+
+// llamaVariables has sleep-llama serve a tinyModel.
+func (n node) llamaVariables(words string) string {
+	n.t.Helper()
+	_, server := llamaServer(n.t)
+	model := filepath.Join(n.Sim.Dir(), words+".gguf")
+	must.NoError(n.t, os.WriteFile(model, tinyModel(words), 0o644))
+	return fmt.Sprintf("server = %q\nmodel = %q\n", server, model)
+}
+
+// question asks for a streamed completion. The model is its last key, and comes after the other keys given.
+func question(model, keys string) string {
+	name, _ := json.Marshal(model)
+	return `{"messages": [{"role": "user", "content": "Hello?"}], "stream": true, "temperature": 0, "max_tokens": 20, ` + keys + `"model": ` + string(name) + "}"
+}
+
+// chat returns the pieces of a streamed completion with spaces between them. The stream must reach its end.
+func chat(ctx context.Context, url, question string) (string, error) {
+	request, _ := http.NewRequestWithContext(ctx, http.MethodPost, url+"/v1/chat/completions", strings.NewReader(question))
 	response, err := http.DefaultClient.Do(request)
-	must.NoError(s.t, err)
+	if err != nil {
+		return "", err
+	}
 	defer func() { _ = response.Body.Close() }()
-	must.Eq(s.t, http.StatusOK, response.StatusCode)
+	if response.StatusCode != http.StatusOK {
+		text, _ := io.ReadAll(response.Body)
+		return "", fmt.Errorf("%s: %s", response.Status, text)
+	}
+	var pieces []string
 	var last string
 	for lines := bufio.NewScanner(response.Body); lines.Scan(); {
 		data, isEvent := strings.CutPrefix(lines.Text(), "data: ")
@@ -52,20 +95,21 @@ func (s sleeper) chat() (pieces []string) {
 			pieces = append(pieces, strings.TrimSpace(event.Choices[0].Delta.Content))
 		}
 	}
-	must.Eq(s.t, "[DONE]", last)
-	return pieces
+	return strings.Join(pieces, " "), expect(last == "[DONE]", "the stream ended with %q", last)
+}
+
+func chatSays(t *testing.T, url, question, want string) {
+	t.Helper()
+	answer, err := chat(patient(t), url, question)
+	must.NoError(t, err)
+	must.Eq(t, want, answer)
 }
 
 func TestAStreamedCompletionWakesARealLlamaServer(t *testing.T) {
-	server := os.Getenv("GPUSHARE_TEST_LLAMA")
-	if server == "" {
-		testenv.Missing(t, "a conda environment with llama.cpp, its llama-server named in GPUSHARE_TEST_LLAMA")
-	}
-	n := startNode(t, rig.NodeConfig{Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(server))}, Client: roomForExamples})
-	words, model := strings.Fields("good morning and thanks for waking me"), filepath.Join(n.Sim.Dir(), "tiny.gguf")
-	must.NoError(t, os.WriteFile(model, gguf.Llama{Words: words, Layers: 1, Heads: 1}.Bytes(), 0o644))
-
-	s := n.sleepingExample("sleep-llama", fmt.Sprintf("server = %q\nmodel = %q", server, model))
+	const words = "good morning and thanks for waking me"
+	env, _ := llamaServer(t)
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, HostPaths: []string{env}, Client: roomForExamples})
+	s := n.sleepingExample("sleep-llama", n.llamaVariables(words))
 	n.awaitAsleep(1)
 	n.awaitDeployment(s.run, 0)
 	must.Eq(t, "", s.answers("/metrics", http.StatusOK))
@@ -73,7 +117,7 @@ func TestAStreamedCompletionWakesARealLlamaServer(t *testing.T) {
 
 	// The first wakes it, and each of the rest follows on the heels of a stream.
 	for range 10 {
-		must.Eq(t, words, s.chat())
+		chatSays(t, s.url, question("llama", ""), words)
 	}
 	eventually(t, func() error {
 		loads := strings.Count(s.prints("stderr", "model loaded"), "model loaded")
@@ -82,30 +126,14 @@ func TestAStreamedCompletionWakesARealLlamaServer(t *testing.T) {
 	n.awaitAsleep(1)
 }
 
-// standInOllama answers every request with its arguments and its attempt.
-const standInOllama = `
-import http.server, os, sys
-host, port = os.environ["OLLAMA_HOST"].split(":")
-os.makedirs(os.environ["OLLAMA_MODELS"], exist_ok=True)
-class Answer(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(f"{sys.argv[1:]} {os.environ['GPUSHARE_ATTEMPT']}".encode())
-http.server.HTTPServer((host, int(port)), Answer).serve_forever()
-`
-
-func TestTheOllamaAndVLLMExamplesSleepAndWakeWithStandIns(t *testing.T) {
+func TestExampleVLLMSleepsAndWakesWithAStandIn(t *testing.T) {
 	python, registry := frameworksPython(t), imagetest.NewRegistry(t)
-	n := startNode(t, rig.NodeConfig{Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(python))}, Client: roomForExamples})
-	ollama := n.sleepingExample("sleep-ollama", imageKey(registry.Push(t, "ollama:1", standInImage(t, python, standInOllama)).Ref))
+	n := startNode(t, rig.NodeConfig{Cards: oneCard, HostPaths: []string{filepath.Dir(filepath.Dir(python))}, Client: roomForExamples, Prepare: addModelsVolume})
 	vllm := n.sleepingExample("sleep-vllm", imageKey(registry.Push(t, "vllm:1", standInImage(t, python, standInVLLM)).Ref))
-	n.awaitAsleep(2)
-	n.awaitDeployment(ollama.run, 0)
+	n.awaitAsleep(1)
 	n.awaitDeployment(vllm.run, 0)
 
-	ollama.answers("/api/tags", http.StatusOK, "['serve'] 2")
-	vllm.answers("/v1/models", http.StatusOK)
-	vllm.prints("stderr", "GET /v1/models")
+	vllm.answers("/version", http.StatusOK)
+	vllm.prints("stderr", "GET /version")
 	vllm.prints("stdout", "--gpu-memory-utilization=1 ")
 }

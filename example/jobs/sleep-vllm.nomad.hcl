@@ -17,46 +17,69 @@ variable "cache_gib" {
   default = 2
 }
 
+# A host volume that the job may write. docs/serving.md shows how to make one.
+variable "volume" {
+  default = "models"
+}
+
 variable "after" {
   default = "30m" # longer than for the others, as vLLM is slow to start
 }
 
 job "sleep-vllm" {
   group "sleep-vllm" {
+    # A new version starts beside the old one, and takes over once it is healthy.
     update {
+      canary            = 1
+      auto_promote      = true
+      auto_revert       = true
       healthy_deadline  = "30m" # covers pulling the image and the model
       progress_deadline = "40m"
     }
 
     network {
-      port "http" {}
+      port "http" {} # dynamic, so that two versions fit on one node
     }
 
-    service {
-      name     = "sleep-vllm"
-      provider = "nomad"
-      port     = "http"
-
-      check {
-        type     = "http"
-        path     = "/health"
-        interval = "5s"
-        timeout  = "2s"
-      }
-    }
-
-    ephemeral_disk {
-      sticky = true
-      size   = 8000
+    # Keeps the models from one version of the job to the next. A canary gets no sticky disk.
+    volume "models" {
+      type   = "host"
+      source = var.volume
     }
 
     task "vllm" {
       driver = "gpushare"
 
+      # After it has left the catalogue, it answers for this long. Keep it above the longest answer.
+      shutdown_delay = "30s"
+
+      # In the task, not the group, so that it is listed only once its port is open.
+      service {
+        name     = "sleep-vllm"
+        provider = "nomad"
+        port     = "http"
+
+        # For model-router.nomad.hcl.
+        tags        = ["model=${var.model}"]
+        canary_tags = ["model=${var.model}", "canary"]
+
+        check {
+          type     = "http"
+          path     = "/health"
+          interval = "5s"
+          timeout  = "2s"
+        }
+      }
+
       # A wake finds the model and the compiled kernels here.
       env {
-        HF_HOME         = "/alloc/data/huggingface"
-        VLLM_CACHE_ROOT = "/alloc/data/vllm"
+        HF_HOME         = "/models/huggingface"
+        VLLM_CACHE_ROOT = "/models/vllm"
+      }
+
+      volume_mount {
+        volume      = "models"
+        destination = "/models"
       }
 
       config {
@@ -80,7 +103,7 @@ job "sleep-vllm" {
           port         = "http"
           after        = var.after
           ready_path   = "/health"
-          ignore_paths = ["/health", "/metrics"]
+          ignore_paths = ["/health", "/metrics", "/v1/models"]
           wake_timeout = "20m" # the first start also downloads the model
         }
       }
