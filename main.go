@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpushare/gpushare/driver"
 	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/checkpoint"
 	"github.com/gpushare/gpushare/internal/cli"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
@@ -19,18 +20,23 @@ import (
 func main() {
 	switch name, args := filepath.Base(os.Args[0]), os.Args[1:]; {
 	case name == sandbox.SupervisorName:
-		fmt.Fprintln(os.Stderr, sandbox.Main(args))
-		os.Exit(1)
+		exitOn(sandbox.Main(args))
 	case name == sandbox.GuardName:
-		if err := node.RunGuard(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(1)
-		}
+		exitOn(node.RunGuard())
+	case name == checkpoint.HelperName:
+		exitOn(checkpoint.Main())
 	case strings.HasPrefix(name, "nomad-driver-") && len(args) == 0:
 		driver.Serve()
 	case strings.HasPrefix(name, "nomad-device-") && len(args) == 0:
 		nomadplugin.ServeDevice(fingerprint.NewDevicePlugin())
 	default:
 		os.Exit(cli.Run(args, os.Stdout, os.Stderr))
+	}
+}
+
+func exitOn(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
 	}
 }

@@ -37,6 +37,7 @@ type agentBlock struct {
 	FairHalfLife     string   `json:"fair_half_life"`
 	MaxYieldTimeout  string   `json:"max_yield_timeout"`
 	MaxKeep          string   `json:"max_keep"`
+	Parking          bool     `json:"parking"`
 	CDISpecDirs      []string `json:"cdi_spec_dirs"`
 
 	sharingKeys
@@ -105,6 +106,7 @@ func (b agentBlock) read() (node.Config, error) {
 			ReportGuests:    r.choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
 		},
 		Limiter:          b.Watchdog.Limiter == nil || *b.Watchdog.Limiter,
+		Parking:          b.Parking,
 		ContextAllowance: r.optionalSize("watchdog.context_allowance", b.Watchdog.ContextAllowance),
 		Images: image.Options{
 			CacheSize:          r.size("images.cache_size", b.Images.CacheSize, 100*size.GiB),

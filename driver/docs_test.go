@@ -58,7 +58,7 @@ func TestJobReferenceListsEveryAttribute(t *testing.T) {
 func TestTroubleshootingHasEveryMessage(t *testing.T) {
 	documented := firstColumn(t, "troubleshooting.md", "Starts with")
 	var messages string
-	for _, file := range []string{"messages.go", "queuemessages.go", "waitmessages.go", "limitermessages.go"} {
+	for _, file := range []string{"messages.go", "queuemessages.go", "waitmessages.go", "limitermessages.go", "sleepmessages.go"} {
 		_, whole, _ := strings.Cut(readFile(t, "../internal/node/"+file), "// Events.")
 		whole, _, _ = strings.Cut(whole, "// Parts of messages.")
 		messages += whole

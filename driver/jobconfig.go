@@ -86,6 +86,7 @@ type gpuBlock struct {
 	Owner        string `json:"owner"`
 	Keep         string `json:"keep"`
 	Preemptible  bool   `json:"preemptible"`
+	Park         bool   `json:"park"`
 	YieldSignal  string `json:"yield_signal"`
 	YieldTimeout string `json:"yield_timeout"`
 }
@@ -139,6 +140,9 @@ func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (n
 			r.failf("`sleep` needs a network and a share of a fixed size: add a `gpu` block, and remove memory_max, \"auto\" and network = \"none\"")
 		}
 	}
+	if j.Park && (j.Request.Count == 0 || !j.Preemptible && b.Sleep == nil) {
+		r.failf("gpu.park is for a task that gives its card up: add preemptible = true or a `sleep` block, or remove it")
+	}
 	if a, share := j.ContextAllowance, j.Request.Memory; a != nil && share > 0 && *a >= share {
 		r.failf("gpu.context_allowance = %q is part of the share, and leaves nothing of its %s: lower it, or ask for more", gpu.ContextAllowance, share)
 	}
@@ -152,7 +156,7 @@ func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (n
 // readTurns reads when the task runs, and when it makes way.
 func (g gpuBlock) readTurns(r *reader, j *node.Job) {
 	j.Priority, j.Owner = r.whole("gpu.priority", g.Priority, node.DefaultPriority, 1, 100), strings.TrimSpace(g.Owner)
-	j.Preemptible, j.YieldSignal = g.Preemptible, g.YieldSignal
+	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible, g.Park, g.YieldSignal
 	j.YieldTimeout = r.duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
 	if g.Keep != "" {
 		j.Keep = new(r.duration("gpu.keep", g.Keep, 0))

@@ -35,20 +35,29 @@ func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
 		c.ReadyPath = r.urlPath("sleep.ready_path", b.ReadyPath).RequestURI()
 	}
 	for _, typed := range b.IgnorePaths {
-		c.IgnorePaths = append(c.IgnorePaths, r.urlPath("sleep.ignore_paths", typed).Path)
+		start, isPrefix := strings.CutSuffix(typed, "*")
+		switch path := r.urlPath("sleep.ignore_paths", start).Path; {
+		case !isPrefix:
+			c.IgnorePaths = append(c.IgnorePaths, path)
+		case path == "/":
+			r.failf(`sleep.ignore_paths = %q matches every path, so nothing would wake the service: write a longer prefix, such as "/heartbeat/*"`, typed)
+		default:
+			c.IgnorePrefixes = append(c.IgnorePrefixes, path)
+		}
 	}
-	if c.TCP && len(c.IgnorePaths) > 0 {
+	if c.TCP && len(b.IgnorePaths) > 0 {
 		r.failf(`sleep.ignore_paths needs protocol = "http": remove one of them`)
 	}
 
 	i := slices.IndexFunc(t.Ports, func(p nomadplugin.Port) bool { return p.Label == b.Port })
-	switch {
-	case i < 0:
+	if i < 0 {
 		r.failf("sleep.port = %q is not a port of the group: write a label such as \"http\", and add port \"http\" {} to the group's `network` block", b.Port)
-	case t.Network.Namespace == "":
-		c.Address = net.JoinHostPort(t.Ports[i].HostIP, strconv.Itoa(t.Ports[i].Value))
-	default:
-		c.Address = ":" + strconv.Itoa(cmp.Or(max(0, t.Ports[i].To), t.Ports[i].Value))
+		return c
+	}
+	port := t.Ports[i]
+	c.To, c.Address = cmp.Or(max(0, port.To), port.Value), net.JoinHostPort(port.HostIP, strconv.Itoa(port.Value))
+	if t.Network.Namespace != "" {
+		c.Address = ":" + strconv.Itoa(c.To)
 	}
 	return c
 }
@@ -57,7 +66,7 @@ func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
 func (r *reader) urlPath(key, typed string) *url.URL {
 	path, err := url.ParseRequestURI("/" + strings.TrimPrefix(typed, "/"))
 	if err != nil || strings.Contains(typed, "://") || strings.Contains(typed, "*") {
-		r.failf(`%s = %q must be one whole path, such as "/health"`, key, typed)
+		r.failf(`%s = %q must be one whole path, such as "/health"; only an entry of ignore_paths may have a "*", at its end`, key, typed)
 		return new(url.URL)
 	}
 	return path

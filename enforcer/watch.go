@@ -251,6 +251,13 @@ func (w *Watch) stands(e oomtext.Sighting) bool {
 	return e.Source != oomtext.Text || !void
 }
 
+// Refresh returns once Usage has a reading from after the call.
+func (w *Watch) Refresh() {
+	for _, on := range w.cards {
+		on.sampler.refresh()
+	}
+}
+
 // End stops the watch. When it returns, what the attempt left on its cards has
 // been observed, so its share can be released without overlapping the next.
 func (w *Watch) End() {

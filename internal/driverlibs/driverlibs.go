@@ -124,6 +124,9 @@ func regularFile(link string) string {
 	return file
 }
 
+// CUDA is the file of that library, or empty.
+func (f Files) CUDA() string { return f.libraries[CUDA] }
+
 // Missing is an error unless CUDA is among the files.
 func (f Files) Missing() error {
 	if f.libraries[CUDA] == "" {

@@ -2,11 +2,13 @@
 package launch
 
 import (
-	"fmt"
+	"cmp"
+"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 
+	"github.com/gpushare/gpushare/internal/driverlibs"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -17,6 +19,12 @@ type Machine struct {
 	// DriverVersion is that of the NVIDIA driver which the kernel has loaded.
 	DriverVersion string
 	HostPaths     []sandbox.Mount
+}
+
+// FindCUDA gives the path of the libcuda beside NVML.
+func (m Machine) FindCUDA() (string, error) {
+	files, err := driverlibs.Find(m.NVMLLibrary, m.DriverVersion)
+	return files.CUDA(), cmp.Or(err, files.Missing())
 }
 
 // HostPath is the mount for an entry of the agent's host_paths.

@@ -37,6 +37,8 @@ type card struct {
 	// grewAt is when Steady last rose by more than Drift above steadyLow.
 	grewAt    time.Time
 	steadyLow size.MiB
+	// steps are those rises, of the last trendOver.
+	steps []step
 
 	holders []*entry
 	holds   []hold
@@ -56,9 +58,24 @@ func (l *Ledger) Observe(uuid string, p Pressure, used size.MiB, excess map[mode
 	if c.watchedSince.IsZero() || p.Steady < c.steadyLow {
 		c.steadyLow = p.Steady
 	} else if p.Steady > c.steadyLow+Drift {
+		c.steps = append(slices.DeleteFunc(c.steps, func(s step) bool { return now.Sub(s.at) > trendOver }), step{now, p.Steady - c.steadyLow})
 		c.steadyLow, c.grewAt = p.Steady, now
 	}
 	c.Pressure, c.used, c.excess, c.watchedSince = p, used, excess, cmp.Or(c.watchedSince, now)
+}
+
+type step struct {
+	at time.Time
+	by size.MiB
+}
+
+// trend is what foreign memory will grow by in the next trendOver, if it goes on. One step, however large, is no trend.
+func (c *card) trend() size.MiB {
+	var sum, largest size.MiB
+	for _, s := range c.steps {
+		sum, largest = sum+s.by, max(largest, s.by)
+	}
+	return sum - largest
 }
 
 func (c *card) working() bool { return c.Problem == "" && !c.watchedSince.IsZero() && !c.Unreadable }
@@ -67,6 +84,9 @@ func (c *card) open() bool { return c.working() && !c.Drained }
 
 // serves reports whether the request may use this card at all.
 func (c *card) serves(r *Request) bool {
+	if r.Pinned != nil {
+		return slices.Contains(r.Pinned, c.UUID)
+	}
 	if r.Cards != nil {
 		return c.Usable > 0 && (slices.Contains(r.Cards, c.UUID) || slices.Contains(r.StandIns, c.UUID))
 	}

@@ -20,6 +20,8 @@ type Request struct {
 	Cards []string `json:"cards"`
 	// StandIns are used where Cards are fewer than Count.
 	StandIns []string `json:"spares,omitempty"`
+	// Pinned are the cards of an attempt that parks. They replace all of the above.
+	Pinned []string `json:"pinned,omitempty"`
 	// MinCard rules out cards with less usable memory than this.
 	MinCard size.MiB `json:"min_card_mib,omitempty"`
 }

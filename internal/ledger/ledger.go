@@ -156,6 +156,9 @@ func (l *Ledger) set(c Claim, now time.Time) {
 			l.sleepers = append(l.sleepers, e)
 		}
 	case e.State == c.State && e.Attempt == c.Attempt:
+		if e.Yielding && !c.Yielding {
+			e.order = Order{} // a service has taken its yield back
+		}
 		e.Claim = c
 		return
 	default:

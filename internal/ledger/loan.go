@@ -22,7 +22,8 @@ type loan struct {
 func (l *Ledger) Lend(id, uuid string, least, most size.MiB, now time.Time) (lent size.MiB, soon bool) {
 	l.Trace("Lend", id, uuid, least, most, now)
 	e, c := l.entries[id], l.card(uuid)
-	if e == nil || e.booking.Share+least > e.booking.Limit {
+	// A task that parks comes back to its share alone.
+	if e == nil || e.booking.Share+least > e.booking.Limit || e.Request.Pinned != nil && e.yielding() {
 		return 0, false
 	}
 	// What it has taken unasked is lent to it only if there is room for that too.

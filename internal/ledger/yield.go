@@ -19,6 +19,8 @@ const (
 	borrowingTries = 3
 	// headroom is what idle services leave free for a foreign program, for growsFor after it has grown.
 	headroom, growsFor = 2 * size.GiB, 3 * time.Second
+	// trendOver is the notice that they get of steady growth, as a server can take seconds to exit.
+	trendOver = 2 * time.Second
 )
 
 // Cause is why a task yields.
@@ -37,6 +39,8 @@ const (
 	Outsider Cause = 5
 	// Stalemate: two borrowers each wait for the other's loan.
 	Stalemate Cause = 6
+	// Asked: the operator has asked a service to sleep. The ledger never gives this one.
+	Asked Cause = 7
 )
 
 // offer is a holder that may be asked to yield.
@@ -222,6 +226,12 @@ func (l *Ledger) makeWay(e *entry, lacks []lack) bool {
 	return true
 }
 
+// Promised reports whether a waiter is one that holders are making way for.
+func (l *Ledger) Promised(id string) bool {
+	e := l.entries[id]
+	return e != nil && e.waits() && e.promised
+}
+
 // ask has a holder yield. It may be on several of the waiter's cards.
 func (l *Ledger) ask(o offer, waiter model.Task) {
 	switch {
@@ -263,7 +273,7 @@ func (l *Ledger) relieve() {
 			}
 		}
 		if slices.SortStableFunc(idle, sooner); l.now.Sub(c.grewAt) < growsFor {
-			short := max(headroom-(c.Usable+c.reserved-c.used)-c.Lingering, -c.roomBeside(anyTenant)+leaving) - leaving
+			short := max(headroom+c.trend()-(c.Usable+c.reserved-c.used)-c.Lingering, -c.roomBeside(anyTenant)+leaving) - leaving
 			for i := 0; i < len(idle) && short > 0; i++ {
 				short -= idle[i].booking.Share
 				l.ask(idle[i], model.Task{})

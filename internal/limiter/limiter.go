@@ -77,6 +77,8 @@ type Limiter struct {
 	terms  *C.struct_terms
 	cards  []card
 	driver *link
+	// Readings from before ignoredUntil are dropped.
+	ignoredUntil time.Time
 }
 
 // card is what is known of the attempt on one card.

@@ -79,11 +79,20 @@ func (l *Limiter) processes(card int) (all []process) {
 	return all
 }
 
+// IgnoreUntil is for parking, in which the card shows less than the processes hold. The Limiter may be nil.
+func (l *Limiter) IgnoreUntil(at time.Time) {
+	if l != nil {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.ignoredUntil = at
+	}
+}
+
 // Observe works out each process's overhead, which is what the card shows beyond its allocations.
 func (l *Limiter) Observe(r Reading) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.terms == nil || r.Card < 0 || r.Card >= len(l.cards) {
+	if l.terms == nil || r.Card < 0 || r.Card >= len(l.cards) || r.At.Before(l.ignoredUntil) {
 		return
 	}
 	c, terms := &l.cards[r.Card], &l.terms.card[r.Card]

@@ -23,9 +23,10 @@ const (
 	reapWithin = 2 * time.Second
 )
 
-// attempt leaves the running phase, unless its record turns out to be out of date.
+// attempt leaves the running phase, unless its record turns out to be out of date, or it has parked in vain.
 func (t *Task) attempt() {
-	if t.wantsCard() {
+	attempt := t.Attempt
+	if t.allowKills(attempt); t.wantsCard() {
 		if t.openAttempt(t.Grant); t.borrows() {
 			t.recorder().MayBorrow(t.Grant.Limit)
 		}
@@ -33,11 +34,17 @@ func (t *Task) attempt() {
 			t.watchAttempt(false)
 		}
 	}
-	attempt := t.Attempt
 	// The kill needs neither the supervisor nor this goroutine, which may be waiting for the disk.
 	defer context.AfterFunc(t.killed, func() { t.killAttempt(attempt) })()
 	exit, problem := t.supervise()
+	if t.port != nil {
+		_ = t.port.Close()
+		t.port = nil
+	}
 	if exit == nil && problem == "" {
+		if t.hasParked() {
+			t.park()
+		}
 		return
 	}
 	lost := exit == nil
@@ -55,7 +62,7 @@ func (t *Task) attempt() {
 }
 
 // supervise launches the attempt, unless an earlier driver has, and follows it
-// to its end. It returns the exit, or else why there is none, or neither if the record has been replaced.
+// to its end. It returns the exit, or else why there is none, or neither if it has parked or the record has been replaced.
 func (t *Task) supervise() (*sandbox.Exit, string) {
 	var (
 		launching, attending, silent bool
@@ -77,9 +84,12 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 	for t.status.Attempt != t.Attempt || t.status.Exit == nil {
 		var claimed <-chan struct{}
 		switch {
+		case t.hasParked():
+			return nil, ""
 		case t.status.Attempt == t.Attempt && !attending:
 			launching, attending = true, true
 			defer t.attendLimiter()()
+			t.askToRestore()
 			t.askToYield()
 		// Only the supervisor knows whether an earlier driver launched the attempt.
 		case !launching && t.hasHeard() && t.stopped.Err() == nil:
@@ -96,6 +106,9 @@ func (t *Task) supervise() (*sandbox.Exit, string) {
 		case <-looks:
 			if attending && t.Job.Sleep != nil && !t.node.isGuard { // the guard could not wake a service again
 				t.lookAtService()
+			}
+			if attending && (t.Job.Sleep != nil || t.MayPark) && t.supervisorAnswers() {
+				t.askToYield()
 			}
 			if !t.killIfDue() {
 				goneSince = time.Time{}

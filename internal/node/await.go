@@ -9,6 +9,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 // quietWait is a wait too short to spend one of Nomad's ten events on.
@@ -17,12 +18,16 @@ const quietWait = 500 * time.Millisecond
 // await leaves the waiting or rerunning phase.
 func (t *Task) await() {
 	var (
-		claimed             = t.claimed.Done()
-		opened              <-chan error
-		ordered, rearranged <-chan struct{}
-		tell, deadline      <-chan time.Time
+		claimed               = t.claimed.Done()
+		opened                <-chan error
+		ordered, rearranged   <-chan struct{}
+		tell, deadline, again <-chan time.Time
 	)
 	for {
+		if t.Slept && t.Phase == waiting && !t.wanted && t.hasHeard() {
+			t.fallAsleep("")
+			return
+		}
 		if t.Unchecked {
 			rearranged = t.node.layout.Load().Replaced
 			if err := t.checkRequest(); err != nil {
@@ -48,7 +53,7 @@ func (t *Task) await() {
 				t.begin(ledger.Order{})
 				return
 			}
-			if ordered = t.ordered; !t.ToldWaiting {
+			if ordered = t.ordered; !t.ToldWaiting && !t.Slept {
 				tell = time.After(quietWait)
 			}
 			if t.Job.MaxWait > 0 && !t.Slept {
@@ -58,6 +63,11 @@ func (t *Task) await() {
 			if t.obey() {
 				return
 			}
+			if t.Parked && t.order().Verb == ledger.Start {
+				again = time.After(10 * settleEvery)
+			}
+		case <-again:
+			nudge.Send(t.ordered)
 		case <-tell:
 			if wait := t.node.waitOf(t.key); wait.Place > 0 && !wait.HasBooking {
 				t.tellWait(wait)
@@ -65,12 +75,11 @@ func (t *Task) await() {
 				tell = time.After(quietWait)
 			}
 		case wait := <-t.waits:
-			// A wake goes on for nobody only if others have made way for it already.
-			if t.Slept && t.Phase == waiting && !t.wanted && t.hasHeard() && wait.Obstacle != ledger.Yielders && wait.Obstacle != ledger.Settling {
-				t.fallAsleep("")
-				return
+			if t.Parked && t.Slept && wait.Obstacle == ledger.Closed && time.Since(t.Since) >= closedFor {
+				t.routineEvent(notRestored(cardStaysClosed))
+				t.killProcesses()
 			}
-			if t.ToldWaiting && time.Since(t.Since) >= quietWait && !wait.HasBooking && t.Told.outdatedBy(wait.Waiter, time.Now()) {
+			if t.ToldWaiting && !t.Slept && time.Since(t.Since) >= quietWait && !wait.HasBooking && t.Told.outdatedBy(wait.Waiter, time.Now()) {
 				t.tellWait(wait)
 			}
 		case <-deadline:
@@ -93,6 +102,9 @@ func (t *Task) await() {
 func (t *Task) obey() bool {
 	switch o := t.order(); o.Verb {
 	case ledger.Start:
+		if t.Parked && !t.canRestore() {
+			return false
+		}
 		t.begin(o)
 	case ledger.BreakDeadlock:
 		t.GaveWay = true
@@ -133,8 +145,11 @@ func (t *Task) begin(o ledger.Order) {
 	if grant := o.Grant; t.wantsCard() {
 		waited := time.Since(t.Since)
 		t.node.metrics.Waited(t.Job.Request.Pool, waited)
-		resumes := t.Phase == waiting && !t.Slept
-		if !slices.Equal(grant.Cards, t.Grant.Cards) || grant.Share != t.Grant.Share || resumes {
+		switch {
+		case t.Phase == waiting && t.Slept, t.LostPorts > 0: // routine
+		case t.Parked:
+			t.event(restoring(waited))
+		case t.Phase == waiting || !slices.Equal(grant.Cards, t.Grant.Cards) || grant.Share != t.Grant.Share:
 			remarks := slices.Concat(t.Remarks, t.sizeRemarks(o))
 			if grant.Limit > grant.Share {
 				remarks = append(remarks, mayBorrow(grant.Limit))
@@ -145,7 +160,7 @@ func (t *Task) begin(o ledger.Order) {
 				remarks = append(remarks, attemptStarts(t.Attempt+1, t.Restart))
 			}
 			t.event(shareGranted(grant.Share, t.node.cards(grant.Cards), waited, remarks))
-		} else {
+		default:
 			t.event(attemptStarts(t.Attempt+1, t.Restart))
 		}
 		if t.Job.Auto {
@@ -154,6 +169,9 @@ func (t *Task) begin(o ledger.Order) {
 	}
 	t.Told.Place = 0 // a later wait is news, whatever its place
 	t.signs, t.MadeWayFor = signs{wanted: t.wanted}, model.Task{}
-	t.Attempt, t.Grant, t.Remarks, t.Unchecked = t.Attempt+1, o.Grant, nil, false
+	if !t.Parked {
+		t.Attempt, t.Grant = t.Attempt+1, o.Grant
+	}
+	t.Remarks, t.Unchecked, t.Parked = nil, false, false
 	t.enter(running)
 }

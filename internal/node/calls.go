@@ -66,7 +66,7 @@ func (t *Task) Exec(ctx context.Context, e nomadplugin.Exec) (nomadplugin.Exit, 
 	if len(e.Command) == 0 {
 		return nomadplugin.Exit{}, errors.New("there is no command to run")
 	}
-	exit, err := t.supervisor.Exec(ctx, sandbox.Exec{Command: e.Command, Stdin: e.Stdin, Stdout: e.Stdout, Stderr: e.Stderr, TTY: e.TTY, Resize: e.Resize})
+	exit, err := t.supervisor.Exec(ctx, sandbox.Exec{Command: e.Command, Stdin: e.Stdin, Stdout: e.Stdout, Stderr: e.Stderr, TTY: e.TTY, Resize: e.Resize, Use: !e.Script})
 	if errors.Is(err, sandbox.ErrNotRunning) && e.Script && t.view.Load().Slept {
 		return nomadplugin.Exit{}, nil // as for sleep.ignore_paths
 	}

@@ -83,6 +83,13 @@ func (n *Node) claimOf(t *tenant, v *state) ledger.Claim {
 		Auto: j.Auto, Wants: v.Wants, Needs: v.Needs, Refused: v.Refused, StarvedUntil: v.starvedUntil,
 		Wakes: v.Phase == waiting && (v.Slept || v.wanted), Service: v.service, Yielding: v.Yield != nil, MadeWayFor: v.MadeWayFor, Exclusions: v.allExclusions(),
 	}
+	if v.MayPark {
+		c.Request.Pinned = v.Grant.Cards
+	}
+	if v.Parked {
+		// Its limiter has the old share.
+		c.Auto, c.Wants, c.Needs, c.Refused, c.Grant.Fraction = false, 0, 0, false, 0
+	}
 	if j.Sleep != nil {
 		c.Lifespan = ledger.Stays
 	} else if v.Task.ParentID != "" || j.TimeLimit > 0 {

@@ -36,6 +36,7 @@ type Config struct {
 	Pools    []model.Pool
 	Watchdog enforcer.Config
 	Limiter  bool
+	Parking  bool
 	// ContextAllowance is nil where it goes by the card.
 	ContextAllowance *size.MiB
 	Images           image.Options
@@ -85,6 +86,7 @@ type Job struct {
 	Owner        string        `json:"owner"`
 	Priority     int           `json:"priority"`
 	Preemptible  bool          `json:"preemptible"`
+	Park         bool          `json:"park,omitempty"`
 	YieldSignal  string        `json:"yield_signal"`
 	YieldTimeout time.Duration `json:"yield_timeout_ns"`
 	// Keep is nil where the job leaves it to the node.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -72,7 +73,7 @@ func (p *process) host() Host {
 	return Host{
 		Cards: fakeCards{p}, Guard: fakeGuard{p}, Guests: fakeGuests{p}, HasCgroup2: true,
 		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter, TraceLedger: tr.add,
-		FreePort:   p.freePort,
+		ClaimPort:  p.claimPort,
 		Supervisor: func(dir string) Supervisor { return fakeSupervisor{p, dir} },
 		Cgroup: func(c sandbox.Cgroup) Cgroup {
 			return fakeCgroup{p, c.Path[strings.LastIndex(c.Path, "-")+1:]}
@@ -114,12 +115,12 @@ func (p *process) jobTypes(_ string, allocs []string) (map[string]bool, error) {
 	return batch, nil
 }
 
-func (p *process) freePort(sandbox.Service) (int, error) {
+func (p *process) claimPort(sandbox.Service) (int, io.Closer, error) {
 	defer p.enter()()
 	if p.noPorts {
-		return 0, syscall.EADDRINUSE
+		return 0, nil, syscall.EADDRINUSE
 	}
-	return 1, nil
+	return 1, io.NopCloser(nil), nil
 }
 
 func (p *process) tryLimiter(launch.Probe, gpu.Card) error {
@@ -304,6 +305,7 @@ func (noReport) Finish(control.Now)                                     {}
 func (noReport) Busy(time.Duration, int)                                {}
 func (noReport) Sample(int, time.Time, size.MiB, size.MiB)              {}
 func (noReport) Verdict(time.Time, control.VerdictKind, string, string) {}
+func (noReport) Paused(time.Time, control.Pause, bool)                  {}
 func (noReport) Ended(time.Time, int)                                   {}
 func (noReport) MayBorrow(size.MiB)                                     {}
 func (noReport) Close()                                                 {}

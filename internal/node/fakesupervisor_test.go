@@ -186,6 +186,13 @@ func (s fakeSupervisor) Yield(y sandbox.Yield) error {
 	})
 }
 
+// Stay is always too late, as the simulation's requests take no time.
+func (s fakeSupervisor) Stay(sandbox.Yield) error {
+	return errors.Join(s.call(func(*fakeTask) {}), errors.ErrUnsupported)
+}
+
+func (fakeSupervisor) Restore(int, int) error { return errors.ErrUnsupported }
+
 func (s fakeSupervisor) Serve(service sandbox.Service) error {
 	return s.call(func(f *fakeTask) {
 		if service.Failure != "" {

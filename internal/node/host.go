@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"encoding/json"
+	"io"
 	"syscall"
 	"time"
 
@@ -35,8 +36,10 @@ type Host struct {
 	HasCgroup2 bool
 	Identify   func(pid int) enforcer.Identity
 	OpenReport func(report.Subject) Report
-	// FreePort picks the one on which a service that sleeps will listen.
-	FreePort   func(sandbox.Service) (int, error)
+	// ClaimPort picks the one on which a service that sleeps will listen.
+	ClaimPort func(sandbox.Service) (int, io.Closer, error)
+	// FindCUDA gives the path of NVIDIA's libcuda.
+	FindCUDA   func(launch.Machine) (string, error)
 	TryLimiter func(launch.Probe, gpu.Card) error
 	OpenImages func(image.Options) (Images, error)
 	// JobTypes says which of these allocations are of batch jobs. allocDir is the folder of any of them.
@@ -67,6 +70,8 @@ type Supervisor interface {
 	Signal(syscall.Signal) error
 	Stop(syscall.Signal) error
 	Yield(sandbox.Yield) error
+	Stay(sandbox.Yield) error
+	Restore(attempt, parks int) error
 	Serve(sandbox.Service) error
 	Exec(context.Context, sandbox.Exec) (sandbox.Exit, error)
 	AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB)
@@ -113,6 +118,7 @@ type Report interface {
 	Busy(covered time.Duration, percent int)
 	Verdict(at time.Time, kind control.VerdictKind, message, mend string)
 	Ended(at time.Time, exitCode int)
+	Paused(at time.Time, why control.Pause, parked bool)
 	Show(control.Now)
 	Finish(control.Now)
 	Close()
@@ -126,7 +132,7 @@ func ThisHost(c Config) Host {
 		Cgroup:     func(c sandbox.Cgroup) Cgroup { return c },
 		NoCgroups:  sandbox.CheckCgroups(), HasCgroup2: sandbox.HasCgroup2(), Identify: enforcer.Identify,
 		OpenReport: func(s report.Subject) Report { return report.Open(s) },
-		WriteFile:  statefile.Write, FreePort: sandbox.Service.FreePort, TryLimiter: launch.Probe.TryLimiter,
+		WriteFile:  statefile.Write, ClaimPort: sandbox.Service.ClaimPort, FindCUDA: launch.Machine.FindCUDA, TryLimiter: launch.Probe.TryLimiter,
 		OpenImages: func(o image.Options) (Images, error) { return image.Open(o) },
 		JobTypes: func(allocDir string, allocs []string) (map[string]bool, error) {
 			return nomadstate.Batches(nomadstate.Path(allocDir), allocs)

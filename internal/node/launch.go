@@ -42,7 +42,7 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 		share.Offer = t.defaultShareOn(cards[0])
 	}
 	if t.Job.Sleep != nil {
-		if share.Port, err = t.node.host.FreePort(t.port()); err != nil {
+		if share.Port, t.port, err = t.node.host.ClaimPort(t.asService()); err != nil {
 			return l, fmt.Errorf("finding a port for the service: %w", err)
 		}
 	}
@@ -62,7 +62,7 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 		WorkDir: path.Join("/", cmp.Or(t.Job.WorkDir, t.image.Config.WorkingDir)),
 		Mounts:  append(cover, t.mounts()...), Hidden: slices.Concat(t.node.agentPaths, dataPaths(t.Task.AllocDir)),
 		Devices: t.devices(cards),
-		Network: t.network(), Options: t.Job.Options, Volumes: t.image.Config.Volumes, ServicePort: share.Port,
+		Network: t.network(), Options: t.Job.Options, Volumes: t.image.Config.Volumes, ServicePort: share.Port, Resumes: share.Resumed,
 		Cgroup: t.Cgroup, Limits: t.limits(), TimeLimit: t.Job.TimeLimit, OOMPatterns: t.Job.OOMPatterns, Limiter: t.terms(share),
 	}
 	if t.Job.Preemptible {

@@ -60,6 +60,9 @@ func (t *Task) run() {
 			t.await()
 		}
 	}
+	if t.Parked {
+		t.killProcesses() // it has no share in which to act on a signal
+	}
 	t.recordRun()
 	t.unmountTaskAPI()
 	// Nomad's collector must see the end of the logs before Nomad sees the end of the task.

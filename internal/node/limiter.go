@@ -47,6 +47,7 @@ func (t *Task) chooseLimit(cards []model.Card, share *caps.Share) {
 	}
 	t.Limiter, t.LacksLimiter = cause == nil, cause != nil && !asked
 	share.Limiter, share.HardLimit = t.Limiter, t.HardLimit
+	t.chooseParking()
 	t.save()
 	if t.LacksLimiter || cause != nil && t.Job.FrameworkCaps && !t.HardLimit {
 		t.eventOnce(noLimiter(cause, *share))

@@ -2,7 +2,9 @@ package node
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/control"
@@ -33,6 +35,32 @@ type news struct {
 
 // event may be called from any goroutine of a driver.
 func (t *Task) event(message string) { t.tell(news{Message: message, Event: true}) }
+
+// routineEvent is told only the first time, since Nomad keeps ten events and a service may sleep all day.
+func (t *Task) routineEvent(message string) {
+	if t.isNewKind(message) {
+		t.event(message)
+	}
+}
+
+// particulars are a message's figures and names.
+var particulars = regexp.MustCompile(`"[^"]*"|\d[\d,.]*`)
+
+// isNewKind is true once for each kind of message. The next save records that.
+func (t *Task) isNewKind(message string) bool {
+	const mostKinds, keyLength = 16, 60
+	kind := particulars.ReplaceAllString(message, "")
+	if kind = strings.ToValidUTF8(kind[:min(len(kind), keyLength)], ""); slices.Contains(t.Routine, kind) || len(t.Routine) == mostKinds {
+		return false
+	}
+	t.Routine = append(slices.Clip(t.Routine), kind)
+	return true
+}
+
+// forgetKinds has the events that start with these words told again.
+func (t *Task) forgetKinds(start string) {
+	t.Routine = slices.DeleteFunc(slices.Clone(t.Routine), func(kind string) bool { return strings.HasPrefix(kind, start) })
+}
 
 // verdict is for a decision that ends the task. It returns the exit message.
 func (t *Task) verdict(kind control.VerdictKind, message string) string {

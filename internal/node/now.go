@@ -80,6 +80,11 @@ func (t *Task) now(v *state, w wait) control.Now {
 	case ended:
 		now.State, share, reason = control.Ended, 0, v.Exit.Message
 	}
+	if now.Parked, now.Service = v.Parked && v.Phase != ended, t.counts(v, now.Time); now.Parked && v.Phase == asleep {
+		reason = whyParked
+	} else if now.Parked && reason == aboutToStart {
+		reason = awaitsRoom
+	}
 	if share > 0 {
 		now.Share = &share
 	}

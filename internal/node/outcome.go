@@ -3,7 +3,6 @@ package node
 import (
 	"cmp"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -30,26 +29,30 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 		Yielded: exit.Yielded && !exit.TimedOut && exit.OverDisk == nil, LackedLoan: t.lackedLoan(exit, finding),
 	}
 	result := nomadplugin.Exit{Code: exit.Code, Signal: exit.Signal, OOMKilled: exit.OutOfRAM && exit.Code != 0}
-	switch ending.Outcome() {
+	outcome := ending.Outcome()
+	if t.noteParking(exit); t.wantsCard() && outcome != enforcer.Resumes && outcome != enforcer.ResumesLarger {
+		t.recorder().Ended(exit.At, exit.Code)
+	}
+	if t.LostPorts++; !exit.LostPort {
+		t.LostPorts = 0
+	}
+	switch outcome {
 	case enforcer.Resumes:
-		if t.Yield != nil && (t.Yield.Cause != ledger.Idle || t.MadeWayFor.Alloc != "") {
-			t.Yields++
-		}
 		if t.borrows() && t.Peak != nil && *t.Peak > t.Grant.Share {
 			t.guaranteeMore(exit, finding, t.Yield != nil && t.Yield.Cause == ledger.Stalemate)
 		}
-		t.resume()
+		t.resume(exit.At)
 		return
 	case enforcer.ResumesLarger:
 		what := news{Verdict: control.Rerun, Message: loanRefused(t.Grant.Share), Event: true}
 		if t.Order != nil {
-			t.Yields++
+			t.Yields, t.Yield = t.Yields+1, nil
 			recalled := t.describe(*t.Order)
 			what.Verdict, what.Message = recalled.Verdict, recalled.Message
 		}
 		t.tell(what)
 		t.guaranteeMore(exit, finding, t.Order == nil)
-		t.resume()
+		t.resume(exit.At)
 		return
 	case enforcer.RerunAfterBurst:
 		if finding.Culprit.Borrowed {
@@ -64,17 +67,27 @@ func (t *Task) conclude(exit sandbox.Exit, problem string, finding enforcer.Find
 	case enforcer.EndsStopped:
 		result.Message = t.endWith(t.describe(*t.Order))
 	case enforcer.Ends:
+		if exit.LostPort && !t.Stopping && t.LostPorts <= mostLostPorts {
+			t.log().Info("another program took the service's port, so it starts again on a new one")
+			t.FreeAttempts++
+			t.forgetAttempt()
+			t.enter(rerunning)
+			return
+		}
 		if result.Message = problem; result.Message == "" && !t.Stopping {
 			result.Message = t.explain(exit, finding)
 		}
 	}
 	if t.wakeFailed() && !supervisorGone {
-		message := strings.TrimSpace(wakeFailed(exit.Code, result.Message))
-		t.event(message)
+		message := wakeFailed(exit.Code, result.Message)
+		t.noteFailedWake(message)
 		t.FreeAttempts++
 		t.forgetAttempt()
 		t.fallAsleep(message)
 		return
+	}
+	if t.wanted && !t.Stopping {
+		t.tellPort(endedUnready(exit.Code, result.Message))
 	}
 	if t.wantsCard() && problem == "" && exit.StartError == "" {
 		t.event(gpuPeak(t.Peak, t.Grant.Share))
@@ -96,6 +109,7 @@ func (t *Task) rerun(kind control.VerdictKind, message string) {
 func (t *Task) forgetAttempt() {
 	t.Order, t.Notes, t.Yield, t.endedBy = nil, nil, nil, ""
 	t.HardLimit, t.Limiter, t.LacksLimiter = false, false, false
+	t.parking = parking{}
 }
 
 // exclude keeps these offenders off the task's card, beside those of its earlier attempts.
@@ -173,6 +187,8 @@ func (t *Task) advice(complaint sandbox.Complaint, separator string) string {
 	switch {
 	case complaint == sandbox.NotPID1 && !t.Job.Options.NoInit:
 		return separator + mayNeedPID1
+	case complaint == sandbox.PortTaken && t.Job.Sleep != nil:
+		return separator + portIsTheProxys
 	case complaint == sandbox.PortTaken && len(t.Job.Network.Forwards) > 0:
 		return separator + portIsForwarded(t.Job.Network.Forwards[0])
 	case complaint != sandbox.NotRoot || t.User.UID < sandbox.FirstJobID:

@@ -5,7 +5,6 @@ package node
 import (
 	"fmt"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -61,12 +60,11 @@ func yieldingTo(y yield, namespace string, order sandbox.Yield) string {
 		ledger.Wake:      "is a service that wakes, and this task had its room",
 		ledger.Stalemate: "and this task each keep asking for memory that the other has borrowed",
 	}[y.Cause]
+	if y.Park != nil {
+		return fmt.Sprintf("Yielding: %s %s. This task is parked in RAM, and goes on where it was when its card has room.", yieldsTo(y, namespace), why)
+	}
 	return fmt.Sprintf("Yielding: %s %s. This task gets %s and %s to save its work, and runs again in this allocation when there is room.",
 		yieldsTo(y, namespace), why, signalName(order), order.Timeout)
-}
-
-func firstStartYields(y yield, namespace string) string {
-	return fmt.Sprintf("First start put off: the service is not ready yet, and %s needs the memory. It is tried again when there is room, with twice the time.", yieldsTo(y, namespace))
 }
 
 func loanRecalled(card model.Card, used, share size.MiB) string {
@@ -76,18 +74,6 @@ func loanRecalled(card model.Card, used, share size.MiB) string {
 
 func loanRefused(share size.MiB) string {
 	return fmt.Sprintf("Retrying with a larger share: the task ran out of GPU memory above its guaranteed %s. It runs again in this allocation; nothing needs changing.", share)
-}
-
-func fallingAsleep(after time.Duration) string {
-	return fmt.Sprintf("Asleep: no request for %s, so the service gives up its GPU share. The next request wakes it.", after)
-}
-
-func sleepingFor(y yield, namespace string) string {
-	return fmt.Sprintf("Asleep: %s needs the memory, so the service gives up its GPU share once its requests have ended. The next request wakes it.", yieldsTo(y, namespace))
-}
-
-func wakeFailed(code int, message string) string {
-	return fmt.Sprintf("Wake failed: the service ended with exit code %d before it was ready. The next request tries again. %s", code, message)
 }
 
 // Exit messages.

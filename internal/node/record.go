@@ -88,6 +88,18 @@ type record struct {
 	// Slept is true once a service has slept. FailedAt is when a wake last failed.
 	Slept    bool      `json:"slept"`
 	FailedAt time.Time `json:"failed_at,omitzero"`
+	// FailedWakes counts each wake once, and CountedAt is when the last did.
+	FailedWakes int       `json:"failed_wakes,omitempty"`
+	CountedAt   time.Time `json:"counted_at,omitzero"`
+	// StartTook is how long the service last needed to get ready, once it had its share.
+	StartTook time.Duration `json:"start_took_ns,omitempty"`
+	// LostPorts counts the attempts in a row whose port another program took.
+	LostPorts int `json:"lost_ports,omitempty"`
+	// Routine has the kinds of event that are told only once.
+	Routine []string `json:"routine,omitempty"`
+	parking
+	// RestoreFailed ends the task's parking.
+	RestoreFailed bool `json:"restore_failed,omitempty"`
 	// PendingEvents are the events and verdicts of the guard, which the next driver passes on.
 	PendingEvents []news `json:"untold"`
 	// Stopping is true once Nomad has asked for the end, and KillAt is when its patience runs out.

@@ -91,7 +91,7 @@ func (t *Task) load() {
 	onDisk := err == nil && written.Version > 0 || written.Version > formatVersion
 	// What is really running decides.
 	var unknown []int
-	if onDisk && written.Version == formatVersion && written.Phase != running && written.Phase != ended {
+	if onDisk && written.Version == formatVersion && written.Phase != running && written.Phase != ended && !written.Parked {
 		unknown, _ = t.node.host.Cgroup(written.Cgroup).Pids() // there is no cgroup between attempts
 	}
 	patience := answerWithin
@@ -123,6 +123,7 @@ func (t *Task) load() {
 		last, _ := t.supervisor.LastStatus()
 		t.record = record{Version: formatVersion, Phase: running, Attempt: last.Attempt, Cgroup: sandbox.TaskCgroup(t.key, "")}
 	}
+	t.use.Store(new(t.status.Service))
 	t.restoredAt, t.wanted, t.pulledAt = time.Now(), !t.status.Service.Wanted.IsZero(), time.Now()
 	t.saved.Store(t.publish())
 }

@@ -18,6 +18,15 @@ import (
 // Status is `gpushare status`, and the source of the metrics.
 func (n *Node) Status() control.Status {
 	s := n.snapshot()
+	for _, t := range n.allTasks() {
+		if v := t.view.Load(); v.Job.Sleep != nil && v.Phase != ended {
+			now := t.now(v, wait{})
+			s.Services = append(s.Services, control.Sleeper{Task: v.who(), State: now.State, Parked: now.Parked, Service: *now.Service})
+		}
+	}
+	slices.SortFunc(s.Services, func(a, b control.Sleeper) int {
+		return cmp.Or(cmp.Compare(a.Job, b.Job), cmp.Compare(a.Lineage(), b.Lineage()))
+	})
 	// Each call has a deadline, so hung cards cost one deadline in all.
 	var reading sync.WaitGroup
 	for i, c := range s.Cards {
@@ -70,7 +79,7 @@ func (n *Node) snapshot() control.Status {
 	for _, w := range n.waits(everyone) {
 		s.Queue = append(s.Queue, control.Waiter{
 			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: whyWaiting(w.Waiter), InTheWay: w.inTheWay(),
-			Priority: w.Priority, Owner: w.Owner.Name,
+			Priority: w.Priority, Owner: w.Owner.Name, Parked: n.tasks[w.ID].view.Load().Parked,
 		})
 	}
 	return s

@@ -53,6 +53,7 @@ func (t *Task) hasHeard() bool { return t.restoredAt.IsZero() || t.status.Protoc
 // hear takes a status. If that shows a later attempt than the record has, or the record was lost, it takes the supervisor's copy of the record, and reports so.
 func (t *Task) hear(status sandbox.Status) (replaced bool) {
 	t.status = status
+	t.use.Store(&status.Service)
 	var memo storedRecord
 	lost := t.Task.ID == ""
 	if replaced = (lost || status.Attempt > t.Attempt) && json.Unmarshal(status.Memo, &memo) == nil && (lost && memo.Task.ID != "" || memo.Attempt > t.Attempt); replaced {
@@ -61,6 +62,13 @@ func (t *Task) hear(status sandbox.Status) (replaced bool) {
 		}
 		memo.Revision = max(memo.Revision, t.Revision)
 		t.record, t.watches = memo.current(), nil
+		t.save()
+	}
+	if t.Parked && status.Exit != nil {
+		t.unpark()
+	}
+	if at := status.Service.TimedOutAt; t.Slept && at.After(t.Arrived) && !t.CountedAt.After(t.Arrived) {
+		t.noteFailedWake(wakeTimedOut(status.Service.TimedOut))
 		t.save()
 	}
 	t.show(func(s *signs) {

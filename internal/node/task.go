@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"encoding/json"
+	"io"
 	"os"
 	"path/filepath"
 	"sync"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -33,6 +35,10 @@ type Task struct {
 	watchedFrom time.Time
 	// restoredAt is when this process took the task over, and zero if it started it.
 	restoredAt time.Time
+	// patientAt is when its supervisor was last told to let its requests finish.
+	patientAt time.Time
+	// port is the claim on the one that this attempt's program is given.
+	port io.Closer
 	// mendedAt is when it last told a mend.
 	mendedAt time.Time
 
@@ -41,6 +47,8 @@ type Task struct {
 	waits      chan wait
 	// refused has a value when a loan has been.
 	refused chan struct{}
+	// use is the service's, as last heard. It is never nil.
+	use atomic.Pointer[proxy.State]
 	// pulled is how much of its image is here, and the whole size.
 	pulled     atomic.Pointer[[2]size.MiB]
 	destroying sync.Mutex
@@ -64,6 +72,7 @@ func (n *Node) newTask(key string) *Task {
 	t := &Task{dir: filepath.Join(n.tasksDir, key), posted: make(chan struct{}), waits: make(chan wait), refused: make(chan struct{}, 1)}
 	t.init(n, key)
 	close(t.posted)
+	t.use.Store(new(proxy.State))
 	t.supervisor = n.host.Supervisor(t.dir)
 	t.claimed, t.claim = context.WithCancel(context.Background())
 	t.killed, t.kill = context.WithCancel(context.Background())

@@ -109,7 +109,6 @@ const (
 	aboutToStart     = "it is about to start"
 	awaitsRerun      = "it runs again as soon as its share is free"
 	awaitsSupervisor = "its supervisor does not answer, so it cannot queue again: tell the node's operator"
-	whyAsleep        = "it has given up its share, and the next request wakes it"
 )
 
 func whyPulling(ref string, pulled *[2]size.MiB) string {
@@ -122,6 +121,9 @@ func whyPulling(ref string, pulled *[2]size.MiB) string {
 func whyYielding(y yield, namespace string) string {
 	if y.For.Alloc == "" && y.Cause == ledger.Idle {
 		return "it has had no request for long, and is going to sleep"
+	}
+	if y.Cause == ledger.Asked {
+		return "the node's operator has asked it to sleep"
 	}
 	return "it is making way for " + yieldsTo(y, namespace)
 }

@@ -44,10 +44,12 @@ func (t *tenant) killAttempt(attempt int) {
 	}
 }
 
-func (t *tenant) retireKills() {
+func (t *tenant) retireKills() { t.allowKills(t.Attempt + 1) }
+
+func (t *tenant) allowKills(from int) {
 	t.killing.Lock()
 	defer t.killing.Unlock()
-	t.killFrom = t.Attempt + 1
+	t.killFrom = from
 }
 
 // takeOrder notes why the attempt is killed. Whoever finds the order kills at once, so what the victims need is saved first.
@@ -127,7 +129,6 @@ func (t *Task) judge(exit sandbox.Exit) (finding enforcer.Finding) {
 			t.onNotice(n)
 		}
 	})
-	t.recorder().Ended(exit.At, exit.Code)
 	t.Peak, t.watches = t.peak(), nil
 	return finding
 }

@@ -14,8 +14,12 @@ import (
 // Preemption, lending and sleep all end an attempt this way: a signal, a kill
 // after a timeout, and then the queue or sleep, in the same allocation.
 
-// yieldSlack is how long after the timeout the driver kills an attempt that its supervisor has not.
-const yieldSlack = time.Second
+const (
+	// yieldSlack is how long after the timeout the driver kills an attempt that its supervisor has not.
+	yieldSlack = time.Second
+	// changeOver allows for a service's end once its requests are cut, and for its memory to come free.
+	changeOver = 2 * time.Second
+)
 
 // yield is why an attempt has been asked to make way. For is zero if it is for no known task.
 type yield struct {
@@ -23,6 +27,13 @@ type yield struct {
 	For   model.Task   `json:"For"`
 	// At is zero in the records of earlier releases.
 	At time.Time `json:"at,omitzero"`
+	// Park is nil if the attempt is to end.
+	Park *sandbox.Park `json:"park,omitempty"`
+}
+
+// isSleep is true of what a service may do all day.
+func (y yield) isSleep() bool {
+	return y.Cause == ledger.Idle || y.Cause == ledger.Turn || y.Cause == ledger.Outsider || y.Cause == ledger.Asked
 }
 
 // beginYield is for a running attempt.
@@ -30,20 +41,16 @@ func (t *Task) beginYield(cause ledger.Cause, waiter model.Task) {
 	if t.Yield != nil {
 		return
 	}
-	t.Yield, t.MadeWayFor = &yield{cause, waiter, time.Now()}, waiter
+	t.Yield, t.MadeWayFor = &yield{cause, waiter, time.Now(), t.planPark(cause)}, waiter
 	t.save()
 	t.askToYield()
-	switch {
-	case cause == ledger.Idle && waiter.Alloc == "":
-		t.event(fallingAsleep(t.Job.Sleep.After))
-	case t.Job.Sleep != nil && !t.hasServed():
-		t.event(firstStartYields(*t.Yield, t.Task.Namespace))
-	case cause == ledger.Idle || cause == ledger.Turn || cause == ledger.Outsider:
-		// Services may take turns all day, which would crowd out the node's verdicts.
-		t.event(sleepingFor(*t.Yield, t.Task.Namespace))
-	default:
+	if t.Yield != nil && !t.Yield.isSleep() && !t.putsOffFirstStart() {
 		t.tell(news{Verdict: control.Yield, Message: yieldingTo(*t.Yield, t.Task.Namespace, t.yieldOrder()), Event: true})
 	}
+}
+
+func (t *Task) putsOffFirstStart() bool {
+	return t.Job.Sleep != nil && !t.hasServed() && t.MadeWayFor.Alloc != ""
 }
 
 func (t *Task) yieldOrder() sandbox.Yield {
@@ -51,32 +58,103 @@ func (t *Task) yieldOrder() sandbox.Yield {
 	return sandbox.Yield{Attempt: t.Attempt, Signal: cmp.Or(signal, syscall.SIGTERM), Timeout: min(t.Job.YieldTimeout, t.node.config.MaxYieldTimeout)}
 }
 
-// askToYield is repeated by each process that takes the attempt over.
+// askToYield is repeated by each process that takes the attempt over, and for a service at each look.
+// It takes a service's yield back once nobody wants it, so that the service answers again.
 func (t *Task) askToYield() {
-	if t.Yield != nil && t.status.Attempt == t.Attempt {
-		order := t.yieldOrder()
-		t.post(func() error { return t.supervisor.Yield(order) }) // killIfDue follows in any case
+	if t.Yield == nil || t.status.Attempt != t.Attempt {
+		return
 	}
+	order, wanted := t.yieldOrder(), true
+	if order.Park, order.Parks = t.Yield.Park, t.Parks; t.Job.Sleep != nil {
+		wanted, order.Patient = t.weighYield()
+	}
+	if order.Patient {
+		t.patientAt = time.Now()
+	}
+	if !wanted {
+		select {
+		case err := <-t.post(func() error { return t.supervisor.Stay(order) }):
+			if err == nil {
+				t.Yield, t.MadeWayFor = nil, model.Task{}
+				t.save()
+				return
+			}
+		default: // the next look tries again
+			return
+		}
+	}
+	t.post(func() error { return t.supervisor.Yield(order) }) // killIfDue follows in any case
 }
 
-// yieldIsOverdue allows for a service's requests too, unless its supervisor is in no state to pass them on.
+// weighYield says whether anyone still wants a service's room. patient is true unless cutting its requests would get someone served.
+func (t *Task) weighYield() (wanted, patient bool) {
+	use, n := t.status.Service, t.node
+	switch {
+	case t.Yield.Cause == ledger.Asked:
+		return !use.Answering, use.Answering
+	case t.Yield.For.Alloc == "":
+		return !use.Busy, true
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for key, other := range n.tasks {
+		if v := other.saved.Load(); v.who() == t.Yield.For && n.ledger.Promised(key) && !n.isGuard {
+			// A first start goes on after its requests have gone.
+			return true, v.Slept && time.Until(other.use.Load().Wanted.Add(v.Job.Sleep.WakeTimeout)) < v.StartTook+changeOver
+		}
+	}
+	return false, true
+}
+
+// yieldIsOverdue allows for a service's requests and for parking too, unless the supervisor is in no state to see to them.
 func (t *Task) yieldIsOverdue() bool {
 	if t.Yield == nil {
 		return false
 	}
-	allowed := t.yieldOrder().Timeout + yieldSlack
-	if t.Job.Sleep != nil && t.supervisorAnswers() {
-		allowed += t.Job.Sleep.WakeTimeout
+	allowed, since := t.yieldOrder().Timeout+yieldSlack, t.Yield.At
+	if t.supervisorAnswers() {
+		if t.MayPark {
+			// A restore may come first, and another after a failure.
+			allowed += 3 * (t.yieldOrder().Timeout + leastCopyTime + time.Duration(len(t.Grant.Cards)*int(t.Grant.Share>>10))*time.Second)
+		}
+		if t.Job.Sleep != nil {
+			since = latest(latest(since, t.restoredAt).Add(t.Job.Sleep.WakeTimeout), t.patientAt)
+		}
 	}
 	// The last driver may have died before it asked.
-	return time.Since(t.Yield.At) >= allowed && time.Since(t.restoredAt) >= allowed
+	return time.Since(latest(since, t.restoredAt)) >= allowed
+}
+
+func latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }
 
 // resume leaves the running phase for a task that runs again at no cost to its retries.
-func (t *Task) resume() {
-	sleeps := t.Job.Sleep != nil && (t.hasServed() || t.MadeWayFor.Alloc == "")
-	t.FreeAttempts++
-	if t.forgetAttempt(); sleeps {
+func (t *Task) resume(left time.Time) {
+	sleeps, why := t.Job.Sleep != nil && !t.putsOffFirstStart(), control.Yielded
+	if y := t.Yield; y != nil {
+		if y.Cause != ledger.Idle && y.Cause != ledger.Asked || y.For.Alloc != "" {
+			t.Yields++
+		}
+		if t.putsOffFirstStart() {
+			t.event(firstStartYields(*y, t.Task.Namespace))
+		} else if y.isSleep() {
+			t.routineEvent(fellAsleep(*y, t.Job.Sleep.After, t.Task.Namespace, t.Parked))
+		}
+	}
+	if sleeps {
+		why = control.Slept
+	}
+	if t.recorder().Paused(left, why, t.Parked); t.Parked {
+		t.Yield, t.Notes = nil, nil
+	} else {
+		t.FreeAttempts++
+		t.forgetAttempt()
+	}
+	if sleeps {
 		t.fallAsleep("")
 	} else {
 		t.enter(waiting)

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -42,12 +43,8 @@ func withService(t *testing.T, config Config, handler http.HandlerFunc, test fun
 	synctest.Test(t, func(t *testing.T) {
 		s := &service{t: t, port: newMemoryPort(context.Background()), handler: handler, kill: func() {}}
 		config.After, config.WakeTimeout, config.IgnorePaths = after, wakeTimeout, []string{"/health", "/metrics"}
-		s.Proxy = Serve(s.port, config, func(context.Context, int) (net.Conn, error) {
-			s.seenMu.Lock()
-			loopback := s.loopback
-			s.seenMu.Unlock()
-			return loopback.Dial()
-		})
+		config.IgnorePaths, config.IgnorePrefixes = append(config.IgnorePaths, "/tags"), []string{"/heartbeat/"}
+		s.Proxy = Serve(s.port, config)
 		s.client = &http.Client{Transport: &http.Transport{
 			DialContext: func(context.Context, string, string) (net.Conn, error) { return s.dial(), nil },
 		}}
@@ -111,18 +108,32 @@ func (s *service) startWith(serve func(net.Listener)) {
 	s.loopback = loopback
 	s.seenMu.Unlock()
 	go serve(loopback)
-	s.Started(s.attempt, 1)
+	s.Started(s.attempt, s.dialProgram)
 	synctest.Wait()
+}
+
+func (s *service) dialProgram(context.Context) (net.Conn, error) {
+	s.seenMu.Lock()
+	defer s.seenMu.Unlock()
+	return s.loopback.Dial()
+}
+
+func mayCut() *atomic.Bool {
+	may := new(atomic.Bool)
+	may.Store(true)
+	return may
 }
 
 // sleep does what the supervisor does for a yield, and returns how long the requests held it up.
 func (s *service) sleep() time.Duration {
 	began := time.Now()
-	s.Drain(s.attempt)
+	s.Drain(s.attempt, mayCut())
+	took := time.Since(began)
+	s.Shut(false)
 	s.kill()
 	s.Asleep("")
 	synctest.Wait()
-	return time.Since(began)
+	return took
 }
 
 // settled is the state once everything has got as far as it can.

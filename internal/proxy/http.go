@@ -2,13 +2,13 @@ package proxy
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"log"
 	"net"
 	"net/http"
 	"net/http/httputil"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -35,44 +35,80 @@ func (p *Proxy) handle(w http.ResponseWriter, original *http.Request) {
 	c := p.newClient(w, original)
 	defer c.end()
 	// net/http looks at the original's body to see whether the connection can be used again.
-	r := original.WithContext(original.Context())
+	ctx, cut := context.WithCancel(original.Context())
+	defer cut()
+	r := original.WithContext(ctx)
 	r.Body = c
-	if slices.Contains(p.IgnorePaths, r.URL.Path) {
-		p.handleCheck(c, r)
+	if ignored, whole := p.ignores(r.URL.Path); ignored {
+		p.handleIgnored(c, r, cut, whole && r.Method == http.MethodGet)
 		return
 	}
-	s, err := p.admit(r.Context(), func() error { return holdBody(r) })
+	s, err := p.admit(ctx, func() error { return holdBody(r) })
 	if err != nil {
 		answer(c, http.StatusServiceUnavailable, err)
 		return
 	}
-	leave := sync.OnceFunc(p.leave)
+	leave, spare := sync.OnceFunc(p.leave), context.AfterFunc(s.work, cut)
 	defer leave()
-	var upgraded *tunnel
+	defer spare()
+	var stream *tunnel
 	defer func() {
-		if upgraded != nil {
-			_ = upgraded.Close() // ReverseProxy does not if it refuses the upgrade
+		if stream != nil {
+			_ = stream.Close() // ReverseProxy does not if it refuses an upgrade
 		}
 	}()
 	err = forward(s, c, r, func(response *http.Response) {
-		if conn, is := response.Body.(io.ReadWriteCloser); is && response.StatusCode == http.StatusSwitchingProtocols {
-			upgraded = p.newTunnel(conn, strings.EqualFold(response.Header.Get("Upgrade"), "websocket"))
-			response.Body = upgraded
+		if stream = streamOf(r, response); stream != nil {
+			if response.Body = p.follow(stream); !stream.subscription {
+				spare() // the program closes it as it ends, or keeps it as it parks
+			}
 			leave()
 		}
 	})
-	if err != nil && upgraded == nil {
+	if err != nil && stream == nil {
 		answer(c, http.StatusBadGateway, err)
 	} else if err != nil {
 		panic(http.ErrAbortHandler)
 	}
 }
 
-// handleCheck serves an ignored path. Nothing waits for it, so the service may fall asleep under it.
-func (p *Proxy) handleCheck(c *client, r *http.Request) {
+// streamOf is nil for an answer that is sure to end.
+func streamOf(r *http.Request, response *http.Response) *tunnel {
+	conn, twoWay := response.Body.(io.ReadWriteCloser)
+	switch upgraded := twoWay && response.StatusCode == http.StatusSwitchingProtocols; {
+	case upgraded && strings.EqualFold(response.Header.Get("Upgrade"), "websocket"):
+		return &tunnel{ReadWriteCloser: conn, in: new(frames), out: new(frames)}
+	case upgraded:
+		return &tunnel{ReadWriteCloser: conn}
+	case r.Method == http.MethodGet && isEventStream(response):
+		return &tunnel{ReadWriteCloser: oneWay{response.Body, io.Discard}, subscription: true}
+	}
+	return nil
+}
+
+type oneWay struct {
+	io.ReadCloser
+	io.Writer
+}
+
+func isEventStream(response *http.Response) bool {
+	return strings.HasPrefix(response.Header.Get("Content-Type"), "text/event-stream")
+}
+
+// handleIgnored serves an ignored path. Nothing waits for it, so the service may fall asleep under it.
+func (p *Proxy) handleIgnored(c *client, r *http.Request, cut func(), isPage bool) {
 	s, trouble := p.peek()
 	if s != nil {
-		err := forward(s, c, r, func(*http.Response) {})
+		spare := context.AfterFunc(s.work, cut)
+		defer func() { spare() }()
+		err := forward(s, c, r, func(response *http.Response) {
+			if streamOf(r, response) != nil || response.ContentLength < 0 && !isPage {
+				spare()
+				spare = context.AfterFunc(s.streams, cut)
+			} else if isPage {
+				p.pages.learn(r, response)
+			}
+		})
 		if err == nil {
 			return
 		}
@@ -83,6 +119,8 @@ func (p *Proxy) handleCheck(c *client, r *http.Request) {
 	}
 	if trouble != nil {
 		answer(c, http.StatusServiceUnavailable, trouble)
+	} else if isPage {
+		p.pages.repeat(c, r)
 	}
 }
 
@@ -120,7 +158,9 @@ func forward(s *server, c *client, r *http.Request, answered func(*http.Response
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			failure = fmt.Errorf("The service did not answer: %w", err)
+			if failure = fmt.Errorf("The service did not answer: %w", err); s.work.Err() != nil {
+				failure = errCut
+			}
 		},
 	}).ServeHTTP(c, r)
 	return failure

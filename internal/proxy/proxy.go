@@ -25,12 +25,16 @@ const (
 // Config is a job's `sleep` block. It is part of the task's record.
 type Config struct {
 	// Address is where clients connect.
-	Address     string        `json:"address"`
-	TCP         bool          `json:"tcp"`
-	ReadyPath   string        `json:"ready_path"`
-	IgnorePaths []string      `json:"ignore_paths"`
-	After       time.Duration `json:"after_ns"`
-	WakeTimeout time.Duration `json:"wake_timeout_ns"`
+	Address     string   `json:"address"`
+	TCP         bool     `json:"tcp"`
+	ReadyPath   string   `json:"ready_path"`
+	IgnorePaths []string `json:"ignore_paths"`
+	// IgnorePrefixes are the entries that ended in "*".
+	IgnorePrefixes []string      `json:"ignore_prefixes,omitempty"`
+	After          time.Duration `json:"after_ns"`
+	WakeTimeout    time.Duration `json:"wake_timeout_ns"`
+	// To is the port on which the program would listen under Docker.
+	To int `json:"to,omitempty"`
 }
 
 // State is what the proxy knows of the service's use.
@@ -41,10 +45,26 @@ type State struct {
 	LastUse time.Time `json:"last_use"`
 	// Ready is when the latest attempt first answered, and zero if it has not.
 	Ready time.Time `json:"ready"`
+	// Answering is Busy without the streams, which may never end.
+	Answering bool `json:"answering,omitempty"`
+	// Unready is why the latest attempt is not ready yet.
+	Unready string `json:"unready,omitempty"`
+	// TimedOut is what the last request that waited in vain was told, and TimedOutAt is when.
+	TimedOut   string    `json:"timed_out,omitempty"`
+	TimedOutAt time.Time `json:"timed_out_at,omitzero"`
+
+	Requests int `json:"requests,omitempty"`
+	Wakes    int `json:"wakes,omitempty"`
+	// A wake is timed from its first request. Waking is the sum of all.
+	LastWake time.Duration `json:"last_wake_ns,omitempty"`
+	Waking   time.Duration `json:"waking_ns,omitempty"`
+	// Asleep leaves out the present sleep, which began at AsleepSince.
+	Asleep      time.Duration `json:"asleep_ns,omitempty"`
+	AsleepSince time.Time     `json:"asleep_since,omitzero"`
 }
 
-// Dialer connects to a port on the service's loopback.
-type Dialer func(ctx context.Context, port int) (net.Conn, error)
+// Dialer connects to the service's program, and to nothing else.
+type Dialer func(context.Context) (net.Conn, error)
 
 // Proxy is one service's port.
 type Proxy struct {
@@ -53,8 +73,8 @@ type Proxy struct {
 	Wake <-chan struct{}
 
 	wake     chan struct{}
-	dial     Dialer
 	listener net.Listener
+	pages    pages
 
 	mu sync.Mutex
 	// server is nil between attempts. open is true while requests pass.
@@ -64,7 +84,11 @@ type Proxy struct {
 	waiters  map[*waiter]struct{}
 	inFlight int
 	tunnels  map[*tunnel]struct{}
-	slept    bool
+	// holdsTunnels is true while a client's message must wait, as a request does.
+	holdsTunnels bool
+	// wakeBegan is when the first request of this wake came.
+	wakeBegan time.Time
+	slept     bool
 	// unproven is true from a first start until an attempt has been ready.
 	unproven bool
 	ended    bool
@@ -73,11 +97,11 @@ type Proxy struct {
 }
 
 // Serve takes over the listener.
-func Serve(listener net.Listener, config Config, dial Dialer) *Proxy {
+func Serve(listener net.Listener, config Config) *Proxy {
 	wake := make(chan struct{}, 1)
 	p := &Proxy{
-		Config: config, Wake: wake, wake: wake, dial: dial, listener: stallListener{netutil.LimitListener(listener, maxConnections)},
-		waiters: map[*waiter]struct{}{}, tunnels: map[*tunnel]struct{}{},
+		Config: config, Wake: wake, wake: wake, listener: stallListener{netutil.LimitListener(listener, maxConnections)},
+		waiters: map[*waiter]struct{}{}, tunnels: map[*tunnel]struct{}{}, pages: pages{byPath: map[string][]*page{}},
 	}
 	if config.TCP {
 		go p.serveTCP()
@@ -92,11 +116,10 @@ func (p *Proxy) State() State {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := p.state
-	s.Busy = p.inFlight > 0
+	s.Busy, s.Answering = p.inFlight > 0, p.inFlight > 0
 	for t := range p.tunnels {
-		last := t.lastUse()
-		s.Busy = s.Busy || time.Since(last) < min(p.After, longestPause)
-		if last.After(s.LastUse) {
+		s.Busy = s.Busy || t.subscription || t.isActive()
+		if last := t.lastUse(); last.After(s.LastUse) {
 			s.LastUse = last
 		}
 	}
@@ -106,55 +129,58 @@ func (p *Proxy) State() State {
 	return s
 }
 
-// Started lets requests pass once the attempt on this port is ready, and until the context ends.
-func (p *Proxy) Started(attempt context.Context, port int) {
-	s := newServer(p, port)
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.server, p.open, p.state.Ready, p.unproven = s, false, time.Time{}, p.unproven || !p.slept
-	context.AfterFunc(attempt, func() {
-		s.close()
+// Started lets requests pass once the program is ready, and until the context ends.
+func (p *Proxy) Started(attempt context.Context, dial Dialer) {
+	s := newServer(dial, p.ReadyPath)
+	// change is for as long as s is the proxy's server.
+	change := func(do func()) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if p.server == s {
-			p.server, p.open = nil, false
+			do()
 		}
-	})
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.server, p.open, p.state.Ready, p.unproven = s, false, time.Time{}, p.unproven || !p.slept
+	wakes := !p.state.AsleepSince.IsZero()
+	if wakes {
+		p.state.Asleep, p.state.AsleepSince = p.state.Asleep+time.Since(p.state.AsleepSince), time.Time{}
+	}
+	stop := context.AfterFunc(attempt, func() { change(func() { p.retire(s) }) })
+	context.AfterFunc(s.work, func() { stop() }) // one attempt may park any number of times
 	go func() {
-		if !s.awaitReady(attempt) {
-			return
-		}
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if p.server == s && !s.draining {
-			p.open, p.failure, p.state.Ready, p.unproven = true, nil, time.Now(), false
-			p.inFlight += len(p.waiters)
-			p.answerWaiters(s, nil)
+		if s.awaitReady(attempt, func(why error) { change(func() { p.state.Unready = why.Error() }) }) {
+			change(func() {
+				if p.failure, p.unproven, p.state.Ready, p.state.Unready = nil, false, time.Now(), ""; wakes && !p.wakeBegan.IsZero() {
+					p.state.LastWake = time.Since(p.wakeBegan)
+					p.state.Wakes, p.state.Waking = p.state.Wakes+1, p.state.Waking+p.state.LastWake
+				}
+				p.openIfReady()
+			})
 		}
 	}()
 }
 
-// Drain holds new requests back, and returns when those in flight have ended, or have had as long as a wake may take.
-func (p *Proxy) Drain(attempt context.Context) {
-	p.mu.Lock()
-	if p.open, p.slept = false, true; p.server != nil {
-		p.server.draining = true
-	}
-	p.mu.Unlock()
-	for deadline := time.Now().Add(p.WakeTimeout); p.State().Busy && attempt.Err() == nil && time.Now().Before(deadline); {
-		time.Sleep(10 * time.Millisecond)
+// openIfReady needs p.mu.
+func (p *Proxy) openIfReady() {
+	if !p.server.draining && !p.state.Ready.IsZero() {
+		p.open, p.holdsTunnels = true, false
+		p.inFlight += len(p.waiters)
+		p.answerWaiters(p.server, nil)
 	}
 }
 
-// Asleep lets health checks pass. A failure is why the waiting requests will not be served.
-func (p *Proxy) Asleep(failure string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.slept = true; failure != "" {
-		p.failure, p.failedAt = errors.New(failure), time.Now()
-		p.answerWaiters(nil, p.failure)
+// retire needs p.mu.
+func (p *Proxy) retire(s *server) {
+	s.h2c.CloseIdleConnections()
+	if p.server == s {
+		p.server, p.open = nil, false
 	}
 }
+
+// fail needs p.mu.
+func (p *Proxy) fail(why string) { p.failure, p.failedAt = errors.New(why), time.Now() }
 
 // Close frees the port, for a task that has ended.
 func (p *Proxy) Close() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/nudge"
@@ -13,6 +14,7 @@ import (
 var (
 	errCrowded = fmt.Errorf("The service is waking, and %d requests are waiting for it already.", MaxWaiting)
 	errUnready = errors.New("The service has not started yet.")
+	errCut     = errors.New("The request outlasted sleep.wake_timeout while another task waited for the GPU. Try again, or raise sleep.wake_timeout.")
 	errEnded   = errors.New("The service has ended.")
 )
 
@@ -23,9 +25,33 @@ type waiter struct {
 	err    error
 }
 
-// admit returns the server once it is open, and counts the request as in flight until leave.
-// A request that must wait first runs hold, which may take memory, since it then has one of the queue's places.
+// Use counts an exec as a request: it wakes the service, and keeps it awake until leave.
+// In a first start it does not wait for readiness, since it may be how someone finds out what is wrong.
+func (p *Proxy) Use(ctx context.Context) (leave func(), err error) {
+	p.mu.Lock()
+	atOnce := p.unproven && p.server != nil || !p.slept
+	if p.state.Requests++; atOnce {
+		p.inFlight++
+	}
+	if p.mu.Unlock(); !atOnce {
+		_, err = p.await(ctx, holdNothing)
+	}
+	return p.leave, err
+}
+
+func holdNothing() error { return nil }
+
+// admit is await for a new request.
 func (p *Proxy) admit(ctx context.Context, hold func() error) (*server, error) {
+	p.mu.Lock()
+	p.state.Requests++
+	p.mu.Unlock()
+	return p.await(ctx, hold)
+}
+
+// await returns the server once it is open, and counts the request as in flight until leave.
+// A request that must wait first runs hold, which may take memory, since it then has one of the queue's places.
+func (p *Proxy) await(ctx context.Context, hold func() error) (*server, error) {
 	s, w, err := p.enter()
 	if w == nil {
 		return s, err
@@ -56,7 +82,8 @@ func (p *Proxy) admit(ctx context.Context, hold func() error) (*server, error) {
 		}
 		return nil, gone
 	case unanswered:
-		p.failure, p.failedAt = p.timedOut(), time.Now()
+		p.state.TimedOut, p.state.TimedOutAt = p.timedOut(), time.Now()
+		p.fail(p.state.TimedOut)
 		return nil, p.failure
 	}
 	return w.server, w.err
@@ -75,6 +102,9 @@ func (p *Proxy) enter() (*server, *waiter, error) {
 	case len(p.waiters) >= MaxWaiting:
 		return nil, nil, errCrowded
 	}
+	if len(p.waiters) == 0 && (p.server == nil || p.server.draining) {
+		p.wakeBegan = time.Now()
+	}
 	w := &waiter{done: make(chan struct{})}
 	p.waiters[w], p.state.Wanted = struct{}{}, time.Now()
 	nudge.Send(p.wake)
@@ -92,12 +122,12 @@ func (p *Proxy) answerWaiters(s *server, err error) {
 }
 
 // timedOut needs p.mu.
-func (p *Proxy) timedOut() error {
-	cause := "it has started, but is not ready"
+func (p *Proxy) timedOut() string {
+	cause := strings.TrimSuffix("it has started, but is not ready, as "+p.state.Unready, ", as ")
 	if p.server == nil || p.server.draining {
 		cause = "it is still waiting for its GPU share"
 	}
-	return fmt.Errorf("The service did not wake within %s: %s. Try again, or raise sleep.wake_timeout.", p.WakeTimeout, cause)
+	return fmt.Sprintf("The service did not wake within %s: %s. Try again, or raise sleep.wake_timeout.", p.WakeTimeout, cause)
 }
 
 func (p *Proxy) leave() {
@@ -107,14 +137,14 @@ func (p *Proxy) leave() {
 	p.state.LastUse = time.Now()
 }
 
-// peek is for a health check: it returns the server if that is open, and else whether all is well.
+// peek is for a health check: it returns the server if that is ready, and else whether all is well.
 func (p *Proxy) peek() (*server, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
 	case p.ended:
 		return nil, errEnded
-	case p.open:
+	case p.server != nil && !p.state.Ready.IsZero():
 		return p.server, nil
 	case p.failure != nil && time.Since(p.failedAt) < failureLasts:
 		return nil, p.failure

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -47,7 +48,7 @@ func TestNoRequestIsLostDoubledOrCutOverManySleeps(t *testing.T) {
 		}
 		asking.Wait()
 		must.Greater(t, 5, sleeps)
-		must.Len(t, clients*each, s.paths())
+		must.Len(t, clients*each, slices.DeleteFunc(s.paths(), func(path string) bool { return slices.Contains(s.IgnorePaths, path) }))
 		must.False(t, s.settled().Busy)
 	})
 }

@@ -20,7 +20,7 @@ func (p *Proxy) handleTCP(client net.Conn) {
 		return
 	}
 	// A client that has sent all and closed looks like one that has hung up, so both keep their place.
-	s, err := p.admit(context.Background(), func() error { return nil })
+	s, err := p.admit(context.Background(), holdNothing)
 	if err != nil {
 		return
 	}
@@ -29,7 +29,7 @@ func (p *Proxy) handleTCP(client net.Conn) {
 		p.leave()
 		return
 	}
-	t := p.newTunnel(conn, false)
+	t := p.follow(&tunnel{ReadWriteCloser: conn})
 	p.leave()
 	client = p.tunnelClient(client)
 	Join(client, io.MultiReader(bytes.NewReader(first), client), t)

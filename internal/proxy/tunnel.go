@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -13,15 +14,20 @@ type tunnel struct {
 	io.ReadWriteCloser
 	proxy *Proxy
 	used  atomic.Int64
+	// subscription is true of the event stream that answers a GET. It keeps the service awake, but holds up no neighbour once it is silent.
+	subscription bool
+	// open ends at Close.
+	open  context.Context
+	close context.CancelFunc
 	// The frames are nil unless it is a WebSocket.
 	in, out *frames
 }
 
-func (p *Proxy) newTunnel(conn io.ReadWriteCloser, webSocket bool) *tunnel {
-	t := &tunnel{ReadWriteCloser: conn, proxy: p}
-	if t.used.Store(time.Now().UnixNano()); webSocket {
-		t.in, t.out = new(frames), new(frames)
-	}
+// follow counts the tunnel until it is closed.
+func (p *Proxy) follow(t *tunnel) *tunnel {
+	t.proxy = p
+	t.open, t.close = context.WithCancel(context.Background())
+	t.used.Store(time.Now().UnixNano())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.tunnels[t] = struct{}{}
@@ -30,10 +36,13 @@ func (p *Proxy) newTunnel(conn io.ReadWriteCloser, webSocket bool) *tunnel {
 
 func (t *tunnel) lastUse() time.Time { return time.Unix(0, t.used.Load()) }
 
-func (t *tunnel) note(f *frames, passed []byte) {
-	if len(passed) > 0 && (f == nil || f.haveData(passed)) {
+func (t *tunnel) isActive() bool { return time.Since(t.lastUse()) < min(t.proxy.After, longestPause) }
+
+func (t *tunnel) note(f *frames, passed []byte) (isUse bool) {
+	if isUse = len(passed) > 0 && (f == nil || f.haveData(passed)); isUse {
 		t.used.Store(time.Now().UnixNano())
 	}
+	return isUse
 }
 
 func (t *tunnel) Read(b []byte) (int, error) {
@@ -42,8 +51,17 @@ func (t *tunnel) Read(b []byte) (int, error) {
 	return n, err
 }
 
+// Write wakes a service that has parked with the tunnel open.
 func (t *tunnel) Write(b []byte) (int, error) {
-	t.note(t.in, b)
+	p, isUse := t.proxy, t.note(t.in, b)
+	p.mu.Lock()
+	held := p.holdsTunnels
+	if p.mu.Unlock(); isUse && held {
+		if _, err := p.await(t.open, holdNothing); err != nil {
+			return 0, err
+		}
+		defer p.leave()
+	}
 	return t.ReadWriteCloser.Write(b)
 }
 
@@ -57,8 +75,12 @@ func (t *tunnel) CloseWrite() error {
 
 func (t *tunnel) Close() error {
 	p := t.proxy
+	t.close()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if t.subscription {
+		t.used.Store(time.Now().UnixNano())
+	}
 	if delete(p.tunnels, t); t.lastUse().After(p.state.LastUse) {
 		p.state.LastUse = t.lastUse()
 	}

@@ -148,9 +148,7 @@ func TestInTCPModeAClientThatEndsItsSideStillGetsTheAnswer(t *testing.T) {
 		all, _ := io.ReadAll(conn)
 		_, _ = conn.Write(bytes.ToUpper(all))
 	})
-	p := Serve(port, Config{TCP: true, After: after, WakeTimeout: wakeTimeout}, func(context.Context, int) (net.Conn, error) {
-		return net.Dial("tcp", loopback.Addr().String())
-	})
+	p := Serve(port, Config{TCP: true, After: after, WakeTimeout: wakeTimeout})
 	conn, err := net.Dial("tcp", port.Addr().String())
 	must.NoError(t, err)
 	defer func() { _ = conn.Close() }()
@@ -158,6 +156,6 @@ func TestInTCPModeAClientThatEndsItsSideStillGetsTheAnswer(t *testing.T) {
 	must.NoError(t, err)
 	must.NoError(t, conn.(*net.TCPConn).CloseWrite())
 	<-p.Wake
-	p.Started(t.Context(), 1)
+	p.Started(t.Context(), func(context.Context) (net.Conn, error) { return net.Dial("tcp", loopback.Addr().String()) })
 	must.Eq(t, "ALL OF IT", closedWithin(t, conn, time.Minute))
 }

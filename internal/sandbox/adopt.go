@@ -25,6 +25,11 @@ const (
 
 // adoptFiles gives the task what is in its own folders, and lets it use what other drivers' tasks left in /alloc.
 func (a *attempt) adoptFiles() error {
+	if a.inherited != nil {
+		a.adopted = a.inherited.adopted
+		a.adoptAgain()
+		return nil
+	}
 	entries, err := os.ReadDir(filepath.Join(a.task.AllocDir, a.task.Name))
 	if err != nil {
 		return err

@@ -50,10 +50,21 @@ type attempt struct {
 	// fronts has the front on each of NVIDIA's files that has one.
 	fronts map[string]string
 	// refused is the limiter's last word.
-	refused limiter.Report
-	// yielding is true once it is asked to, and yielded once it has had the signal.
-	yielding, yielded atomic.Bool
-	delivery          sync.Once
+	refused  limiter.Report
+	delivery sync.Once
+	// inherited is nil unless it resumes.
+	inherited *legacy
+	// listener is nil until a service's program has been reached.
+	listener atomic.Pointer[listener]
+	clock    clock
+	timedOut atomic.Bool
+	way
+}
+
+// legacy spares an attempt that resumes a walk through the task's folders, which may hold a million files.
+type legacy struct {
+	adopted, libraries []string
+	disk               *diskRoom
 }
 
 func (a *attempt) start(logs [2]*os.File) (err error) {
@@ -103,6 +114,7 @@ func (a *attempt) start(logs [2]*os.File) (err error) {
 		return err
 	}
 	go a.keepAdopting()
+	a.startClock()
 	return a.container.Exec()
 }
 
@@ -161,21 +173,21 @@ func (a *attempt) kill() {
 	} else {
 		a.reaper.kill()
 	}
+	_ = a.Cgroup.freeze(cgroups.Thawed) // as in Cgroup.Kill
+}
+
+// onOwnThread does nothing once the attempt has ended.
+func (a *attempt) onOwnThread(work func()) {
+	done := make(chan struct{})
+	select {
+	case a.onThread <- func() { work(); close(done) }:
+		<-done
+	case <-a.running.Done():
+	}
 }
 
 // wait returns once every process of the attempt is gone. Until then it publishes the attempt's out-of-memory texts.
 func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
-	var timedOut atomic.Bool
-	if a.TimeLimit > 0 {
-		defer time.AfterFunc(a.TimeLimit, func() {
-			timedOut.Store(true)
-			if a.Grace != nil {
-				a.windDown(*a.Grace)
-			} else {
-				a.kill()
-			}
-		}).Stop()
-	}
 	var watching sync.WaitGroup
 	watching.Go(func() { a.disk.watch(a.running, a.kill) })
 	watching.Go(func() { a.gpuError.report(a.running, publish) })
@@ -194,7 +206,9 @@ func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
 	a.end()
 	watching.Wait()
 	exit.Yielded = a.yielded.Load()
-	exit.TimedOut = timedOut.Load() && (a.Grace != nil || exit.Signal == int(unix.SIGKILL))
+	a.noteParking(exit)
+	a.locked(func() { exit.StartError = a.refusal })
+	exit.TimedOut = a.timedOut.Load() && (a.Grace != nil || exit.Signal == int(unix.SIGKILL))
 	if m, err := a.Cgroup.manager(); err == nil {
 		kills, _ := m.OOMKillCount() // unknown counts as none
 		exit.OutOfRAM = kills > 0
@@ -202,7 +216,8 @@ func (a *attempt) wait(publish func(oomtext.Sighting)) *Exit {
 	a.endProcesses()
 	a.explainFailure(exit, a.relays[1].first)
 	a.cleanUp()
-	exit.OverDisk, exit.Complaint = a.disk.settle(), ComplaintIn(a.relays[0].last, a.relays[1].last)
+	exit.LostPort = a.lostPort()
+	exit.OverDisk, exit.Complaint = a.disk.settle(exit.Yielded), ComplaintIn(a.relays[0].last, a.relays[1].last)
 	exit.StdoutLines = a.relays[0].lines
 	exit.noteGPUErrors(slices.Concat(a.relays[0].errors, a.relays[1].errors), a.refused)
 	return exit
@@ -227,6 +242,9 @@ func (a *attempt) endProcesses() {
 // cleanUp undoes as much of start as was done. The driver removes a cgroup that stays behind.
 func (a *attempt) cleanUp() {
 	a.end()
+	if a.clock.timer != nil {
+		a.clock.timer.Stop()
+	}
 	a.ports.close()
 	if a.limiter != nil {
 		a.refused = a.limiter.Close()

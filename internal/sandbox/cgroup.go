@@ -107,7 +107,19 @@ func (c Cgroup) claimants() (pids []int, err error) {
 
 // Kill sends SIGKILL to the cgroup's processes. A child forked meanwhile dies
 // with the attempt's pid namespace, which ends with the main process.
-func (c Cgroup) Kill() error { return KillAll(c.Pids) }
+func (c Cgroup) Kill() error {
+	err := KillAll(c.Pids)
+	_ = c.freeze(cgroups.Thawed) // on cgroup v1 a parked process dies only then; the cgroup may be gone
+	return err
+}
+
+func (c Cgroup) freeze(state cgroups.FreezerState) error {
+	m, err := c.manager()
+	if err != nil {
+		return err
+	}
+	return m.Freeze(state)
+}
 
 // KillAll sends SIGKILL to the processes in a list.
 func KillAll(list func() ([]int, error)) error {

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -51,13 +52,23 @@ func MaxFiles(limit size.MiB) int64 { return max(leastFiles, limit.Bytes()/bytes
 // diskMeter holds one attempt to its limit. It is nil for a task that has none.
 type diskMeter struct {
 	*attempt
+	diskRoom
+	// withinAt is when the last measurement began that found it within the limit.
+	began, withinAt time.Time
+	over            *DiskUse
+	// freeWas is the disk's, when the room was last worked out.
+	freeWas DiskUse
+}
+
+type diskRoom struct {
 	// baseline was there before the task first ran: artifacts, a sticky disk, other tasks' files.
 	baseline DiskUse
 	// most is the limit, or a little above what an earlier attempt left, so that this one can clean up.
 	most DiskUse
-	// withinAt is when the last measurement began that found it within the limit.
-	began, withinAt time.Time
-	over            *DiskUse
+	// bytes and files are the least that it has left: the last measurement, less all that has been written to the disk since.
+	bytes, files int64
+	// took is how long that measurement did.
+	took time.Duration
 }
 
 func (a *attempt) meterDisk() (*diskMeter, error) {
@@ -65,16 +76,29 @@ func (a *attempt) meterDisk() (*diskMeter, error) {
 		return nil, nil
 	}
 	m, path := &diskMeter{attempt: a, began: time.Now(), withinAt: time.Now()}, filepath.Join(a.task.AllocDir, a.inTask(baselineName))
+	if m.freeWas = m.free(); a.inherited != nil && a.inherited.disk != nil {
+		m.diskRoom = *a.inherited.disk
+		return m, nil
+	}
 	// It lasts as long as the allocation, so that a restart brings no fresh allowance.
 	baseline, err := statefile.Read[DiskUse](path)
-	found := m.measure()
+	found := m.measure(context.Background())
 	if errors.Is(err, fs.ErrNotExist) {
 		baseline, err = found, statefile.Write(path, found)
 	}
-	m.baseline, m.most = baseline, DiskUse{
-		Bytes: max(a.Limits.Disk.Bytes(), found.Bytes-baseline.Bytes+slackBytes), Files: max(MaxFiles(a.Limits.Disk), found.Files-baseline.Files+slackFiles),
-	}
+	found.Bytes, found.Files = found.Bytes-baseline.Bytes, found.Files-baseline.Files
+	m.baseline, m.most = baseline, DiskUse{Bytes: max(a.Limits.Disk.Bytes(), found.Bytes+slackBytes), Files: max(MaxFiles(a.Limits.Disk), found.Files+slackFiles)}
+	m.bytes, m.files = m.left(found)
+	m.took = time.Since(m.began)
 	return m, err
+}
+
+// carryOn is nil if the next attempt must measure for itself.
+func (m *diskMeter) carryOn() *diskRoom {
+	if m == nil || m.over != nil {
+		return nil
+	}
+	return new(m.diskRoom)
 }
 
 // left is what the task may still write. Either figure is negative past the limit.
@@ -85,37 +109,42 @@ func (m *diskMeter) left(use DiskUse) (bytes, files int64) {
 	return m.most.Bytes - use.Bytes, m.most.Files - use.Files
 }
 
-// check measures, and notes an excess.
-func (m *diskMeter) check() (bytesLeft, filesLeft int64) {
-	began, use := time.Now(), m.measure()
-	if bytesLeft, filesLeft = m.left(use); bytesLeft < 0 || filesLeft < 0 {
+// check measures, and notes an excess. It changes nothing if the context ends first.
+func (m *diskMeter) check(ctx context.Context) {
+	free, began := m.free(), time.Now()
+	use := m.measure(ctx)
+	if ctx.Err() != nil {
+		return
+	}
+	m.freeWas, m.took = free, time.Since(began)
+	if m.bytes, m.files = m.left(use); m.bytes < 0 || m.files < 0 {
 		m.over = &use
 	} else {
 		m.withinAt = began
 	}
-	return bytesLeft, filesLeft
+}
+
+// hasRoom is false if the disk has filled by more than the task had left.
+func (m *diskMeter) hasRoom() bool {
+	now := m.free()
+	m.bytes, m.files, m.freeWas = m.bytes-max(0, m.freeWas.Bytes-now.Bytes), m.files-max(0, m.freeWas.Files-now.Files), now
+	return m.bytes >= 0 && m.files >= 0
 }
 
 // watch kills the attempt once it is past its limit.
 func (m *diskMeter) watch(ctx context.Context, kill func()) {
-	for m != nil && ctx.Err() == nil {
-		before, began := m.free(), time.Now()
-		bytes, files := m.check()
-		if m.over != nil {
-			kill()
-			return
-		}
-		took := time.Since(began)
-		due := time.Now().Add(max(measureEvery, measureRest*took))
-		// On a busy disk, measuring takes at most half of the time.
-		for rest := took; bytes >= 0 && files >= 0 && time.Now().Before(due); rest = 0 {
+	// On a busy disk, measuring takes at most half of the time.
+	for rest := time.Duration(0); m != nil; rest = m.took {
+		for due, room := time.Now().Add(max(measureEvery, measureRest*m.took)), true; room && time.Now().Before(due); rest, room = 0, m.hasRoom() {
 			select {
 			case <-ctx.Done():
 				return
-			case <-time.After(max(rest, soonestLook, min(latestLook, time.Duration(float64(bytes)/fastestDisk*float64(time.Second))))):
+			case <-time.After(max(rest, soonestLook, min(latestLook, time.Duration(float64(m.bytes)/fastestDisk*float64(time.Second))))):
 			}
-			now := m.free()
-			bytes, files, before = bytes-max(0, before.Bytes-now.Bytes), files-max(0, before.Files-now.Files), now
+		}
+		if m.check(ctx); m.over != nil {
+			kill()
+			return
 		}
 	}
 }
@@ -138,7 +167,7 @@ func (m *diskMeter) folders(visit func(*entry) error) error {
 }
 
 // measure counts what has come since the baseline.
-func (m *diskMeter) measure() DiskUse {
+func (m *diskMeter) measure(ctx context.Context) DiskUse {
 	use, linked := DiskUse{Bytes: -m.baseline.Bytes, Files: -m.baseline.Files}, map[uint64]bool{}
 	err := m.folders(func(e *entry) error {
 		if use.Files++; !linked[e.Ino] {
@@ -147,7 +176,7 @@ func (m *diskMeter) measure() DiskUse {
 		if e.Nlink > 1 && !e.is(unix.S_IFDIR) {
 			linked[e.Ino] = true
 		}
-		return nil
+		return ctx.Err()
 	})
 	deleted := m.deletedFiles()
 	use.Bytes, use.Files, use.Deleted, use.TooDeep = use.Bytes+deleted.Bytes, use.Files+deleted.Files, deleted.Bytes, errors.Is(err, errTooDeep)
@@ -156,17 +185,19 @@ func (m *diskMeter) measure() DiskUse {
 
 // settle is for an attempt whose processes are gone. It returns its use if that passed the limit.
 // What its last writes to files of its own making took beyond the limit is given back, as a quota would have refused them.
-func (m *diskMeter) settle() *DiskUse {
-	if m == nil {
+// A yield is not kept waiting for a measurement that cannot find an excess.
+func (m *diskMeter) settle(yielded bool) *DiskUse {
+	if m == nil || yielded && m.over == nil && m.hasRoom() {
 		return nil
 	}
 	// The disk stamps files by a clock that can be a tick behind.
 	const clockTick = 20 * time.Millisecond
 	seen, since := m.over, m.withinAt.Add(-clockTick)
-	left, _ := m.check()
-	if seen != nil {
-		m.over = seen
+	m.check(context.Background())
+	if m.over = cmp.Or(seen, m.over); m.over == nil {
+		return nil
 	}
+	left := m.bytes
 	const worthCutting = 1 << 20
 	_ = m.folders(func(e *entry) error { // too deep a tree is cut as far as it was seen
 		held := e.Blocks * 512

@@ -24,6 +24,8 @@ type Exec struct {
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 	TTY            bool
+	// Use makes it a request to a service that sleeps: it wakes the service, and keeps it awake.
+	Use bool
 	// Resize carries the terminal's rows and columns.
 	Resize <-chan [2]uint16
 }
@@ -36,7 +38,7 @@ func (s *Supervisor) Exec(ctx context.Context, e Exec) (Exit, error) {
 		closeAll(theirs...)
 		return Exit{}, err
 	}
-	conn, err := s.send(ctx, request{Op: opExec, Command: e.Command}, theirs...)
+	conn, err := s.send(ctx, request{Op: opExec, Command: e.Command, Use: e.Use}, theirs...)
 	closeAll(theirs...)
 	if err != nil {
 		return Exit{}, err
@@ -158,6 +160,24 @@ func (o *outputs) drain() {
 }
 
 // exec is the supervisor's half. The files are those of execFiles.
+func (s *supervisor) exec(wanted context.Context, r request, files []*os.File) reply {
+	if p := s.proxy.Load(); p != nil && r.Use {
+		leave, err := p.Use(wanted)
+		if err != nil {
+			return reply{Exit: &Exit{At: time.Now(), Code: 1, StartError: err.Error()}}
+		}
+		defer leave()
+	}
+	if a := s.attempt(); a != nil {
+		a.adoptAgain()
+		if exit := a.exec(r.Command, files, wanted.Done()); exit != nil {
+			return reply{Exit: exit}
+		}
+	}
+	return replyTo(ErrNotRunning)
+}
+
+// exec returns nil if the attempt has ended, or is off its cards.
 func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan struct{}) *Exit {
 	p := a.process(command)
 	if len(files) == 1 {
@@ -168,14 +188,15 @@ func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan stru
 			_ = pipe.Chmod(0o666) // so that /dev/stdout opens in a user namespace
 		}
 	}
-	started, err, done := child{}, ErrNotRunning, make(chan struct{})
-	select {
-	case a.onThread <- func() { started, err = a.reaper.children.start(a.container.Run, p); close(done) }:
-		<-done
-	case <-a.running.Done():
-	}
-	closeAll(files...)
-	if err != nil {
+	started, err, away := child{}, ErrNotRunning, false
+	a.onOwnThread(func() {
+		if a.locked(func() { away = a.parked || a.copying }); !away {
+			started, err = a.reaper.children.start(a.container.Run, p)
+		}
+	})
+	if closeAll(files...); errors.Is(err, ErrNotRunning) {
+		return nil
+	} else if err != nil {
 		return startFailure(err)
 	}
 	select {

@@ -26,7 +26,7 @@ const logsFolder = "alloc/logs"
 
 // These are in the task's folder, whose top no task can reach.
 const (
-	// layerFolder holds what the latest attempt wrote outside its mounts.
+	// layerFolder holds what the task has written outside its mounts, since the last attempt that did not resume.
 	layerFolder = "rootfs"
 	workFolder  = ".overlay-work"
 	homeFolder  = "home"
@@ -43,7 +43,7 @@ func (a *attempt) rootfs() string { return filepath.Join(a.dir, "rootfs") }
 // inTask gives a path relative to the allocation's folder.
 func (a *attempt) inTask(name string) string { return filepath.Join(a.task.Name, name) }
 
-// prepareFilesystem mounts a fresh root and returns what to mount in it.
+// prepareFilesystem mounts the root and returns what to mount in it.
 func (a *attempt) prepareFilesystem() ([]specs.Mount, error) {
 	if name := a.task.Name; name == "." || name == ".." {
 		return nil, fmt.Errorf("a task named %q has no folder of its own: rename it", name)
@@ -110,7 +110,7 @@ func (a *attempt) ownFolder(name string, fresh bool) (*os.File, error) {
 }
 
 func (a *attempt) mountRoot() error {
-	layer, err := a.ownFolder(layerFolder, true)
+	layer, err := a.ownFolder(layerFolder, a.inherited == nil)
 	if err != nil {
 		return err
 	}
@@ -133,9 +133,13 @@ func (a *attempt) mountRoot() error {
 	}
 	defer closeAll(image)
 	// Descriptors also keep a comma in a task's name out of the options.
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s", pinned(image), pinned(layer), pinned(work))
+	// With an index, the kernel would refuse a layer that the last attempt's mount has not let go of yet.
+	options := fmt.Sprintf("index=off,lowerdir=%s,upperdir=%s,workdir=%s", pinned(image), pinned(layer), pinned(work))
 	if err := unix.Mount("overlay", a.rootfs(), "overlay", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return fmt.Errorf("mounting the image's overlay in Nomad's data_dir: %w", err)
+	}
+	if a.inherited != nil {
+		return nil
 	}
 	return a.handOverImageFolders()
 }

@@ -48,7 +48,7 @@ func (f *forwarder) claim(port Forward) error {
 	}
 	taken := errors.New("which is taken on the host's network")
 	// Another task's server may not be listening yet, so each holds a name for its port.
-	name, err := net.Listen("unix", fmt.Sprint("@gpushare-port-", port.To))
+	name, err := namePort(port.To)
 	if err != nil {
 		return taken
 	}

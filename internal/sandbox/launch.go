@@ -47,6 +47,8 @@ type Launch struct {
 	Volumes []string `json:"volumes"`
 	// Notice is a line for the task's stderr, before any of its own.
 	Notice string `json:"notice,omitempty"`
+	// Resumes keeps what the last attempt wrote outside its mounts, and what the supervisor knows of the task's folders.
+	Resumes bool `json:"resumes,omitempty"`
 	// ServicePort is where a task that sleeps will listen.
 	ServicePort int `json:"service_port,omitempty"`
 
@@ -178,6 +180,9 @@ type Status struct {
 	// Exit is set once the attempt's cgroup is empty and its output relayed.
 	Exit    *Exit       `json:"exit"`
 	Service proxy.State `json:"service,omitzero"`
+	// Parks counts the attempt's. Parked is true from the latest until its restore has ended.
+	Parks  int  `json:"parks,omitempty"`
+	Parked bool `json:"parked,omitempty"`
 	// LastGPUError is the latest GPU out-of-memory text that the attempt printed while it ran. It changes at most once a second.
 	LastGPUError oomtext.Sighting `json:"last_gpu_error,omitzero"`
 }
@@ -193,6 +198,11 @@ type Exit struct {
 	TimedOut   bool   `json:"timed_out"`
 	// Yielded is true if it had been sent its yield signal.
 	Yielded bool `json:"yielded,omitempty"`
+	// NotParked is why it had to end in place of parking, and NotRestored is why it could not go on afterwards.
+	NotParked   string `json:"not_parked,omitempty"`
+	NotRestored string `json:"not_restored,omitempty"`
+	// LostPort is true if it never listened, and another program has its ServicePort.
+	LostPort bool `json:"lost_port,omitempty"`
 	// OutOfRAM is true if the kernel killed any of its processes for want of host memory.
 	OutOfRAM bool `json:"out_of_ram"`
 	// OverDisk is what it had written, if that was more than its limit.

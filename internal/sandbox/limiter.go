@@ -144,7 +144,8 @@ func (a *attempt) mountFronts(spec *specs.Spec) (err error) {
 
 // linkerCache lists the task's Libraries in its linker cache.
 func (a *attempt) linkerCache() ([]Mount, error) {
-	if len(a.Libraries) == 0 {
+	// An image that resumes has them listed already, perhaps beside libraries that it has installed since.
+	if len(a.Libraries) == 0 || a.Image != "" && a.inherited != nil && slices.Equal(a.inherited.libraries, a.Libraries) {
 		return nil, nil
 	}
 	cache := ldcache.With([]byte(readEtc(a.Image, path.Base(ldcache.Path))), a.Libraries)

@@ -38,6 +38,8 @@ type request struct {
 	Service *Service        `json:"service,omitempty"`
 	// Stop is true if the signal is that of a stop. An old supervisor ignores it.
 	Stop bool `json:"stop,omitempty"`
+	// Use is true of an exec that counts as a service's request.
+	Use bool `json:"use,omitempty"`
 }
 
 const (
@@ -48,8 +50,11 @@ const (
 	opExec      = "exec"
 	opCloseLogs = "close-logs"
 	// Only keys that an old supervisor's task cannot have lead to these.
-	opYield = "yield"
-	opServe = "serve"
+	opYield   = "yield"
+	opServe   = "serve"
+	opRestore = "restore"
+	// An old supervisor refuses this one, and goes on with its yield.
+	opStay = "stay"
 	// The connection then belongs to package limiter.
 	opLimiter = "limiter"
 )

@@ -130,8 +130,9 @@ const (
 )
 
 var (
-	notPID1 = regexp.MustCompile(`(?i)\b(as|be) (pid|process) ?1\b`)
-	notRoot = regexp.MustCompile(`(?i)permission denied|operation not permitted|\b(be|as|need|needs|requires|not) (run as )?root\b|superuser`)
+	notPID1   = regexp.MustCompile(`(?i)\b(as|be) (pid|process) ?1\b`)
+	portTaken = regexp.MustCompile(`(?i)address already in use|EADDRINUSE|couldn't bind|cannot find empty port`)
+	notRoot   = regexp.MustCompile(`(?i)permission denied|operation not permitted|\b(be|as|need|needs|requires|not) (run as )?root\b|superuser`)
 )
 
 // ComplaintIn looks for one in the ends of a program's streams.
@@ -139,7 +140,7 @@ func ComplaintIn(ends ...[]byte) Complaint {
 	switch text := bytes.Join(ends, []byte("\n")); {
 	case notPID1.Match(text):
 		return NotPID1
-	case bytes.Contains(bytes.ToLower(text), []byte("address already in use")):
+	case portTaken.Match(text):
 		return PortTaken
 	case notRoot.Match(text):
 		return NotRoot

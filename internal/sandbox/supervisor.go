@@ -52,6 +52,8 @@ type supervisor struct {
 	// launching makes signals and execs wait for an attempt that is starting.
 	launching sync.Mutex
 	running   *attempt
+	// left is nil until an attempt has run.
+	left *legacy
 	// proxy is nil unless the task sleeps.
 	proxy atomic.Pointer[proxy.Proxy]
 
@@ -128,14 +130,19 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 			}
 		}
 	case opExec:
-		if a := s.attempt(); a != nil {
-			a.adoptAgain()
-			return reply{Exit: a.exec(r.Command, files, hangUp(conn))}
-		}
-		return replyTo(ErrNotRunning)
+		return s.exec(hangUp(conn), r, files)
 	case opYield:
 		if a := s.attempt(); a != nil {
-			a.yield(*r.Yield, s.proxy.Load())
+			s.yield(a, *r.Yield)
+		}
+	case opStay:
+		if a := s.attempt(); a != nil {
+			return replyTo(a.stayAfterAll(*r.Yield))
+		}
+		return replyTo(errTooLate)
+	case opRestore:
+		if a := s.attempt(); a != nil {
+			s.restore(a, *r.Yield)
 		}
 	case opLimiter:
 		if a := s.attempt(); a != nil && a.limiter != nil {
@@ -155,12 +162,12 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 	return reply{}
 }
 
-// hangUp closes when the driver closes its end, or dies.
-func hangUp(conn *net.UnixConn) <-chan struct{} {
-	gone := make(chan struct{})
+// hangUp ends when the driver closes its end, or dies.
+func hangUp(conn *net.UnixConn) context.Context {
+	gone, end := context.WithCancel(context.Background())
 	go func() {
 		_, _ = conn.Read(make([]byte, 1))
-		close(gone)
+		end()
 	}()
 	return gone
 }
@@ -173,7 +180,7 @@ func (s *supervisor) watch(conn *net.UnixConn) {
 		}
 		select {
 		case <-changed:
-		case <-gone:
+		case <-gone.Done():
 			return
 		}
 	}
@@ -194,7 +201,7 @@ func (s *supervisor) publish(attempt int, exit *Exit) {
 	// The file matters only if this process dies, so a full disk is no reason to stop.
 	_ = statefile.Write(filepath.Join(s.dir, statusName), status)
 
-	s.update(func(now *Status) { now.Attempt, now.Exit = attempt, exit })
+	s.update(func(now *Status) { now.Attempt, now.Exit, now.Parks, now.Parked = attempt, exit, 0, false })
 }
 
 func (s *supervisor) publishGPUError(seen oomtext.Sighting) {
@@ -227,9 +234,10 @@ func (s *supervisor) launch(l Launch) error {
 	}
 	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError(), onThread: make(chan func())}
 	a.running, a.end = context.WithCancel(context.Background())
-	if p := s.proxy.Load(); p != nil {
-		p.Started(a.running, l.ServicePort)
+	if l.Resumes {
+		a.inherited = s.left
 	}
+	s.startProxy(a)
 	s.publishGPUError(oomtext.Sighting{})
 	s.publish(l.Attempt, nil)
 	if l.User.Inside != nil {
@@ -259,7 +267,7 @@ func (s *supervisor) run(a *attempt, started chan<- struct{}) {
 	exit := a.wait(s.publishGPUError)
 	s.launching.Lock()
 	defer s.launching.Unlock()
-	s.running = nil
+	s.running, s.left = nil, &legacy{a.adopted, a.Libraries, a.disk.carryOn()}
 	s.publish(a.Attempt, exit)
 	if s.proxy.Load() != nil {
 		time.AfterFunc(time.Second, trimMemory) // it may now sleep for a month

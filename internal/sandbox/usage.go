@@ -2,11 +2,14 @@ package sandbox
 
 import (
 	"path"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/opencontainers/cgroups"
 	"github.com/opencontainers/cgroups/fscommon"
+
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // userTick is the unit of cpuacct.stat.
@@ -33,6 +36,26 @@ func (c Cgroup) Usage() Usage {
 	rss, cache := readPair(memory, "memory.stat", "rss", "cache")
 	total, _ := fscommon.GetCgroupParamUint(memory, "memory.usage_in_bytes")
 	return Usage{time.Duration(user) * userTick, time.Duration(system) * userTick, rss, cache, total}
+}
+
+// memory gives the memory controller's folder, and of two names the one that this version of cgroups has.
+func (c Cgroup) memory(v1, v2 string) (dir, name string) {
+	if cgroups.IsCgroup2UnifiedMode() {
+		return path.Join(cgroupMount, c.Path), v2
+	}
+	return path.Join(cgroupMount, "memory", c.Path), v1
+}
+
+// heldRAM is what the kernel cannot take back. The cache's figure includes files in RAM, such as those in /dev/shm.
+func (c Cgroup) heldRAM() size.MiB {
+	dir, key := c.memory("cache", "file")
+	cache, files := readPair(dir, "memory.stat", key, "shmem")
+	return size.FromBytes(max(c.Usage().Total+files, cache) - cache)
+}
+
+func (c Cgroup) setMemoryLimit(limit size.MiB) error {
+	dir, file := c.memory("memory.limit_in_bytes", "memory.max")
+	return cgroups.WriteFile(dir, file, strconv.FormatInt(limit.Bytes(), 10))
 }
 
 // readPair reads two of a file's "key value" lines. What is missing is 0.

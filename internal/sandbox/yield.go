@@ -2,71 +2,109 @@ package sandbox
 
 import (
 	"context"
-	"fmt"
-	"net"
+	"errors"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
-
-	"github.com/gpushare/gpushare/internal/proxy"
 )
 
-// The supervisor carries out a yield and holds a sleeping service's port, so that neither needs a driver that stays alive.
-
-// tellUseEvery is how stale the driver's idea of a service's use may be. A request for a wake is told at once.
-const tellUseEvery = 250 * time.Millisecond
+// The supervisor carries out a yield, so that it needs no driver that stays alive.
 
 // Yield asks an attempt to make way. A service first finishes its requests.
 type Yield struct {
 	Attempt int            `json:"attempt"`
 	Signal  syscall.Signal `json:"signal"`
 	Timeout time.Duration  `json:"timeout_ns"`
-}
-
-// Service is the port of a task that sleeps.
-type Service struct {
-	proxy.Config
-	// Namespace is the group's network, or empty for the host's.
-	Namespace string `json:"namespace"`
-	// Asleep is true once it sleeps. Failure is then why its waiting requests will not be served, if they will not.
-	Asleep  bool   `json:"asleep"`
-	Failure string `json:"failure"`
+	// Patient keeps a service's requests from being cut, until a repeat says otherwise.
+	Patient bool `json:"patient,omitempty"`
+	// Park is nil unless the attempt is to park. Parks is how often it has before.
+	Park  *Park `json:"park,omitempty"`
+	Parks int   `json:"parks,omitempty"`
 }
 
 // Yield may be repeated.
 func (s *Supervisor) Yield(y Yield) error { return s.call(request{Op: opYield, Yield: &y}) }
 
-// Serve opens the service's port, unless it is open.
-func (s *Supervisor) Serve(service Service) error {
-	return s.call(request{Op: opServe, Service: &service})
+// Stay takes back a service's yield. It fails once the service's requests have ended.
+func (s *Supervisor) Stay(y Yield) error { return s.call(request{Op: opStay, Yield: &y}) }
+
+var errTooLate = errors.New("the attempt is leaving its card already")
+
+// way is how far an attempt has got in making way.
+type way struct {
+	// moving is held through a yield, and through a restore.
+	moving sync.Mutex
+	mayCut atomic.Bool
+	// yielded is true once the attempt has had the signal, or has failed to be restored.
+	yielded atomic.Bool
+
+	mu sync.Mutex
+	// stay is nil unless a yield is under way. It has no effect once that is committed.
+	stay      context.CancelFunc
+	committed bool
+	// refusal is why the supervisor has killed the attempt.
+	refusal string
+	parking
 }
 
-// FreePort returns one that nothing on the service's loopback has now.
-func (s Service) FreePort() (port int, err error) {
-	err = Network{Namespace: s.Namespace}.within(func() error {
-		probe, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			return err
-		}
-		port = probe.Addr().(*net.TCPAddr).Port
-		return probe.Close()
-	})
-	return port, err
+func (a *attempt) isAskedTo(y Yield) bool {
+	return y.Attempt == a.Attempt && y.Parks == a.parks && !a.parked
 }
 
-func (a *attempt) yield(y Yield, p *proxy.Proxy) {
-	if y.Attempt != a.Attempt || a.yielding.Swap(true) {
+func (s *supervisor) yield(a *attempt, y Yield) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.isAskedTo(y) {
 		return
 	}
-	go func() {
-		if p != nil {
-			p.Drain(a.running)
+	if a.mayCut.Store(!y.Patient); a.stay == nil {
+		var asked context.Context
+		asked, a.stay = context.WithCancel(a.running)
+		go s.makeWay(asked, a, y)
+	}
+}
+
+func (a *attempt) stayAfterAll(y Yield) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.isAskedTo(y) || a.committed {
+		return errTooLate
+	}
+	if a.stay != nil {
+		a.stay()
+		a.stay = nil
+	}
+	return nil
+}
+
+func (s *supervisor) makeWay(asked context.Context, a *attempt, y Yield) {
+	a.moving.Lock()
+	defer a.moving.Unlock()
+	p := s.proxy.Load()
+	if p != nil {
+		p.Drain(asked, &a.mayCut)
+	}
+	a.mu.Lock()
+	goes := asked.Err() == nil
+	a.committed = a.committed || goes
+	a.mu.Unlock()
+	if !goes {
+		if p != nil && a.running.Err() == nil {
+			p.Reopen()
 		}
-		if a.running.Err() != nil {
-			return
-		}
+		return
+	}
+	if p != nil {
+		p.Shut(y.Park != nil)
+	}
+	if y.Park != nil && s.park(a, *y.Park) {
+		return
+	}
+	if a.running.Err() == nil {
 		a.yielded.Store(true)
 		a.windDown(y)
-	}()
+	}
 }
 
 // windDown delivers the signal, and kills the attempt if it outlasts the timeout.
@@ -76,51 +114,5 @@ func (a *attempt) windDown(y Yield) {
 	case <-a.running.Done():
 	case <-time.After(y.Timeout):
 		a.kill()
-	}
-}
-
-func (s *supervisor) servePort(service Service) error {
-	s.launching.Lock()
-	defer s.launching.Unlock()
-	if s.proxy.Load() == nil {
-		network := Network{Namespace: service.Namespace}
-		if err := network.raiseLoopback(); err != nil {
-			return fmt.Errorf("raising the group's loopback: %w", err)
-		}
-		var listener net.Listener
-		if err := network.within(func() (err error) { listener, err = net.Listen("tcp", service.Address); return err }); err != nil {
-			return fmt.Errorf("opening sleep.port: %w", err)
-		}
-		s.proxy.Store(proxy.Serve(listener, service.Config, func(ctx context.Context, port int) (conn net.Conn, err error) {
-			err = network.within(func() (err error) {
-				conn, err = new(net.Dialer).DialContext(ctx, "tcp", fmt.Sprint("127.0.0.1:", port))
-				return err
-			})
-			return conn, err
-		}))
-		go s.tellUse(s.proxy.Load())
-	}
-	if service.Asleep {
-		s.proxy.Load().Asleep(service.Failure)
-	}
-	return nil
-}
-
-func (s *supervisor) tellUse(p *proxy.Proxy) {
-	for told := (proxy.State{}); ; {
-		if use := p.State(); use != told {
-			told = use
-			s.update(func(*Status) {})
-		}
-		status, changed := s.snapshot()
-		var soon <-chan time.Time
-		if status.Attempt > 0 && status.Exit == nil {
-			soon = time.After(tellUseEvery)
-		}
-		select {
-		case <-p.Wake:
-		case <-soon:
-		case <-changed:
-		}
 	}
 }

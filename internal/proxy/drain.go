@@ -1,0 +1,87 @@
+package proxy
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+)
+
+// This file is a service's way to sleep: Drain, and then Shut or Reopen.
+
+// Drain holds new requests back, and returns when those in flight have ended, or when the context has.
+// While mayCut is true, it also returns once they have had as long as a wake may take.
+func (p *Proxy) Drain(ctx context.Context, mayCut *atomic.Bool) {
+	p.mu.Lock()
+	if p.open, p.slept = false, true; p.server != nil {
+		p.server.draining = true
+	}
+	p.mu.Unlock()
+	for began := time.Now(); ctx.Err() == nil && !p.drained(began, mayCut.Load()); {
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+func (p *Proxy) drained(began time.Time, mayCut bool) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var patience time.Duration
+	if p.inFlight > 0 {
+		patience = p.WakeTimeout
+	}
+	for t := range p.tunnels {
+		switch {
+		case !t.isActive():
+		case t.subscription:
+			// It may never end, and a request that waits behind it must have time left for the wake.
+			patience = max(patience, p.WakeTimeout/2)
+		default:
+			patience = p.WakeTimeout
+		}
+	}
+	p.holdsTunnels = patience == 0 || mayCut && time.Since(began) >= patience
+	return p.holdsTunnels
+}
+
+// Reopen undoes Drain.
+func (p *Proxy) Reopen() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.server != nil {
+		p.server.draining = false
+		p.openIfReady()
+	}
+}
+
+// Shut follows Drain. It ends the requests that are left, since many servers would wait for them before they exit.
+// A service that parks keeps its streams on ignored paths.
+func (p *Proxy) Shut(parks bool) {
+	p.mu.Lock()
+	s, ready := p.server, !p.state.Ready.IsZero()
+	p.mu.Unlock()
+	if s == nil {
+		return
+	}
+	if ready {
+		p.pages.refresh(s, p.IgnorePaths)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.retire(s)
+	if !parks {
+		s.endStreams()
+	}
+	s.endWork()
+}
+
+// Asleep lets health checks pass. A failure is why the waiting requests will not be served.
+func (p *Proxy) Asleep(failure string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.slept = true; p.state.AsleepSince.IsZero() && p.server == nil {
+		p.state.AsleepSince = time.Now()
+	}
+	if failure != "" {
+		p.fail(failure)
+		p.answerWaiters(nil, p.failure)
+	}
+}

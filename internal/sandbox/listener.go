@@ -1,0 +1,160 @@
+package sandbox
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// A request must reach its own task, whatever else listens on the node. So the proxy
+// connects only to a socket that one of the attempt's processes has open, before and after it connects.
+
+// listener is a socket that listens for TCP.
+type listener struct {
+	bound netip.AddrPort
+	// socket is what the link of any descriptor for it says, and link is that of one in the attempt.
+	socket, link string
+}
+
+func (l listener) isOpen() bool {
+	socket, _ := os.Readlink(l.link) // the process may have ended
+	return socket == l.socket
+}
+
+func (l listener) address() netip.AddrPort {
+	if l.bound.Addr().IsUnspecified() {
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), l.bound.Port())
+	}
+	return l.bound
+}
+
+// sharedPort is for SO_REUSEPORT, with which the kernel deals connections out among all programs of one user.
+type sharedPort uint16
+
+func (port sharedPort) Error() string {
+	return fmt.Sprintf("another program listens on its port %d too, and would get its requests: have it listen on $GPUSHARE_PORT", uint16(port))
+}
+
+// dialProgram connects to the attempt's $GPUSHARE_PORT, or else to its port `to`.
+func (a *attempt) dialProgram(ctx context.Context, to int) (conn net.Conn, err error) {
+	known := a.listener.Load()
+	l := known
+	if l == nil || !l.isOpen() {
+		if l, err = a.findListener(to); err != nil {
+			if known == nil && errors.As(err, new(sharedPort)) {
+				a.refuse(err)
+			}
+			return nil, err
+		}
+	}
+	var dialer net.Dialer
+	onTo := int(l.bound.Port()) == to
+	if onTo && a.Network.Namespace != "" {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(pastProxy, 0))
+	}
+	if err := a.Network.within(func() error { conn, err = dialer.DialContext(ctx, "tcp", l.address().String()); return err }); err != nil {
+		return nil, err
+	}
+	// Another replica may join a port that the job has chosen, at any time.
+	if l != known || !l.isOpen() || onTo && a.Network.Namespace == "" {
+		again, err := a.findListener(to)
+		if err == nil && again.bound != l.bound {
+			err = errors.New("it has closed its port")
+		}
+		if err != nil {
+			_ = conn.Close()
+			return nil, err
+		}
+		a.listener.Store(again)
+	}
+	return conn, nil
+}
+
+// findListener's errors end the sentence "It is not ready, as".
+func (a *attempt) findListener(to int) (*listener, error) {
+	var all []listener
+	own, pid := a.sockets()
+	if len(own) > 0 {
+		all = slices.Concat(listeners(pid, "tcp"), listeners(pid, "tcp6"))
+	}
+	for _, port := range []int{a.ServicePort, to} {
+		i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" && int(l.bound.Port()) == port })
+		if i < 0 {
+			continue
+		}
+		l := all[i]
+		isRival := func(other listener) bool { return own[other.socket] == "" && other.address() == l.address() }
+		if slices.ContainsFunc(all, isRival) {
+			// A worker may have opened its own socket just now.
+			later, _ := a.sockets()
+			if maps.Copy(own, later); slices.ContainsFunc(all, isRival) {
+				return nil, sharedPort(port)
+			}
+		}
+		l.link = own[l.socket]
+		return &l, nil
+	}
+	if i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" }); i >= 0 {
+		return nil, fmt.Errorf("it listens on port %d, and not on $GPUSHARE_PORT or its port's `to`", all[i].bound.Port())
+	}
+	return nil, errors.New("it does not listen on $GPUSHARE_PORT yet")
+}
+
+// sockets has a link for each that the attempt has open, from the oldest process that has it. It also returns one of the processes.
+func (a *attempt) sockets() (links map[string]string, holder int) {
+	pids, _ := a.Cgroup.Pids() // there is no cgroup before the start
+	links = map[string]string{}
+	for _, pid := range slices.Sorted(slices.Values(pids)) {
+		descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)) // it may have ended
+		for _, d := range descriptors {
+			link := fmt.Sprintf("/proc/%d/fd/%s", pid, d.Name())
+			if socket, _ := os.Readlink(link); strings.HasPrefix(socket, "socket:") && links[socket] == "" {
+				links[socket], holder = link, cmp.Or(holder, pid)
+			}
+		}
+	}
+	return links, holder
+}
+
+// listeners reads the start of a table of the process's network. A busy node's connections, which follow, would take long to read.
+func listeners(pid int, table string) (all []listener) {
+	file, err := os.Open(fmt.Sprintf("/proc/%d/net/%s", pid, table))
+	if err != nil {
+		return nil // the process has ended, or the kernel has no IPv6
+	}
+	defer closeAll(file)
+	const local, state, inode, listening = 1, 3, 9, "0A"
+	lines := bufio.NewScanner(file)
+	for lines.Scan(); lines.Scan(); {
+		row := strings.Fields(lines.Text())
+		if len(row) <= inode || row[state] != listening {
+			break
+		}
+		host, port, _ := strings.Cut(row[local], ":")
+		ip, _ := hex.DecodeString(host)
+		for word := range slices.Chunk(ip, 4) {
+			binary.NativeEndian.PutUint32(word, binary.BigEndian.Uint32(word))
+		}
+		address, _ := netip.AddrFromSlice(ip)
+		number, _ := strconv.ParseUint(port, 16, 16)
+		all = append(all, listener{bound: netip.AddrPortFrom(address.Unmap(), uint16(number)), socket: "socket:[" + row[inode] + "]"})
+	}
+	return all
+}
+
+// refuse ends an attempt that has started, as if it could not have.
+func (a *attempt) refuse(why error) {
+	a.locked(func() { a.refusal = why.Error() })
+	a.kill()
+}
