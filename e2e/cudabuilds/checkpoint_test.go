@@ -19,9 +19,10 @@ func checkpointCalls(t *testing.T, libcuda string) []string {
 	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, "cuCheckpoint") })
 }
 
-func TestTheSimulatedCheckpointCallsAreNVIDIAs(t *testing.T) {
+// gpushare finds its calls in the simulated libcuda, so their names are checked with these.
+func TestTheCheckpointCallsAreNVIDIAs(t *testing.T) {
 	t.Parallel()
-	compile(t, "-c", "-Wcast-function-type", "-iquote", "../../example/simcard/c", "testdata/checkpoint.c")
+	compile(t, "-c", "-Wcast-function-type", "-iquote", "../../example/simcard/c", "-iquote", "../../internal", "testdata/checkpoint.c")
 
 	kit, err := simcard.Build(t.TempDir())
 	must.NoError(t, err)

@@ -1,4 +1,4 @@
-// Compiles only if the simulated checkpoint calls agree with NVIDIA's header.
+// Compiles only if the simulated checkpoint calls, and gpushare's declarations of them, agree with NVIDIA's header.
 
 #define cuCheckpointProcessGetRestoreThreadId simulated_GetRestoreThreadId
 #define cuCheckpointProcessGetState simulated_GetState
@@ -13,6 +13,8 @@
 #undef cuCheckpointProcessCheckpoint
 #undef cuCheckpointProcessRestore
 #undef cuCheckpointProcessUnlock
+
+#include "checkpoint/calls.h"
 
 #include <cuda.h>
 
@@ -42,3 +44,14 @@ SAME(offsetof(struct lock_arguments, reserved), offsetof(CUcheckpointLockArgs, r
 SAME(sizeof(struct arguments), sizeof(CUcheckpointCheckpointArgs));
 SAME(sizeof(struct arguments), sizeof(CUcheckpointRestoreArgs));
 SAME(sizeof(struct arguments), sizeof(CUcheckpointUnlockArgs));
+
+#define CALL(name) (checkpoint_call)cuCheckpointProcess##name
+checkpoint_call calls[] = {CALL(GetRestoreThreadId), CALL(Lock), CALL(Checkpoint), CALL(Restore), CALL(Unlock)};
+
+#define HOLDS(theirs) SAME(sizeof(struct checkpoint_args), sizeof(theirs)); SAME(_Alignof(struct checkpoint_args), _Alignof(theirs))
+HOLDS(CUcheckpointLockArgs);
+HOLDS(CUcheckpointCheckpointArgs);
+HOLDS(CUcheckpointRestoreArgs);
+HOLDS(CUcheckpointUnlockArgs);
+SAME(offsetof(struct checkpoint_args, lock_timeout_ms), offsetof(CUcheckpointLockArgs, timeoutMs));
+SAME(offsetof(struct checkpoint_args, reserved), offsetof(CUcheckpointLockArgs, reserved0));
