@@ -78,6 +78,9 @@ var checks = []check{
 	{"pools", nomad, usual, (*session).pools},
 	{"torch-probed", nomad, usual, capOf("torch-probed", 0.9)},
 	{"image", nomad, short, (*session).image},
+
+	// Last, since one report has a host hang when a restored process was killed.
+	{"park", nomad, long, (*session).park},
 }
 
 // skipped is the error of a check that cannot apply, or cannot tell, and says why.

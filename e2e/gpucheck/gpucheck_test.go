@@ -168,3 +168,18 @@ func TestGPUCheckDocsListEveryCheck(t *testing.T) {
 		test.True(t, strings.Contains(string(page), "| `"+c.name+"` |"), test.Sprint(c.name))
 	}
 }
+
+func TestGPUCheckSkipsParkingOnAnOldDriver(t *testing.T) {
+	s := new(session)
+	s.inventory.DriverVersion = "575.57.08"
+	res := s.try(t.Context(), check{limit: time.Hour, run: (*session).park})
+	must.Eq(t, skip, res.Outcome)
+	must.Eq(t, "parking needs NVIDIA's driver 580 or later, and this machine has 575.57.08", res.Detail)
+	must.NoError(t, canPark("580.65.06"))
+}
+
+func TestGPUCheckJudgesWhatARestoreBringsBack(t *testing.T) {
+	must.NoError(t, resumption{DigestBefore: "a", DigestAfter: "a", Steps: 9, StepsOnCard: 9}.judge())
+	must.ErrorContains(t, resumption{DigestBefore: "a", DigestAfter: "b"}.judge(), "the tensor changed")
+	must.ErrorContains(t, resumption{Steps: 9, StepsOnCard: 8}.judge(), "the card counted 8")
+}

@@ -64,7 +64,7 @@ func (s *session) nodeConfig() rig.NodeConfig {
 	needed := slices.Concat(s.interpreter.Folders, filepath.SplitList(os.Getenv("LD_LIBRARY_PATH")), []string{os.Getenv("CUDA_HOME"), os.Getenv("CUDA_PATH")})
 	config := rig.NodeConfig{
 		Client: lab.RoomyClient, HostPaths: append(unseenFolders(needed), s.dir+":rw"),
-		Plugin: fmt.Sprintf("ignored_gpu_ids = %s\ncdi_spec_dirs = [%q]\n", rig.List(ignored...), s.cdiDir()),
+		Plugin: fmt.Sprintf("parking = true\nignored_gpu_ids = %s\ncdi_spec_dirs = [%q]\n", rig.List(ignored...), s.cdiDir()),
 	}
 	if len(s.cards) > 1 {
 		config.Plugin += fmt.Sprintf("pool {\nname = %q\ncards = [%q]\n}\n", secondPool, s.cards[1].UUID)

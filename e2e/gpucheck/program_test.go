@@ -142,7 +142,7 @@ func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			reason, skipping := skips[c.name]
-			if skipping || c.name == "training" || c.name == "torch-overhead" || c.name == "limiter-torch" {
+			if skipping || c.name == "training" || c.name == "torch-overhead" || c.name == "limiter-torch" || c.name == "park" {
 				needFrameworks(t)
 			}
 			if c.name == "hard-limit" && !cgroups.IsCgroup2UnifiedMode() {
@@ -159,6 +159,13 @@ func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
 			test.Eq(t, outsideAllocator, st.Overhead)
 			test.GreaterEq(t, outsideAllocator-tolerance, st.Allowance)
 			test.Between(t, st.Cap-16, st.Reserved, st.Cap)
+		}
+	})
+	t.Run("parking's figures", func(t *testing.T) {
+		needFrameworks(t)
+		test.Eq(t, simcard.H100.Context+64, fact[size.MiB](t, r, "park", "held_mib"))
+		for _, name := range []string{"park_gb_per_second", "restore_gb_per_second"} {
+			test.Between(t, 0.001, fact[float64](t, r, "park", name), float64(simcard.H100.CopySpeed)/1e9)
 		}
 	})
 	t.Run("raw answers", func(t *testing.T) {

@@ -20,7 +20,7 @@ import (
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
-// The agent runs on its defaults, which these repeat.
+// The agent runs on its defaults, which these repeat, but with parking on.
 const (
 	runsPerCard          = 4
 	tolerance   size.MiB = 256
