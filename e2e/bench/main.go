@@ -48,6 +48,7 @@ var rows = []row{
 	{"start", (*bench).start},
 	{"relay", (*bench).relay},
 	{"wake", (*bench).wake},
+	{"park", (*bench).park},
 	{"herd", (*bench).herd},
 	{"swap", (*bench).swap},
 	{"awake", (*bench).awake},
