@@ -150,7 +150,9 @@ func TestServingManyModelsAtOneAddress(t *testing.T) {
 	asking.Wait()
 	chatSays(t, router.url, question("b", padding(15)), words["b"])
 	chatSays(t, router.url, question("b", `"metadata": {"model": "a"}, "user": "\"model\": \"a\"", `), words["b"])
-	nested := func(depth int) string { return `"schema": ` + strings.Repeat(`{"a": `, depth-1) + "1" + strings.Repeat("}", depth-1) + ", " }
+	nested := func(depth int) string {
+		return `"schema": ` + strings.Repeat(`{"a": `, depth-1) + "1" + strings.Repeat("}", depth-1) + ", "
+	}
 	chatSays(t, router.url, question("b", nested(20)), words["b"])
 	refuses(question("b", nested(21)), "400", "20 levels")
 
