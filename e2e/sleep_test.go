@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -44,7 +45,11 @@ func (n node) sleeper(j rig.Job) sleeper {
 }
 
 func (s sleeper) get(path string) (status int, body string, err error) {
-	request, _ := http.NewRequestWithContext(patient(s.t), http.MethodGet, s.url+path, nil)
+	return s.getUntil(patient(s.t), path)
+}
+
+func (s sleeper) getUntil(ctx context.Context, path string) (status int, body string, err error) {
+	request, _ := http.NewRequestWithContext(ctx, http.MethodGet, s.url+path, nil)
 	request.Close = true
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
@@ -187,6 +192,9 @@ func TestAFailedWakeIsToldAndTriedAgain(t *testing.T) {
 	must.NoError(t, os.Remove(n.signal("broken")))
 	s.answers("/", http.StatusOK, "attempt 3")
 	s.answers("/health", http.StatusOK)
+	n.awaitAsleep(1)
+	counts := s.reports(control.Asleep, "Wake failed", "exit code 3").Service
+	must.Eq(t, []int{2, 1, 1}, []int{counts.Requests, counts.Wakes, counts.FailedWakes})
 }
 
 func TestAServiceSleepsInItsGroupsNetwork(t *testing.T) {

@@ -3,7 +3,7 @@ package launch
 
 import (
 	"cmp"
-"fmt"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
