@@ -116,7 +116,6 @@ func TestAServiceThatListensAsUnderDocker(t *testing.T) {
 	})
 	t.Run("on the allocated port", func(t *testing.T) {
 		s := n.in(t).sleeper(beforeListening(patientJob, awaitFile(n.signal("asked"))+"; export LISTEN=0.0.0.0:$NOMAD_PORT_http"))
-		s.whenRunning()
 		eventually(t, func() error { _, _, err := s.get("/health"); return err })
 		answer := s.ask(patient(t), "/")
 		n.in(t).awaitRequests(s, 1)

@@ -21,7 +21,6 @@ import (
 const (
 	// parkingDriver is the first of NVIDIA's whose calls work for a task that sees only some of the cards.
 	parkingDriver = 580
-	// A copy has the yield's timeout, or leastCopyTime if that is more, and a second for each GiB. That is a fifth of its usual speed.
 	leastCopyTime = 5 * time.Second
 	// closedFor is how long a parked service waits for its card to open, before it starts afresh on any.
 	closedFor = 5 * time.Second
@@ -79,12 +78,16 @@ func (t *Task) planPark(cause ledger.Cause) *sandbox.Park {
 		for _, uuid := range t.Grant.Cards {
 			plan.Used += t.watches[0].Usage(uuid).Used
 		}
-		base := max(t.yieldOrder().Timeout, leastCopyTime)
-		plan.Copier = checkpoint.Copier{Library: library, LockWithin: base / 2, Within: base + time.Duration(plan.Used/size.GiB)*time.Second}
+		plan.Copier = checkpoint.Copier{Library: library, LockWithin: t.copyTime(0) / 2, Within: t.copyTime(plan.Used)}
 		plan.Most, t.ParkedUse = max(plan.Most, plan.Used), max(t.Grant.Share, t.watches[0].Usage("").Used)
 		return plan
 	}
 	return nil
+}
+
+// copyTime allows a second for each GiB, which is a fifth of a copy's usual speed.
+func (t *Task) copyTime(copied size.MiB) time.Duration {
+	return max(t.yieldOrder().Timeout, leastCopyTime) + time.Duration(copied/size.GiB)*time.Second
 }
 
 func (t *Task) tellNotParked(why string) { t.routineEvent(notParked(why)) }

@@ -9,6 +9,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // Preemption, lending and sleep all end an attempt this way: a signal, a kill
@@ -111,25 +112,18 @@ func (t *Task) yieldIsOverdue() bool {
 	if t.Yield == nil {
 		return false
 	}
-	allowed, since := t.yieldOrder().Timeout+yieldSlack, t.Yield.At
+	// The last driver may have died before it asked.
+	allowed, since := t.yieldOrder().Timeout+yieldSlack, min(time.Since(t.Yield.At), time.Since(t.restoredAt))
 	if t.supervisorAnswers() {
 		if t.MayPark {
 			// A restore may come first, and another after a failure.
-			allowed += 3 * (t.yieldOrder().Timeout + leastCopyTime + time.Duration(len(t.Grant.Cards)*int(t.Grant.Share>>10))*time.Second)
+			allowed += 3 * t.copyTime(t.Grant.Share*size.MiB(len(t.Grant.Cards)))
 		}
 		if t.Job.Sleep != nil {
-			since = latest(latest(since, t.restoredAt).Add(t.Job.Sleep.WakeTimeout), t.patientAt)
+			since = min(since-t.Job.Sleep.WakeTimeout, time.Since(t.patientAt))
 		}
 	}
-	// The last driver may have died before it asked.
-	return time.Since(latest(since, t.restoredAt)) >= allowed
-}
-
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
+	return since >= allowed
 }
 
 // resume leaves the running phase for a task that runs again at no cost to its retries.

@@ -24,21 +24,18 @@ func (p *Proxy) Drain(ctx context.Context, mayCut *atomic.Bool) {
 func (p *Proxy) drained(began time.Time, mayCut bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var patience time.Duration
-	if p.inFlight > 0 {
-		patience = p.WakeTimeout
-	}
+	busy, due := p.inFlight > 0, time.Since(began) >= p.WakeTimeout
+	subscribed := false
 	for t := range p.tunnels {
-		switch {
-		case !t.isActive():
-		case t.subscription:
-			// It may never end, and a request that waits behind it must have time left for the wake.
-			patience = max(patience, p.WakeTimeout/2)
-		default:
-			patience = p.WakeTimeout
+		if t.isActive() {
+			busy, subscribed = busy || !t.subscription, subscribed || t.subscription
 		}
 	}
-	p.holdsTunnels = patience == 0 || mayCut && time.Since(began) >= patience
+	if !busy {
+		// An event stream may never end, but it may carry the result of the last request. A waiter must still have time for its wake.
+		due = time.Since(p.state.LastUse) >= p.WakeTimeout/2
+	}
+	p.holdsTunnels = !busy && !subscribed || mayCut && due
 	return p.holdsTunnels
 }
 

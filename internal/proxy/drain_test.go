@@ -75,6 +75,31 @@ func TestAnEventStreamKeepsItAwakeButHoldsUpNoNeighbourForLong(t *testing.T) {
 	}
 }
 
+func TestAnOldEventStreamIsCutAtOnceButOnlyForSomeone(t *testing.T) {
+	withService(t, Config{}, events(time.Second, new(atomic.Int32)), func(t *testing.T, s *service) {
+		s.start()
+		s.subscribe("/events")
+		time.Sleep(wakeTimeout)
+		began, may := time.Now(), new(atomic.Bool)
+		time.AfterFunc(time.Second, func() { may.Store(true) })
+		s.Drain(s.attempt, may)
+		must.Between(t, time.Second, time.Since(began), 2*time.Second)
+	})
+}
+
+func TestTheWantedTimeIsThatOfARequestWhichIsStillThere(t *testing.T) {
+	withService(t, Config{}, echo, func(t *testing.T, s *service) {
+		first := time.Now()
+		s.ask(t.Context(), "/", "")
+		time.Sleep(time.Minute)
+		there, hangUp := context.WithCancel(t.Context())
+		s.ask(there, "/", "")
+		must.Eq(t, time.Now(), s.settled().Wanted)
+		hangUp()
+		must.Eq(t, first, s.settled().Wanted)
+	})
+}
+
 func TestAStreamOnAnIgnoredPrefixEndsBeforeTheSignalButOutlastsParking(t *testing.T) {
 	for parks, left := range map[bool]int32{false: 0, true: 1} {
 		var open atomic.Int32

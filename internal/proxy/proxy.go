@@ -123,8 +123,10 @@ func (p *Proxy) State() State {
 			s.LastUse = last
 		}
 	}
-	if len(p.waiters) == 0 {
-		s.Wanted = time.Time{}
+	for w := range p.waiters {
+		if w.came.After(s.Wanted) {
+			s.Wanted = w.came
+		}
 	}
 	return s
 }

@@ -20,6 +20,7 @@ var (
 
 // waiter is a request in the queue. Its server or its err is set before done closes.
 type waiter struct {
+	came   time.Time
 	done   chan struct{}
 	server *server
 	err    error
@@ -105,8 +106,8 @@ func (p *Proxy) enter() (*server, *waiter, error) {
 	if len(p.waiters) == 0 && (p.server == nil || p.server.draining) {
 		p.wakeBegan = time.Now()
 	}
-	w := &waiter{done: make(chan struct{})}
-	p.waiters[w], p.state.Wanted = struct{}{}, time.Now()
+	w := &waiter{came: time.Now(), done: make(chan struct{})}
+	p.waiters[w] = struct{}{}
 	nudge.Send(p.wake)
 	return nil, w, nil
 }

@@ -108,7 +108,7 @@ func (a *attempt) findListener(to int) (*listener, error) {
 	if i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" }); i >= 0 {
 		return nil, fmt.Errorf("it listens on port %d, and not on $GPUSHARE_PORT or its port's `to`", all[i].bound.Port())
 	}
-	return nil, errors.New("it does not listen on $GPUSHARE_PORT yet")
+	return nil, errors.New("it does not listen on $GPUSHARE_PORT")
 }
 
 // sockets has a link for each that the attempt has open, from the oldest process that has it. It also returns one of the processes.
