@@ -72,7 +72,9 @@ func TestAProgramThatTakesAServicesPortGetsNoRequestAndFailsNoStart(t *testing.T
 		listener, err := net.Listen("tcp", "127.0.0.1:"+strings.TrimSpace(string(port)))
 		must.NoError(t, err)
 		t.Cleanup(func() { _ = listener.Close() })
-		go func() { _ = http.Serve(listener, http.HandlerFunc(func(http.ResponseWriter, *http.Request) { reached.Add(1) })) }()
+		go func() {
+			_ = http.Serve(listener, http.HandlerFunc(func(http.ResponseWriter, *http.Request) { reached.Add(1) }))
+		}()
 		n.raise("taken-" + attempt)
 	}
 	take("1")
