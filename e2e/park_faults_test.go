@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"testing"
+	"time"
 
 	"github.com/shoenig/test/must"
 
@@ -35,10 +36,9 @@ func TestParkingThatIsNotPossibleIsAYield(t *testing.T) {
 	})
 	t.Run("too little RAM", func(t *testing.T) {
 		n := startParkNode(t)
-		j := n.parkable("", "exec HOG "+trainerSteps)
+		j := n.trainerJob()
 		j.RAM = 100
-		r := n.submit(j)
-		r.prints("stdout", "step 3\n")
+		r := n.training(j)
 		n.yieldsInstead(r, "RAM")
 		must.Zero(t, n.Sim.Card(0).Calls().Checkpoints)
 	})
@@ -48,8 +48,7 @@ func TestParkingThatIsNotPossibleIsAYield(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := startParkNode(t)
-			r := n.submit(n.parkable("", c.script+"; exec HOG "+trainerSteps))
-			r.prints("stdout", "step 3\n")
+			r := n.training(n.parkable("", c.script+"; exec HOG "+trainerSteps))
 			n.yieldsInstead(r, c.why)
 		})
 	}
@@ -58,7 +57,7 @@ func TestParkingThatIsNotPossibleIsAYield(t *testing.T) {
 // The task passes the check of its RAM, and only then grows past what a copy could fit in.
 func TestParkingNeverGetsATaskKilledForRAM(t *testing.T) {
 	n := startParkNode(t)
-	j := withPatience(n.parkable("", "exec HOG need plain 20MiB say ready await @grow need plain 400MiB train @done"))
+	j := n.parkable("", "exec HOG need plain 20MiB say ready await @grow need plain 400MiB train @done")
 	j.RAM = 200
 	r, card := n.submit(j), n.Sim.Card(0)
 	r.prints("stdout", "ready")
@@ -84,8 +83,7 @@ func TestParkingThatFailsIsAYield(t *testing.T) {
 	for name, fault := range map[string]simcard.Fault{"a lock times out": simcard.LockHangs, "a checkpoint fails": simcard.CheckpointFails} {
 		t.Run(name, func(t *testing.T) {
 			n := startParkNode(t)
-			r := n.submit(n.parkable("", saves))
-			r.prints("stdout", "step 3\n")
+			r := n.training(impatient(n.parkable("", saves), 15*time.Second))
 			n.Sim.Card(0).Set(fault)
 			other := n.rival("").hasTheCard()
 			r.event("Not parked")
@@ -97,7 +95,7 @@ func TestParkingThatFailsIsAYield(t *testing.T) {
 	}
 	t.Run("a checkpoint hangs", func(t *testing.T) {
 		n := startParkNode(t)
-		r := n.trainer()
+		r := n.training(impatient(n.trainerJob(), time.Second))
 		n.Sim.Card(0).Set(simcard.CheckpointHangs)
 		n.yieldsInstead(r, "did not return")
 		n.leavesNothing()
@@ -109,7 +107,7 @@ func TestParkedTaskWhoseRestoreFailsStartsAfresh(t *testing.T) {
 	for name, fault := range map[string]simcard.Fault{"with an error": simcard.RestoreFails, "by hanging": simcard.RestoreHangs} {
 		t.Run(name, func(t *testing.T) {
 			n := startParkNode(t)
-			r := n.trainer()
+			r := n.training(impatient(n.trainerJob(), 15*time.Second))
 			other := n.park(r)
 			n.Sim.Card(0).Set(fault)
 			other.leaves()

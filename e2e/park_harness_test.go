@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/shoenig/test/must"
 
@@ -20,8 +21,10 @@ import (
 var parkCard = simcard.Spec{Model: "Small", Capability: [2]int{8, 9}, Total: 1280, Context: 30, CopySpeed: 5e9}
 
 const (
-	parkShare    = "memory = \"600MiB\"\n"
-	parkingOn    = "parking = true\n"
+	parkShare = "memory = \"600MiB\"\n"
+	parkingOn = "parking = true\n"
+	// patientYield keeps a busy machine's slow copy, or one that a test holds, from being given up.
+	patientYield = "yield_timeout = \"2m\"\n"
 	trainerSteps = "need plain 100MiB train @done"
 	// trainerHolds is the context, the block, and a page for the count.
 	trainerHolds size.MiB = 132
@@ -51,20 +54,27 @@ func startParkNodeWith(t *testing.T, config rig.NodeConfig) parkNode {
 func (n parkNode) parkable(gpu, script string) rig.Job {
 	return rig.Job{
 		RAM: 1024, Shell: "echo attempt $GPUSHARE_ATTEMPT; " + n.cuda.expand(script),
-		Config: gpuBlock(parkShare + "park = true\npreemptible = true\npriority = 10\nyield_timeout = \"1s\"\n" + gpu),
+		Config: gpuBlock(parkShare + "park = true\npreemptible = true\npriority = 10\n" + patientYield + gpu),
 	}
 }
 
-// withPatience gives the job a yield_timeout so long that no call is given up while a test holds it.
-func withPatience(j rig.Job) rig.Job {
-	j.Config = strings.Replace(j.Config, `yield_timeout = "1s"`, `yield_timeout = "2m"`, 1)
+// impatient is a job whose calls, if they hang, are given up after about this long.
+func impatient(j rig.Job, timeout time.Duration) rig.Job {
+	j.Config = strings.Replace(j.Config, patientYield, fmt.Sprintf("yield_timeout = %q\n", slowness*timeout), 1)
 	return j
 }
 
 // trainer returns once the task trains, which it does until the signal "done".
 func (n parkNode) trainer() run {
 	n.t.Helper()
-	r := n.submit(n.parkable("", "exec HOG "+trainerSteps))
+	return n.training(n.trainerJob())
+}
+
+func (n parkNode) trainerJob() rig.Job { return n.parkable("", "exec HOG "+trainerSteps) }
+
+func (n parkNode) training(j rig.Job) run {
+	n.t.Helper()
+	r := n.submit(j)
 	r.prints("stdout", "step 3\n")
 	return r
 }

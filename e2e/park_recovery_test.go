@@ -15,8 +15,7 @@ func TestParkOutlastsTheDriver(t *testing.T) {
 	for name, endsUnseen := range map[string]bool{"calls end unseen": true, "calls go on": false} {
 		t.Run(name, func(t *testing.T) {
 			n := startParkNode(t)
-			r, card := n.submit(withPatience(n.parkable("", "exec HOG "+trainerSteps))), n.Sim.Card(0)
-			r.prints("stdout", "step 3\n")
+			r, card := n.trainer(), n.Sim.Card(0)
 			restartDuring := func(fault simcard.Fault) {
 				n.awaitHanging()
 				n.killDriver(func() {

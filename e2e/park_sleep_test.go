@@ -28,7 +28,7 @@ const (
 func (n parkNode) service(sleep, script string) rig.Job {
 	return rig.Job{
 		Type: "service", Group: httpPort, RAM: 1024, Shell: n.cuda.expand(script),
-		Config: gpuBlock(parkShare+"park = true\nyield_timeout = \"1s\"") + "sleep {\nport = \"http\"\n" + sleep + "\n}\n",
+		Config: gpuBlock(parkShare+"park = true\n"+patientYield) + "sleep {\nport = \"http\"\n" + sleep + "\n}\n",
 	}
 }
 
@@ -145,7 +145,7 @@ func TestParkHoldsARequestThatComesDuringTheCopy(t *testing.T) {
 	n := startParkNode(t)
 	card := n.Sim.Card(0)
 	card.Set(simcard.CheckpointHangs)
-	s := n.sleeper(withPatience(n.service(healthChecked+`after = "1s"`, countingServer)))
+	s := n.sleeper(n.service(healthChecked+`after = "1s"`, countingServer))
 	n.awaitHanging()
 	conn := s.connect()
 	_, err := io.WriteString(conn, "GET / HTTP/1.1\r\nHost: service\r\nConnection: close\r\n\r\n")

@@ -66,8 +66,7 @@ func TestParkTakesEveryProcessOfATask(t *testing.T) {
 
 func TestParkOnTwoCards(t *testing.T) {
 	n := startParkNodeWith(t, parkConfig(parkingOn, parkCard, parkCard))
-	r := n.submit(n.parkable("count = 2", "exec HOG need plain 102MiB device 1 "+trainerSteps))
-	r.prints("stdout", "step 3\n")
+	r := n.training(n.parkable("count = 2", "exec HOG need plain 102MiB device 1 "+trainerSteps))
 
 	// The rival needs one card, and the task leaves both.
 	other := n.rival("").hasTheCard()
@@ -119,10 +118,9 @@ func TestParkKeepsTheLimitersCounts(t *testing.T) {
 func TestParkedTimeIsNotCountedAgainstTheTimeLimit(t *testing.T) {
 	n := startParkNode(t)
 	const limit = 8 * time.Second
-	j := n.parkable("", "exec HOG "+trainerSteps)
+	j := n.trainerJob()
 	j.Config += fmt.Sprintf("time_limit = %q\n", limit*slowness)
-	r := n.submit(j)
-	r.prints("stdout", "step 3\n")
+	r := n.training(j)
 	n.share(parkShare, fmt.Sprint("sleep ", (limit*slowness).Seconds(), "s")).succeeds()
 	r.stepsOn()
 	r.hasNoExcuse(r.fails("time"))
@@ -131,8 +129,7 @@ func TestParkedTimeIsNotCountedAgainstTheTimeLimit(t *testing.T) {
 
 func TestParkedTaskIsStillPolicedAfterItsRestore(t *testing.T) {
 	n := startParkNode(t)
-	r := n.submit(n.parkable("", "WORKLOAD await @restored use 1000MiB forever & exec HOG "+trainerSteps))
-	r.prints("stdout", "step 3\n")
+	r := n.training(n.parkable("", "WORKLOAD await @restored use 1000MiB forever & exec HOG "+trainerSteps))
 	n.park(r).leaves()
 	r.awaitParked(false)
 	n.share(`memory = "400MiB"`, "use 30MiB say ready forever").prints("stdout", "ready")
@@ -144,8 +141,7 @@ func TestParkedTaskStopsAtOnceAndLeavesNothing(t *testing.T) {
 	n := startParkNode(t)
 	j := n.parkable("", "trap '' TERM INT; exec HOG "+trainerSteps)
 	j.Task = `kill_timeout = "30s"`
-	r := n.submit(j)
-	r.prints("stdout", "step 3\n")
+	r := n.training(j)
 	other := n.park(r)
 	n.taskFolders()
 	r.stop()
@@ -164,8 +160,7 @@ func TestParkedTaskIsRestoredOnlyOnceItsRoomIsFree(t *testing.T) {
 		card := parkCard
 		card.Linger = 2 * time.Second
 		n := startParkNodeWith(t, parkConfig(parkingOn, card))
-		r := n.submit(n.parkable("", "exec HOG need plain 400MiB train @done"))
-		r.prints("stdout", "step 3\n")
+		r := n.training(n.parkable("", "exec HOG need plain 400MiB train @done"))
 		other := n.share("fraction = 1", "use 1000MiB say ready await "+n.signal("leave"))
 		other.prints("stdout", "ready")
 		r.awaitParked(true)

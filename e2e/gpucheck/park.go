@@ -94,7 +94,9 @@ func (s *session) startParkable(ctx context.Context, signal string) (lab.Job, er
 		args = []string{s.scriptPath("on_simulated_libcuda.py"), fmt.Sprintf("%d", tensor)}
 	}
 	args = append(args, s.scriptPath("parked.py"), s.device(), signal, fmt.Sprintf("%d", tensor))
-	j := s.job(fmt.Sprintf("memory = \"%dMiB\"\npreemptible = true\npriority = 10\npark = true\nretries = 0", share), s.interpreter.Executable, args...)
+	// With the long timeout, a slow copy is measured and not given up.
+	const parkable = "preemptible = true\npriority = 10\npark = true\nyield_timeout = \"45s\"\nretries = 0\n"
+	j := s.job(parkable+fmt.Sprintf("memory = \"%dMiB\"", share), s.interpreter.Executable, args...)
 	j.RAM += int(share)
 	job, err := s.submit(ctx, j)
 	if err == nil {
