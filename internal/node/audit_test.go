@@ -66,7 +66,7 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 		a.noteDeadEnds()
 	}
 	if f.phase = r.Phase; r.Phase != running {
-		a.require(f.running() == nil || f.misrecorded, "%s gave up its share while its process lived", f)
+		a.require(f.running() == nil || f.running().parked || f.misrecorded, "%s gave up its share while its process lived", f)
 		a.require(r.Phase != asleep || r.Attempt > 0, "%s starts asleep", f)
 		if r.Phase == ended && before != ended && f.granted > 0 {
 			a.keep(f)
@@ -75,7 +75,7 @@ func (a *audit) recorded(f *fakeTask, text []byte) {
 		return
 	}
 	a.booked[f], f.booking = true, r.Grant
-	if running := f.running(); running != nil && r.Yield != nil {
+	if running := f.running(); running != nil && r.Yield != nil && !running.parked {
 		a.yielding(running)
 	}
 	if r.Attempt == f.granted {

@@ -37,6 +37,8 @@ type process struct {
 	// It dies before its call with the number diesAtCall, or just after it kills a task.
 	calls, diesAtCall int
 	diesAfterKill     bool
+	// acts and diesAtAct are the same for the calls that change something.
+	acts, diesAtAct int
 	// readyAt is when a driver had opened its node.
 	readyAt time.Time
 }
@@ -62,6 +64,11 @@ func (p *process) enter() (leave func()) {
 
 // act is enter, for a call that changes something.
 func (p *process) act() (leave func()) {
+	p.locked(func() {
+		if p.acts++; p.acts == p.diesAtAct {
+			p.die()
+		}
+	})
 	leave = p.enter()
 	p.audit.require(p.actor == p, "two processes act at once")
 	return leave
@@ -73,7 +80,7 @@ func (p *process) host() Host {
 	return Host{
 		Cards: fakeCards{p}, Guard: fakeGuard{p}, Guests: fakeGuests{p}, HasCgroup2: true,
 		WriteFile: p.writeFile, JobTypes: p.jobTypes, TryLimiter: p.tryLimiter, TraceLedger: tr.add,
-		ClaimPort:  p.claimPort,
+		ClaimPort: p.claimPort, FindCUDA: func(launch.Machine) (string, error) { return "/none/libcuda.so.1", nil },
 		Supervisor: func(dir string) Supervisor { return fakeSupervisor{p, dir} },
 		Cgroup: func(c sandbox.Cgroup) Cgroup {
 			return fakeCgroup{p, c.Path[strings.LastIndex(c.Path, "-")+1:]}
@@ -157,6 +164,7 @@ type fakeCards struct{ *process }
 
 func (c fakeCards) Discover() (found gpu.Inventory, err error) {
 	defer c.enter()()
+	found.DriverVersion = "580.65"
 	for _, card := range c.cards {
 		found.Cards = append(found.Cards, card.Card)
 	}

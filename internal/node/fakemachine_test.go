@@ -199,9 +199,9 @@ type fakeAttempt struct {
 	// workingSince is zero until it has all its memory, and refusedSince is zero unless it tries again and again.
 	workingSince, refusedSince time.Time
 	// orderedAt is when the node decided that it must yield.
-	orderedAt              time.Time
-	toldToYield, signalled bool
-	code                   int
+	orderedAt                      time.Time
+	toldToYield, signalled, parked bool
+	code                           int
 
 	// These are the audit's: why it may be stopped, and what may have hidden a burst from the node.
 	wentOver, onBrokenCard, sharedBlindCard, sawUnreadable, killed, recalled, overbooked bool
@@ -247,6 +247,9 @@ func (a *fakeAttempt) end(code int) {
 		return
 	}
 	a.cancel()
+	if f.status.Parks, f.status.Parked = 0, false; a.parked {
+		a.used = 0
+	}
 	for _, c := range a.cards {
 		c.attempts = slices.DeleteFunc(c.attempts, func(other *fakeAttempt) bool { return other == a })
 		c.lingering = append(c.lingering, leftBehind{a.used, a.share, time.Now().Add(fakeLinger), f, f.status.Attempt})

@@ -166,7 +166,7 @@ func (a *fakeAttempt) sight(e oomtext.Sighting) {
 // serve answers the waiting requests, unless the service is on its way to sleep. It needs the machine's lock.
 func (m *machine) serve(a *fakeAttempt) {
 	f := a.task
-	if f.running() != a || a.toldToYield || f.status.Service.Ready.IsZero() {
+	if f.running() != a || a.toldToYield || f.status.Parked || f.status.Service.Ready.IsZero() {
 		return
 	}
 	m.audit.tally["a request was answered"] += f.asked

@@ -178,10 +178,10 @@ func (s fakeSupervisor) Signal(signal syscall.Signal) error {
 
 func (s fakeSupervisor) Yield(y sandbox.Yield) error {
 	return s.call(func(f *fakeTask) {
-		if a := f.running(); a != nil && y.Attempt == f.status.Attempt && !a.toldToYield {
+		if a := f.running(); a != nil && y.Attempt == f.status.Attempt && y.Parks == f.status.Parks && !a.toldToYield && !a.parked {
 			s.audit.yielding(a)
 			a.toldToYield, a.signalled = true, true
-			go s.makeWay(a, y.Timeout)
+			s.makesWay(a, y)
 		}
 	})
 }
@@ -190,8 +190,6 @@ func (s fakeSupervisor) Yield(y sandbox.Yield) error {
 func (s fakeSupervisor) Stay(sandbox.Yield) error {
 	return errors.Join(s.call(func(*fakeTask) {}), errors.ErrUnsupported)
 }
-
-func (fakeSupervisor) Restore(int, int) error { return errors.ErrUnsupported }
 
 func (s fakeSupervisor) Serve(service sandbox.Service) error {
 	return s.call(func(f *fakeTask) {

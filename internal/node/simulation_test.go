@@ -42,7 +42,7 @@ const (
 
 var simConfig = Config{
 	NVMLLibrary: "/none/libnvidia-ml.so.1", DevRoot: "/none", Reserved: fakeReserved, AllowHostNetwork: true,
-	FairHalfLife: time.Minute, MaxYieldTimeout: time.Minute, MaxKeep: simMaxKeep, Limiter: true,
+	FairHalfLife: time.Minute, MaxYieldTimeout: time.Minute, MaxKeep: simMaxKeep, Limiter: true, Parking: true,
 	Pools:    []model.Pool{{Name: model.DefaultPool, RunsPerCard: simRunsPerCard, Unit: model.UnitGiB, MaxPerOwner: simOwnerLimit}},
 	Watchdog: enforcer.Config{Tolerance: 256, Grace: 3 * time.Second, UnreadableAfter: 2 * time.Second, BlockedAfter: 15 * time.Minute},
 }
