@@ -76,6 +76,8 @@ type Service struct {
 	IdleSince time.Time
 	// TurnEnds is when a busy one must make way for another.
 	TurnEnds time.Time
+	// Due is true once it has been idle for long enough. It makes news of that moment, which a still card would bring up to a second late.
+	Due bool
 	// Unasked is true in a first start that no request waits for. Its turn ends only for a wake.
 	Unasked bool
 }

@@ -191,7 +191,7 @@ func TestNeitherAKeptShareNorAnOwnersLimitKeepsAServiceFromWaking(t *testing.T) 
 	n.join("a", fixed(16_000), sleeps)
 	n.end("a", time.Hour)
 	n.wake("b")
-	n.pass(idleAfter)
+	n.pass(IdleAfter)
 	must.True(t, n.runs("b"))
 }
 

@@ -171,7 +171,7 @@ func (n *node) wake(id string) {
 
 func (n *node) idle(id string) {
 	n.edit(id, func(c *Claim) { c.Service = Service{IdleSince: n.now} })
-	n.pass(idleAfter)
+	n.pass(IdleAfter)
 }
 
 func (n *node) exclude(offenders ...string) (exclusions []Exclusion) {

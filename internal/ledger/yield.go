@@ -13,8 +13,8 @@ import (
 // This file says to whom a hold gives way. Only a task that asked for it ever yields.
 
 const (
-	// idleAfter keeps the gap between two requests of one client from counting as idleness.
-	idleAfter = time.Second
+	// IdleAfter keeps the gap between two requests of one client from counting as idleness.
+	IdleAfter = time.Second
 	// borrowingTries is how many attempts a task that must borrow gets before it stops holding others up. It may lose its loan each time.
 	borrowingTries = 3
 	// headroom is what idle services leave free for a foreign program, for growsFor after it has grown.
@@ -69,7 +69,7 @@ func (l *Ledger) isIdle(h *entry) bool {
 	if h.State == Kept {
 		since = h.Since
 	}
-	return h.Sleeps && !since.IsZero() && l.now.Sub(since) >= idleAfter
+	return h.Sleeps && !since.IsZero() && l.now.Sub(since) >= IdleAfter
 }
 
 // loanOf is what a borrower can be asked to yield for.

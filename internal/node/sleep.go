@@ -74,6 +74,7 @@ func (t *Task) lookAtService() {
 	if use.Busy || !use.Wanted.IsZero() || working {
 		s.IdleSince = time.Time{}
 	}
+	s.Due = !s.IdleSince.IsZero() && now.Sub(s.IdleSince) >= ledger.IdleAfter
 	t.show(func(shown *signs) { shown.service = s })
 	if t.sleepAsked.Load() && t.isReady() && !use.Answering && use.Wanted.IsZero() {
 		t.beginYield(ledger.Asked, model.Task{})

@@ -1,11 +1,8 @@
 package sandbox
 
 import (
-	"bufio"
-	"cmp"
 	"context"
 	"encoding/binary"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,8 +10,11 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 )
 
 // A request must reach its own task, whatever else listens on the node. So the proxy
@@ -84,9 +84,11 @@ func (a *attempt) dialProgram(ctx context.Context, to int) (conn net.Conn, err e
 // findListener's errors end the sentence "It is not ready, as".
 func (a *attempt) findListener(to int) (*listener, error) {
 	var all []listener
-	own, pid := a.sockets()
+	own := a.sockets()
 	if len(own) > 0 {
-		all = slices.Concat(listeners(pid, "tcp"), listeners(pid, "tcp6"))
+		if err := a.Network.within(func() (err error) { all, err = listeners(); return err }); err != nil {
+			return nil, fmt.Errorf("the node's kernel does not list its sockets, for which it needs the module tcp_diag: %w", err)
+		}
 	}
 	for _, port := range []int{a.ServicePort, to} {
 		i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" && int(l.bound.Port()) == port })
@@ -97,8 +99,7 @@ func (a *attempt) findListener(to int) (*listener, error) {
 		isRival := func(other listener) bool { return own[other.socket] == "" && other.address() == l.address() }
 		if slices.ContainsFunc(all, isRival) {
 			// A worker may have opened its own socket just now.
-			later, _ := a.sockets()
-			if maps.Copy(own, later); slices.ContainsFunc(all, isRival) {
+			if maps.Copy(own, a.sockets()); slices.ContainsFunc(all, isRival) {
 				return nil, sharedPort(port)
 			}
 		}
@@ -111,46 +112,44 @@ func (a *attempt) findListener(to int) (*listener, error) {
 	return nil, errors.New("it does not listen on $GPUSHARE_PORT")
 }
 
-// sockets has a link for each that the attempt has open, from the oldest process that has it. It also returns one of the processes.
-func (a *attempt) sockets() (links map[string]string, holder int) {
+// sockets has a link for each that the attempt has open, from the oldest process that has it.
+func (a *attempt) sockets() map[string]string {
 	pids, _ := a.Cgroup.Pids() // there is no cgroup before the start
-	links = map[string]string{}
+	links := map[string]string{}
 	for _, pid := range slices.Sorted(slices.Values(pids)) {
 		descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)) // it may have ended
 		for _, d := range descriptors {
 			link := fmt.Sprintf("/proc/%d/fd/%s", pid, d.Name())
 			if socket, _ := os.Readlink(link); strings.HasPrefix(socket, "socket:") && links[socket] == "" {
-				links[socket], holder = link, cmp.Or(holder, pid)
+				links[socket] = link
 			}
 		}
 	}
-	return links, holder
+	return links
 }
 
-// listeners reads the start of a table of the process's network. A busy node's connections, which follow, would take long to read.
-func listeners(pid int, table string) (all []listener) {
-	file, err := os.Open(fmt.Sprintf("/proc/%d/net/%s", pid, table))
-	if err != nil {
-		return nil // the process has ended, or the kernel has no IPv6
-	}
-	defer closeAll(file)
-	const local, state, inode, listening = 1, 3, 9, "0A"
-	lines := bufio.NewScanner(file)
-	for lines.Scan(); lines.Scan(); {
-		row := strings.Fields(lines.Text())
-		if len(row) <= inode || row[state] != listening {
-			break
+// listeners lists those of the thread's network. The library's own call, and /proc/net/tcp, go through every connection too, which takes milliseconds.
+func listeners() (all []listener, _ error) {
+	// The sizes and offsets are those of the kernel's inet_diag_req_v2 and inet_diag_msg.
+	const querySize, states, port, address, inode = 56, 4, 4, 8, 68
+	for _, family := range []struct{ number, addressSize byte }{{unix.AF_INET, net.IPv4len}, {unix.AF_INET6, net.IPv6len}} {
+		query := append([]byte{family.number, unix.IPPROTO_TCP}, make([]byte, querySize-2)...)
+		binary.NativeEndian.PutUint32(query[states:], 1<<netlink.TCP_LISTEN)
+		request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
+		request.AddRawData(query)
+		rows, err := request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY)
+		if err != nil {
+			return nil, err
 		}
-		host, port, _ := strings.Cut(row[local], ":")
-		ip, _ := hex.DecodeString(host)
-		for word := range slices.Chunk(ip, 4) {
-			binary.NativeEndian.PutUint32(word, binary.BigEndian.Uint32(word))
+		for _, row := range rows {
+			ip, _ := netip.AddrFromSlice(row[address:][:family.addressSize])
+			all = append(all, listener{
+				bound:  netip.AddrPortFrom(ip.Unmap(), binary.BigEndian.Uint16(row[port:])),
+				socket: fmt.Sprintf("socket:[%d]", binary.NativeEndian.Uint32(row[inode:])),
+			})
 		}
-		address, _ := netip.AddrFromSlice(ip)
-		number, _ := strconv.ParseUint(port, 16, 16)
-		all = append(all, listener{bound: netip.AddrPortFrom(address.Unmap(), uint16(number)), socket: "socket:[" + row[inode] + "]"})
 	}
-	return all
+	return all, nil
 }
 
 // refuse ends an attempt that has started, as if it could not have.
