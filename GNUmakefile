@@ -72,7 +72,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-waits test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -110,14 +110,17 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 
 # These run large programs, and so take much of a small machine's time.
 PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|Serving|PreemptedTraining|UI)
-test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs' and the waits' (options: ARGS='-run NAME')
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|)^TestUpgradeFromRelease' ./e2e $(ARGS)
+test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs', the waits' and parking's (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|^TestPark|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
 test-programs: build build/programs/demo $(NOMAD) $(PROGRAM_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
 
 test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and without (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(GO_TEST) -parallel 10 -run '^TestWaits' ./e2e $(ARGS)
+
+test-parking: build $(NOMAD) $(TEST_TOOLS) ## Park tasks, with calls that fail and drivers that die (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -run '^TestPark' ./e2e $(ARGS)
 
 test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated card (options: ARGS='-run NAME')
 	$(AGENT_ENV) GPUSHARE_TEST_CUDA="$(CURDIR)/$(CUDA)" $(GO_TEST) -parallel 4 ./e2e/cudabuilds $(ARGS)
@@ -126,7 +129,7 @@ cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama
 	@rm -rf $(CUDA)/packages
 
 # The last suites mostly wait, so they run side by side.
-test-all: test test-programs test-cuda test-cgroup2 ## Run `test` and all the other suites
+test-all: test test-programs test-parking test-cuda test-cgroup2 ## Run `test` and all the other suites
 	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-upgrade test-older
 
 test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
@@ -140,7 +143,7 @@ test-nomad-%: build build/programs/e2e.test .tools/nomad-%/bin/nomad
 		../$(AS_ROOT) $(E2E) -test.parallel 4 -test.run '^TestMainJob'
 
 # Emulation is some twenty times slower, so only those run in which cgroups matter.
-CGROUP2_TESTS := ^Test(MainJobHoldsWhile|Sandbox$$|SandboxGives|SandboxMayLock|HardLimitMakes|CoresAndStats|OtherDriversAreHeld)
+CGROUP2_TESTS := ^Test(MainJobHoldsWhile|Sandbox$$|SandboxGives|SandboxMayLock|HardLimitMakes|CoresAndStats|OtherDriversAreHeld|ParkedTrainer)
 test-cgroup2: build build/programs/e2e.test $(NOMAD) $(NVIDIA_CTK) $(DOCKER)/.ready .tools/guest/vmlinuz ## Run the main job and the sandbox on cgroup v2, in QEMU
 	cd e2e && $(AGENT_ENV) $(NVIDIA_ENV) $(DOCKER_ENV) GPUSHARE_TEST_SLOW=1 \
 		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '$(CGROUP2_TESTS)' $(ARGS)
