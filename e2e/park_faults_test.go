@@ -138,3 +138,32 @@ func TestParkIsEndedByAStopInTheMiddleOfACall(t *testing.T) {
 		})
 	}
 }
+
+func TestParkLeavesAStoppedTaskToSaveItsWork(t *testing.T) {
+	t.Parallel()
+	for _, when := range []string{"before the yield", "during the copy"} {
+		t.Run(when, func(t *testing.T) {
+			n := startParkNode(t)
+			j := n.parkable("", "trap 'echo saving; "+awaitFile("@go")+"; echo saved; exit 0' TERM; (trap '' TERM; exec HOG need plain 100MiB say ready forever) & wait")
+			j.Task = "kill_timeout = \"30s\"\nkill_signal = \"SIGTERM\""
+			r := n.submit(j)
+			r.prints("stdout", "ready")
+			if when == "during the copy" {
+				n.Sim.Card(0).Set(simcard.CheckpointHangs)
+				n.rival("")
+				n.awaitHanging()
+			}
+			r.stop()
+			r.prints("stdout", "saving")
+			if when == "during the copy" {
+				n.Sim.Card(0).Clear(simcard.CheckpointHangs)
+				eventually(t, func() error { return expect(n.Sim.Card(0).Calls().Restores == 1, "it has not been restored") })
+			} else {
+				n.rival("")
+				r.event("Yielding", "to save its work")
+			}
+			n.raise("go")
+			r.prints("stdout", "saved")
+		})
+	}
+}

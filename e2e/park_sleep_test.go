@@ -167,3 +167,19 @@ func TestParkedServiceWakesForAnExec(t *testing.T) {
 	must.Eq(t, execResult{stdout: "1\n"}, n.execIn(a, "", "/bin/sh", "-c", "echo $GPUSHARE_ATTEMPT"))
 	s.answers("/", http.StatusOK, "count 2\n")
 }
+
+func TestParkedExecWakesItsServiceAndEnds(t *testing.T) {
+	n := startParkNode(t)
+	neighbour := n.sleeper(n.service(healthChecked+`after = "1s"`, countingServer)).awaitHealthy()
+	s := n.sleeper(n.service(healthChecked+`wake_timeout = "4s"`, countingServer)).awaitHealthy()
+	a, err := s.alloc().Full(patient(t))
+	must.NoError(t, err)
+	done := make(chan execResult, 1)
+	go func() {
+		done <- n.execIn(a, "", "sh", "-c", "touch "+n.signal("pulling")+"; "+awaitFile(n.signal("go"))+"; echo pulled")
+	}()
+	n.awaitSignal("pulling")
+	neighbour.answers("/", http.StatusOK)
+	n.raise("go")
+	must.Eq(t, execResult{stdout: "pulled\n"}, <-done)
+}

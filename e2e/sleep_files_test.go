@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -36,6 +38,16 @@ func TestWhatATaskWroteOutlastsASleepAndAYield(t *testing.T) {
 	trainer.prints("stdout", "removed")
 	n.share(`memory = "16GiB"`, "use 1GiB").succeeds()
 	trainer.prints("stdout", kept)
+}
+
+func TestAWakeOpensWhatAnotherTaskLeftInAlloc(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: oneCard})
+	s := n.sleeper(beforeListening(n.sleeperJob(1, `after = "1s"`), "cat /alloc/data/late"))
+	n.awaitSleepOf(s)
+	a := s.alloc()
+	must.NoError(t, os.WriteFile(filepath.Join(a.NodeDir(), "agent/data/alloc", a.ID, "alloc/data/late"), []byte("a model\n"), 0o600))
+	s.answers("/", http.StatusOK)
+	s.prints("stdout", "a model")
 }
 
 func TestATaskIsHeldToItsDiskLimitOverItsWakes(t *testing.T) {

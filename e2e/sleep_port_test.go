@@ -110,6 +110,11 @@ func TestAServiceThatListensAsUnderDocker(t *testing.T) {
 		n.in(t).awaitSleepOf(s)
 		must.Eq(t, 3, s.reports("asleep").Service.Requests)
 	})
+	t.Run("on IPv6 alone", func(t *testing.T) {
+		j := beforeListening(patientJob, `export LISTEN="[::]:$GPUSHARE_PORT"`)
+		j.Task = strings.NewReplacer("IO::Socket::INET", "IO::Socket::IP", "Listen => 64", "Listen => 64, V6Only => 1").Replace(j.Task)
+		n.in(t).sleeper(j).awaitHealthy().answers("/", http.StatusOK)
+	})
 	t.Run("on another port", func(t *testing.T) {
 		s := n.in(t).sleeper(listensOn(job, 18092, "0.0.0.0:18093"))
 		s.prints("stdout", "ready")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
@@ -77,6 +78,20 @@ func TestWaitsLongRequest(t *testing.T) {
 		busy.answers("/", http.StatusOK, "attempt 1")
 		waiter.answers("/", http.StatusOK, "attempt 2")
 	})
+	t.Run("outlasts a pause of its supervisor", func(t *testing.T) {
+		n, busy, waiter := rivals(t, "", "")
+		long := busy.ask(patient(t), fmt.Sprint("/stream/", lines))
+		n.awaitRequests(busy, 1)
+		n.fragile.taskFolders()
+		supervisor := n.fragile.supervisorOf(busy.run).PID
+		waiter.ask(patient(t), "/")
+		n.awaitState(busy, control.Yielding)
+		time.Sleep(12 * time.Second) // past its yield_timeout
+		must.NoError(t, unix.Kill(supervisor, unix.SIGSTOP))
+		time.Sleep(time.Second)
+		must.NoError(t, unix.Kill(supervisor, unix.SIGCONT))
+		must.Eq(t, lines, strings.Count(<-long, busy.ID))
+	})
 	t.Run("is cut for a waiter that is served", func(t *testing.T) {
 		_, busy, waiter, long := begin(t, "")
 		waiter.answers("/", http.StatusOK, "attempt 2")
@@ -99,6 +114,18 @@ func TestWaitsServiceWithAnEventStreamAnswersAgainOnceItsNeighboursClientHasGone
 	}
 	must.SliceEmpty(t, n.status().Queue)
 	must.Zero(t, len(stream))
+}
+
+func TestWaitsSleepCommandWaitsForARequestButNotForAnEventStream(t *testing.T) {
+	n := startWaitNode(t, rig.NodeConfig{})
+	s := n.sleeper(n.hogSleeperJob(16, `wake_timeout = "1h"`)).awaitHealthy()
+	stream, long := s.ask(patient(t), "/events"), s.ask(patient(t), "/stream/40")
+	n.awaitRequests(s, 2)
+	out, err := n.gpushare("sleep", s.ID)
+	must.NoError(t, err, must.Sprint(out))
+	must.Eq(t, 40, strings.Count(<-long, s.ID))
+	must.StrContains(t, <-stream, "data: ")
+	s.answers("/", http.StatusOK, "attempt 2")
 }
 
 func TestWaitsTabWithAnIgnoredHeartbeatLetsItsNeighbourWake(t *testing.T) {

@@ -47,7 +47,8 @@ func (c Copier) Restore(ctx context.Context, saved []int) error {
 }
 
 func (c Copier) run(ctx context.Context, o order) ([]int, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.Within)
+	late := fmt.Errorf("NVIDIA's checkpoint calls did not return within %s", c.Within.Round(time.Second))
+	ctx, cancel := context.WithTimeoutCause(ctx, c.Within, late)
 	defer cancel()
 	text, _ := json.Marshal(o) // plain values
 	helper := exec.CommandContext(ctx, "/proc/self/exe")
@@ -78,6 +79,9 @@ func (c Copier) run(ctx context.Context, o order) ([]int, error) {
 		}
 		return r.Pids, nil
 	case <-ctx.Done():
-		return nil, fmt.Errorf("NVIDIA's checkpoint calls did not return within %s", c.Within.Round(time.Second))
+		if errors.Is(context.Cause(ctx), late) {
+			return nil, late
+		}
+		return nil, errors.New("it ended during the copy")
 	}
 }

@@ -42,7 +42,7 @@ func (t *Task) attempt() {
 		t.port = nil
 	}
 	if exit == nil && problem == "" {
-		if t.hasParked() {
+		if t.hasParked() && t.watches != nil {
 			t.park()
 		}
 		return

@@ -67,7 +67,9 @@ func (t *Task) await() {
 				again = time.After(10 * settleEvery)
 			}
 		case <-again:
-			nudge.Send(t.ordered)
+			if nudge.Send(t.ordered); time.Since(t.Since) >= closedFor {
+				t.routineEvent(restoreLacksRoom(t.ParkedUse))
+			}
 		case <-tell:
 			if wait := t.node.waitOf(t.key); wait.Place > 0 && !wait.HasBooking {
 				t.tellWait(wait)

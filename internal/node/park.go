@@ -58,8 +58,8 @@ func (t *Task) chooseParking() {
 
 // planPark is nil if this yield must end the attempt.
 func (t *Task) planPark(cause ledger.Cause) *sandbox.Park {
-	// A service that is not ready may be stuck, and has nothing to lose.
-	if !t.MayPark || t.Job.Sleep != nil && !t.isReady() {
+	// A task that is stopping may be saving its work. A service that is not ready may be stuck, and has nothing to lose.
+	if !t.MayPark || t.stopped.Err() != nil || t.Job.Sleep != nil && !t.isReady() {
 		return nil
 	}
 	library, err := t.node.host.FindCUDA(t.node.machine())
@@ -76,7 +76,11 @@ func (t *Task) planPark(cause ledger.Cause) *sandbox.Park {
 	default:
 		plan := &sandbox.Park{Most: t.Grant.Share * size.MiB(len(t.Grant.Cards))}
 		for _, uuid := range t.Grant.Cards {
-			plan.Used += t.watches[0].Usage(uuid).Used
+			used := t.watches[0].Usage(uuid).Used
+			if t.status.Parked {
+				used = max(used, t.ParkedUse) // its restore is still under way
+			}
+			plan.Used += used
 		}
 		plan.Copier = checkpoint.Copier{Library: library, LockWithin: t.copyTime(0) / 2, Within: t.copyTime(plan.Used)}
 		plan.Most, t.ParkedUse = max(plan.Most, plan.Used), max(t.Grant.Share, t.watches[0].Usage("").Used)
@@ -95,19 +99,20 @@ func (t *Task) tellNotParked(why string) { t.routineEvent(notParked(why)) }
 // hasParked is true until the driver has acted on that.
 func (t *Task) hasParked() bool { return t.status.Attempt == t.Attempt && t.status.Parks > t.Parks }
 
-// park leaves the running phase, unless the attempt must end after all. It is then restored first, so that it can save its work.
+// park leaves the running phase, unless the attempt is stopped or must end after all. It is then restored first, so that it can save its work.
 func (t *Task) park() {
 	t.Parks = t.status.Parks
 	left := t.leftOnCards()
-	if left == 0 {
+	leaves := left == 0 && t.stopped.Err() == nil
+	if leaves {
 		// It may have grown since the yield began.
 		t.ParkedUse = min(t.ParkedUse, cmp.Or(t.watches[0].Usage("").Peak, t.ParkedUse))
 		t.endWatch(t.onNotice)
 		t.Peak, t.watches = t.peak(), nil
-	} else {
+	} else if left > 0 {
 		t.tellNotParked(staysOnCard(left))
 	}
-	if left == 0 && t.Order == nil {
+	if leaves && t.Order == nil {
 		t.Parked = true
 		t.resume(time.Now())
 		return

@@ -50,6 +50,10 @@ func restoring(waited time.Duration) string {
 	return fmt.Sprintf("Restoring: the task has its GPU share again after %s, and goes on where it was.", waited.Round(time.Second))
 }
 
+func restoreLacksRoom(needs size.MiB) string {
+	return fmt.Sprintf("Waiting for GPU: the task has its share, and is restored as soon as its card has %s free. `gpushare status` shows what else is on the card.", needs)
+}
+
 func notRestored(why string) string {
 	return fmt.Sprintf("Not restored: %s. The task starts afresh, with its files but not its memory.", why)
 }

@@ -17,7 +17,9 @@ const postWithin = 250 * time.Millisecond
 // post makes a call once those before it have returned. It waits a moment for the answer, unless the supervisor is behind already.
 func (t *Task) post(call func() error) <-chan error {
 	before, done, answer, prompt := t.posted, make(chan struct{}), make(chan error, 1), t.supervisorAnswers()
-	t.posted = done
+	if t.posted = done; prompt {
+		t.postedAt = time.Now()
+	}
 	go func() {
 		defer close(done)
 		<-before

@@ -28,7 +28,9 @@ type Task struct {
 	updates <-chan sandbox.Status
 	// posted is closed once the supervisor has answered all calls.
 	posted chan struct{}
-	image  image.Image
+	// postedAt is when it last had answered all, and got another.
+	postedAt time.Time
+	image    image.Image
 	// readings are the watchdog's, for this attempt's limiter.
 	readings chan limiter.Reading
 	// watchedFrom is since when the attempt has been watched without a break.

@@ -68,6 +68,7 @@ func (t *Task) askToYield() {
 	order, wanted := t.yieldOrder(), true
 	if order.Park, order.Parks = t.Yield.Park, t.Parks; t.Job.Sleep != nil {
 		wanted, order.Patient = t.weighYield()
+		order.CutsStreams = t.Yield.Cause == ledger.Asked
 	}
 	if order.Patient {
 		t.patientAt = time.Now()
@@ -107,14 +108,14 @@ func (t *Task) weighYield() (wanted, patient bool) {
 	return false, true
 }
 
-// yieldIsOverdue allows for a service's requests and for parking too, unless the supervisor is in no state to see to them.
+// yieldIsOverdue allows for a service's requests and for parking too, unless the supervisor has been silent for the whole timeout.
 func (t *Task) yieldIsOverdue() bool {
 	if t.Yield == nil {
 		return false
 	}
 	// The last driver may have died before it asked.
 	allowed, since := t.yieldOrder().Timeout+yieldSlack, min(time.Since(t.Yield.At), time.Since(t.restoredAt))
-	if t.supervisorAnswers() {
+	if t.supervisorAnswers() || time.Since(t.postedAt) < allowed {
 		if t.MayPark {
 			// A restore may come first, and another after a failure.
 			allowed += 3 * t.copyTime(t.Grant.Share*size.MiB(len(t.Grant.Cards)))

@@ -10,25 +10,26 @@ import (
 
 // Drain holds new requests back, and returns when those in flight have ended, or when the context has.
 // While mayCut is true, it also returns once they have had as long as a wake may take.
-func (p *Proxy) Drain(ctx context.Context, mayCut *atomic.Bool) {
+// With cutsStreams, it does not wait for event streams.
+func (p *Proxy) Drain(ctx context.Context, mayCut *atomic.Bool, cutsStreams bool) {
 	p.mu.Lock()
 	if p.open, p.slept = false, true; p.server != nil {
 		p.server.draining = true
 	}
 	p.mu.Unlock()
-	for began := time.Now(); ctx.Err() == nil && !p.drained(began, mayCut.Load()); {
+	for began := time.Now(); ctx.Err() == nil && !p.drained(began, mayCut.Load(), cutsStreams); {
 		time.Sleep(10 * time.Millisecond)
 	}
 }
 
-func (p *Proxy) drained(began time.Time, mayCut bool) bool {
+func (p *Proxy) drained(began time.Time, mayCut, cutsStreams bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	busy, due := p.inFlight > 0, time.Since(began) >= p.WakeTimeout
 	subscribed := false
 	for t := range p.tunnels {
 		if t.isActive() {
-			busy, subscribed = busy || !t.subscription, subscribed || t.subscription
+			busy, subscribed = busy || !t.subscription, subscribed || t.subscription && !cutsStreams
 		}
 	}
 	if !busy {
@@ -65,9 +66,25 @@ func (p *Proxy) Shut(parks bool) {
 	defer p.mu.Unlock()
 	p.retire(s)
 	if !parks {
-		s.endStreams()
+		p.endStreams()
+		p.streams, p.endStreams = context.WithCancel(context.Background())
+	}
+	for exec := range p.execs {
+		if parks {
+			go p.wakeFor(exec)
+		}
 	}
 	s.endWork()
+}
+
+// wakeFor queues an exec that has been parked with the service, as nobody else may ask for it.
+func (p *Proxy) wakeFor(exec context.Context) {
+	for ; exec.Err() == nil; time.Sleep(time.Second) {
+		if _, err := p.await(exec, holdNothing); err == nil {
+			p.leave()
+			return
+		}
+	}
 }
 
 // Asleep lets health checks pass. A failure is why the waiting requests will not be served.

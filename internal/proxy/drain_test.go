@@ -45,7 +45,7 @@ func TestAPatientDrainCutsNothingAndCanBeUndone(t *testing.T) {
 		defer stay()
 		held := make(chan reply, 1)
 		time.AfterFunc(2*wakeTimeout-time.Second, func() { held <- s.get("/held") })
-		s.Drain(asked, new(atomic.Bool))
+		s.Drain(asked, new(atomic.Bool), false)
 		must.Error(t, asked.Err())
 		must.True(t, s.wanted())
 
@@ -66,7 +66,7 @@ func TestAnEventStreamKeepsItAwakeButHoldsUpNoNeighbourForLong(t *testing.T) {
 			must.True(t, s.settled().Busy)
 			must.False(t, s.settled().Answering)
 			began := time.Now()
-			s.Drain(s.attempt, mayCut())
+			s.Drain(s.attempt, mayCut(), false)
 			must.Between(t, holds, time.Since(began), holds+time.Second)
 			s.Shut(false)
 			must.False(t, s.settled().Busy)
@@ -82,7 +82,7 @@ func TestAnOldEventStreamIsCutAtOnceButOnlyForSomeone(t *testing.T) {
 		time.Sleep(wakeTimeout)
 		began, may := time.Now(), new(atomic.Bool)
 		time.AfterFunc(time.Second, func() { may.Store(true) })
-		s.Drain(s.attempt, may)
+		s.Drain(s.attempt, may, false)
 		must.Between(t, time.Second, time.Since(began), 2*time.Second)
 	})
 }
@@ -108,10 +108,15 @@ func TestAStreamOnAnIgnoredPrefixEndsBeforeTheSignalButOutlastsParking(t *testin
 			s.subscribe("/heartbeat/abc")
 			must.One(t, open.Load())
 			must.False(t, s.settled().Busy)
-			s.Drain(s.attempt, mayCut())
+			s.Drain(s.attempt, mayCut(), false)
 			s.Shut(parks)
 			synctest.Wait()
 			must.Eq(t, left, open.Load())
+
+			s.Started(s.attempt, s.dialProgram)
+			s.Shut(false)
+			synctest.Wait()
+			must.Zero(t, open.Load())
 		})
 	}
 }
@@ -120,7 +125,7 @@ func TestAMessageWakesAServiceThatParkedWithItsWebSocketOpen(t *testing.T) {
 	withService(t, Config{}, echoMessages, func(t *testing.T, s *service) {
 		s.start()
 		tab := s.webSocket("/ws")
-		s.Drain(s.attempt, mayCut())
+		s.Drain(s.attempt, mayCut(), false)
 		s.Shut(true)
 		s.Asleep("")
 		ping(t, tab)

@@ -127,7 +127,7 @@ func mayCut() *atomic.Bool {
 // sleep does what the supervisor does for a yield, and returns how long the requests held it up.
 func (s *service) sleep() time.Duration {
 	began := time.Now()
-	s.Drain(s.attempt, mayCut())
+	s.Drain(s.attempt, mayCut(), false)
 	took := time.Since(began)
 	s.Shut(false)
 	s.kill()

@@ -26,7 +26,7 @@ const (
 var (
 	// incidental headers do not change an answer. Any other might be a credential.
 	incidental = regexp.MustCompile(`^(User-Agent|Connection|Keep-Alive|Cache-Control|Pragma|Priority|Referer|Content-(Type|Length)|If-.*|Sec-.*|` +
-		`Via|Forwarded|X-Forwarded-(For|Host|Port|Proto|Server)|X-Real-Ip|X-Request-Id|Trace(parent|state)|X-Stainless-.*)$`)
+		`Via|Forwarded|X-Forwarded-(For|Port|Proto|Server)|X-Real-Ip|X-Request-Id|Trace(parent|state)|X-Stainless-.*)$`)
 	credential = regexp.MustCompile(`(?i)auth|key|token|cookie|secret|session|user|email`)
 	// A scraper would store old figures as new ones.
 	metricsPath, metricsType = regexp.MustCompile(`(?i)/metrics(/|$)`), regexp.MustCompile(`openmetrics|io\.prometheus|^text/plain;.*version=`)
@@ -58,6 +58,9 @@ func essence(r *http.Request) *http.Request {
 	target, header := *r.URL, r.Header.Clone()
 	target.Scheme, target.Host = "http", "127.0.0.1"
 	maps.DeleteFunc(header, func(name string, _ []string) bool { return incidental.MatchString(name) })
+	if r.Host != "" {
+		header.Set("Host", r.Host) // only gpushare's own request has none
+	}
 	return &http.Request{Method: http.MethodGet, URL: &target, Host: r.Host, Header: header}
 }
 
@@ -101,7 +104,7 @@ func (all *pages) repeat(w http.ResponseWriter, r *http.Request) {
 // learn has the answer to a GET remembered once it has been read, and reports whether it may be.
 func (all *pages) learn(r *http.Request, response *http.Response) bool {
 	g := &page{request: essence(r), header: response.Header.Clone(), at: time.Now()}
-	if response.StatusCode/100 == 4 {
+	if code := response.StatusCode; code >= 300 && code < 500 && code != http.StatusNotModified {
 		all.put(g, false) // its credentials may have been revoked
 	}
 	if response.StatusCode != http.StatusOK || isEventStream(response) || metricsPath.MatchString(r.URL.Path) || metricsType.MatchString(g.header.Get("Content-Type")) {

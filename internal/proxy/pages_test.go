@@ -17,6 +17,7 @@ func (s *service) with(path string, headers ...string) (string, http.Header) {
 	for i := 0; i < len(headers); i += 2 {
 		request.Header.Set(headers[i], headers[i+1])
 	}
+	request.Host = request.Header.Get("Host")
 	response, err := s.client.Do(request)
 	must.NoError(s.t, err)
 	defer func() { _ = response.Body.Close() }()
@@ -87,6 +88,29 @@ func TestAPageGoesOnlyToWhoeverWouldHaveGotIt(t *testing.T) {
 		s.shows("aq=1text/csv", "/tags?q=1", "Cookie", "a", "Accept", "text/csv")
 		s.shows("", "/tags?q=2", "Cookie", "a", "Accept", "text/csv")
 		s.shows("", "/tags?q=1", "Cookie", "a", "Accept", "text/html")
+	})
+}
+
+func TestAPageIsOfItsHostAndGoesWithItsSession(t *testing.T) {
+	loggedIn := true
+	program := func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Cookie") != "" && !loggedIn {
+			w.WriteHeader(http.StatusMultipleChoices)
+		}
+		_, _ = io.WriteString(w, r.Host+r.Header.Get("X-Forwarded-Host"))
+	}
+	withService(t, Config{}, program, func(t *testing.T, s *service) {
+		s.start()
+		s.shows("service", "/tags", "Cookie", "a")
+		loggedIn = false
+		for range 2 {
+			s.shows("team-a.lan", "/tags", "Host", "team-a.lan")
+			s.shows("team-b.lan", "/tags", "Host", "team-b.lan")
+			s.shows("servicec", "/tags", "X-Forwarded-Host", "c")
+			s.shows("serviced", "/tags", "X-Forwarded-Host", "d")
+			s.sleep()
+		}
+		s.shows("", "/tags", "Cookie", "a")
 	})
 }
 

@@ -45,7 +45,7 @@ type State struct {
 	LastUse time.Time `json:"last_use"`
 	// Ready is when the latest attempt first answered, and zero if it has not.
 	Ready time.Time `json:"ready"`
-	// Answering is Busy without the streams, which may never end.
+	// Answering is Busy without the event streams, which may never end.
 	Answering bool `json:"answering,omitempty"`
 	// Unready is why the latest attempt is not ready yet.
 	Unready string `json:"unready,omitempty"`
@@ -84,6 +84,10 @@ type Proxy struct {
 	waiters  map[*waiter]struct{}
 	inFlight int
 	tunnels  map[*tunnel]struct{}
+	execs    map[context.Context]struct{}
+	// streams is that of each server, until one is shut that does not park.
+	streams    context.Context
+	endStreams context.CancelFunc
 	// holdsTunnels is true while a client's message must wait, as a request does.
 	holdsTunnels bool
 	// wakeBegan is when the first request of this wake came.
@@ -101,8 +105,10 @@ func Serve(listener net.Listener, config Config) *Proxy {
 	wake := make(chan struct{}, 1)
 	p := &Proxy{
 		Config: config, Wake: wake, wake: wake, listener: stallListener{netutil.LimitListener(listener, maxConnections)},
-		waiters: map[*waiter]struct{}{}, tunnels: map[*tunnel]struct{}{}, pages: pages{byPath: map[string][]*page{}},
+		waiters: map[*waiter]struct{}{}, tunnels: map[*tunnel]struct{}{}, execs: map[context.Context]struct{}{},
+		pages: pages{byPath: map[string][]*page{}},
 	}
+	p.streams, p.endStreams = context.WithCancel(context.Background())
 	if config.TCP {
 		go p.serveTCP()
 	} else {
@@ -118,7 +124,8 @@ func (p *Proxy) State() State {
 	s := p.state
 	s.Busy, s.Answering = p.inFlight > 0, p.inFlight > 0
 	for t := range p.tunnels {
-		s.Busy = s.Busy || t.subscription || t.isActive()
+		s.Answering = s.Answering || !t.subscription && t.isActive()
+		s.Busy = s.Busy || s.Answering || t.subscription
 		if last := t.lastUse(); last.After(s.LastUse) {
 			s.LastUse = last
 		}
@@ -145,6 +152,7 @@ func (p *Proxy) Started(attempt context.Context, dial Dialer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.server, p.open, p.state.Ready, p.unproven = s, false, time.Time{}, p.unproven || !p.slept
+	s.streams = p.streams
 	wakes := !p.state.AsleepSince.IsZero()
 	if wakes {
 		p.state.Asleep, p.state.AsleepSince = p.state.Asleep+time.Since(p.state.AsleepSince), time.Time{}

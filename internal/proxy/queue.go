@@ -28,16 +28,28 @@ type waiter struct {
 
 // Use counts an exec as a request: it wakes the service, and keeps it awake until leave.
 // In a first start it does not wait for readiness, since it may be how someone finds out what is wrong.
-func (p *Proxy) Use(ctx context.Context) (leave func(), err error) {
+func (p *Proxy) Use(ctx context.Context) (leave func(), _ error) {
 	p.mu.Lock()
 	atOnce := p.unproven && p.server != nil || !p.slept
 	if p.state.Requests++; atOnce {
 		p.inFlight++
 	}
 	if p.mu.Unlock(); !atOnce {
-		_, err = p.await(ctx, holdNothing)
+		if _, err := p.await(ctx, holdNothing); err != nil {
+			return nil, err
+		}
 	}
-	return p.leave, err
+	ctx, end := context.WithCancel(ctx)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.execs[ctx] = struct{}{}
+	return func() {
+		end()
+		p.leave()
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.execs, ctx)
+	}, nil
 }
 
 func holdNothing() error { return nil }

@@ -15,9 +15,9 @@ type server struct {
 	readyPath string
 	// A request goes on in the version of HTTP that it came in.
 	http1, h2c *http.Transport
-	// work ends the requests in flight, and streams ends the answers on ignored paths.
-	work, streams       context.Context
-	endWork, endStreams context.CancelFunc
+	// work ends the requests in flight, and streams ends the answers on ignored paths, which outlast parking.
+	work, streams context.Context
+	endWork       context.CancelFunc
 	// draining is guarded by the proxy's lock.
 	draining bool
 }
@@ -25,7 +25,6 @@ type server struct {
 func newServer(dial Dialer, readyPath string) *server {
 	s := &server{dial: dial, readyPath: readyPath}
 	s.work, s.endWork = context.WithCancel(context.Background())
-	s.streams, s.endStreams = context.WithCancel(context.Background())
 	connect := func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx) }
 	// Each request gets a new connection. On one that the server closes just then, it would be lost, or be sent twice.
 	s.http1 = &http.Transport{DialContext: connect, DisableCompression: true, DisableKeepAlives: true}

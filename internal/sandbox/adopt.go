@@ -21,6 +21,8 @@ const (
 	adoptEvery = 250 * time.Millisecond
 	// maxAdopted bounds the work of that. Templates are few, but an artifact can have any number of files.
 	maxAdopted = 64
+	// openWithin is how long an attempt that resumes waits for the walk through /alloc. It covers some thousand files.
+	openWithin = 15 * time.Millisecond
 )
 
 // adoptFiles gives the task what is in its own folders, and lets it use what other drivers' tasks left in /alloc.
@@ -28,7 +30,14 @@ func (a *attempt) adoptFiles() error {
 	if a.inherited != nil {
 		a.adopted = a.inherited.adopted
 		a.adoptAgain()
-		return nil
+		opened := make(chan error, 1)
+		go func() { opened <- a.openSharedFiles() }()
+		select {
+		case err := <-opened:
+			return err
+		case <-time.After(openWithin):
+			return nil
+		}
 	}
 	entries, err := os.ReadDir(filepath.Join(a.task.AllocDir, a.task.Name))
 	if err != nil {
@@ -54,9 +63,13 @@ func (a *attempt) adoptFiles() error {
 	for _, e := range closed[:min(len(closed), maxAdopted)] {
 		a.adopted = append(a.adopted, e.path)
 	}
+	return a.openSharedFiles()
+}
 
+// openSharedFiles is safe while the task runs.
+func (a *attempt) openSharedFiles() error {
 	named := map[int]bool{a.User.UID: false}
-	err = walk(a.task.AllocDir, "alloc", func(e *entry) error {
+	err := walk(a.task.AllocDir, "alloc", func(e *entry) error {
 		uid := int(e.Uid)
 		if _, known := named[uid]; !known {
 			named[uid] = isNamedUser(uid)
@@ -68,7 +81,7 @@ func (a *attempt) adoptFiles() error {
 				closeAll(f)
 			}
 		}
-		return nil
+		return a.running.Err()
 	})
 	if errors.Is(err, errTooDeep) {
 		return nil

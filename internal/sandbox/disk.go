@@ -67,8 +67,8 @@ type diskRoom struct {
 	most DiskUse
 	// bytes and files are the least that it has left: the last measurement, less all that has been written to the disk since.
 	bytes, files int64
-	// took is how long that measurement did.
-	took time.Duration
+	// took is how long that measurement did, and ran is how long the task has run since.
+	took, ran time.Duration
 }
 
 func (a *attempt) meterDisk() (*diskMeter, error) {
@@ -116,7 +116,7 @@ func (m *diskMeter) check(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
-	m.freeWas, m.took = free, time.Since(began)
+	m.freeWas, m.took, m.ran = free, time.Since(began), 0
 	if m.bytes, m.files = m.left(use); m.bytes < 0 || m.files < 0 {
 		m.over = &use
 	} else {
@@ -124,22 +124,24 @@ func (m *diskMeter) check(ctx context.Context) {
 	}
 }
 
-// hasRoom is false if the disk has filled by more than the task had left.
-func (m *diskMeter) hasRoom() bool {
+// isDue is true if the disk has filled by more than the task had left, or the last measurement is old.
+func (m *diskMeter) isDue() bool {
 	now := m.free()
 	m.bytes, m.files, m.freeWas = m.bytes-max(0, m.freeWas.Bytes-now.Bytes), m.files-max(0, m.freeWas.Files-now.Files), now
-	return m.bytes >= 0 && m.files >= 0
+	return m.bytes < 0 || m.files < 0 || m.ran >= max(measureEvery, measureRest*m.took)
 }
 
 // watch kills the attempt once it is past its limit.
 func (m *diskMeter) watch(ctx context.Context, kill func()) {
 	// On a busy disk, measuring takes at most half of the time.
 	for rest := time.Duration(0); m != nil; rest = m.took {
-		for due, room := time.Now().Add(max(measureEvery, measureRest*m.took)), true; room && time.Now().Before(due); rest, room = 0, m.hasRoom() {
+		for due := false; !due; rest, due = 0, m.isDue() {
+			pause := max(rest, soonestLook, min(latestLook, time.Duration(float64(m.bytes)/fastestDisk*float64(time.Second))))
 			select {
 			case <-ctx.Done():
 				return
-			case <-time.After(max(rest, soonestLook, min(latestLook, time.Duration(float64(m.bytes)/fastestDisk*float64(time.Second))))):
+			case <-time.After(pause):
+				m.ran += pause
 			}
 		}
 		if m.check(ctx); m.over != nil {
@@ -185,9 +187,9 @@ func (m *diskMeter) measure(ctx context.Context) DiskUse {
 
 // settle is for an attempt whose processes are gone. It returns its use if that passed the limit.
 // What its last writes to files of its own making took beyond the limit is given back, as a quota would have refused them.
-// A yield is not kept waiting for a measurement that cannot find an excess.
+// A yield is not kept waiting for a measurement that is not due.
 func (m *diskMeter) settle(yielded bool) *DiskUse {
-	if m == nil || yielded && m.over == nil && m.hasRoom() {
+	if m == nil || yielded && m.over == nil && !m.isDue() {
 		return nil
 	}
 	// The disk stamps files by a clock that can be a tick behind.

@@ -22,7 +22,8 @@ import (
 
 // listener is a socket that listens for TCP.
 type listener struct {
-	bound netip.AddrPort
+	// address is where it is reached.
+	address netip.AddrPort
 	// socket is what the link of any descriptor for it says, and link is that of one in the attempt.
 	socket, link string
 }
@@ -30,13 +31,6 @@ type listener struct {
 func (l listener) isOpen() bool {
 	socket, _ := os.Readlink(l.link) // the process may have ended
 	return socket == l.socket
-}
-
-func (l listener) address() netip.AddrPort {
-	if l.bound.Addr().IsUnspecified() {
-		return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), l.bound.Port())
-	}
-	return l.bound
 }
 
 // sharedPort is for SO_REUSEPORT, with which the kernel deals connections out among all programs of one user.
@@ -59,17 +53,17 @@ func (a *attempt) dialProgram(ctx context.Context, to int) (conn net.Conn, err e
 		}
 	}
 	var dialer net.Dialer
-	onTo := int(l.bound.Port()) == to
+	onTo := int(l.address.Port()) == to
 	if onTo && a.Network.Namespace != "" {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(pastProxy, 0))
 	}
-	if err := a.Network.within(func() error { conn, err = dialer.DialContext(ctx, "tcp", l.address().String()); return err }); err != nil {
+	if err := a.Network.within(func() error { conn, err = dialer.DialContext(ctx, "tcp", l.address.String()); return err }); err != nil {
 		return nil, err
 	}
 	// Another replica may join a port that the job has chosen, at any time.
 	if l != known || !l.isOpen() || onTo && a.Network.Namespace == "" {
 		again, err := a.findListener(to)
-		if err == nil && again.bound != l.bound {
+		if err == nil && again.address != l.address {
 			err = errors.New("it has closed its port")
 		}
 		if err != nil {
@@ -91,12 +85,12 @@ func (a *attempt) findListener(to int) (*listener, error) {
 		}
 	}
 	for _, port := range []int{a.ServicePort, to} {
-		i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" && int(l.bound.Port()) == port })
+		i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" && int(l.address.Port()) == port })
 		if i < 0 {
 			continue
 		}
 		l := all[i]
-		isRival := func(other listener) bool { return own[other.socket] == "" && other.address() == l.address() }
+		isRival := func(other listener) bool { return own[other.socket] == "" && other.address == l.address }
 		if slices.ContainsFunc(all, isRival) {
 			// A worker may have opened its own socket just now.
 			if maps.Copy(own, a.sockets()); slices.ContainsFunc(all, isRival) {
@@ -107,7 +101,7 @@ func (a *attempt) findListener(to int) (*listener, error) {
 		return &l, nil
 	}
 	if i := slices.IndexFunc(all, func(l listener) bool { return own[l.socket] != "" }); i >= 0 {
-		return nil, fmt.Errorf("it listens on port %d, and not on $GPUSHARE_PORT or its port's `to`", all[i].bound.Port())
+		return nil, fmt.Errorf("it listens on port %d, and not on $GPUSHARE_PORT or its port's `to`", all[i].address.Port())
 	}
 	return nil, errors.New("it does not listen on $GPUSHARE_PORT")
 }
@@ -131,7 +125,7 @@ func (a *attempt) sockets() map[string]string {
 // listeners lists those of the thread's network. The library's own call, and /proc/net/tcp, go through every connection too, which takes milliseconds.
 func listeners() (all []listener, _ error) {
 	// The sizes and offsets are those of the kernel's inet_diag_req_v2 and inet_diag_msg.
-	const querySize, states, port, address, inode = 56, 4, 4, 8, 68
+	const querySize, states, port, address, inode, rowSize = 56, 4, 4, 8, 68, 72
 	for _, family := range []struct{ number, addressSize byte }{{unix.AF_INET, net.IPv4len}, {unix.AF_INET6, net.IPv6len}} {
 		query := append([]byte{family.number, unix.IPPROTO_TCP}, make([]byte, querySize-2)...)
 		binary.NativeEndian.PutUint32(query[states:], 1<<netlink.TCP_LISTEN)
@@ -143,9 +137,15 @@ func listeners() (all []listener, _ error) {
 		}
 		for _, row := range rows {
 			ip, _ := netip.AddrFromSlice(row[address:][:family.addressSize])
+			attributes, _ := nl.ParseRouteAttrAsMap(row[rowSize:]) // the kernel wrote them
+			if ip.IsUnspecified() && slices.Equal(attributes[netlink.INET_DIAG_SKV6ONLY].Value, []byte{1}) {
+				ip = netip.IPv6Loopback()
+			} else if ip.IsUnspecified() {
+				ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+			}
 			all = append(all, listener{
-				bound:  netip.AddrPortFrom(ip.Unmap(), binary.BigEndian.Uint16(row[port:])),
-				socket: fmt.Sprintf("socket:[%d]", binary.NativeEndian.Uint32(row[inode:])),
+				address: netip.AddrPortFrom(ip.Unmap(), binary.BigEndian.Uint16(row[port:])),
+				socket:  fmt.Sprintf("socket:[%d]", binary.NativeEndian.Uint32(row[inode:])),
 			})
 		}
 	}

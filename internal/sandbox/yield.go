@@ -18,6 +18,8 @@ type Yield struct {
 	Timeout time.Duration  `json:"timeout_ns"`
 	// Patient keeps a service's requests from being cut, until a repeat says otherwise.
 	Patient bool `json:"patient,omitempty"`
+	// CutsStreams does not wait for a service's event streams.
+	CutsStreams bool `json:"cuts_streams,omitempty"`
 	// Park is nil unless the attempt is to park. Parks is how often it has before.
 	Park  *Park `json:"park,omitempty"`
 	Parks int   `json:"parks,omitempty"`
@@ -83,7 +85,7 @@ func (s *supervisor) makeWay(asked context.Context, a *attempt, y Yield) {
 	defer a.moving.Unlock()
 	p := s.proxy.Load()
 	if p != nil {
-		p.Drain(asked, &a.mayCut)
+		p.Drain(asked, &a.mayCut, y.CutsStreams)
 	}
 	a.mu.Lock()
 	goes := asked.Err() == nil
