@@ -39,6 +39,8 @@ type attempt struct {
 	gpuError *latestError
 	// root and mounts keep the container's files in reach after its last process has ended.
 	root, mounts *os.File
+	// started is closed once it has started, or failed to.
+	started chan struct{}
 	// running ends when the main process and any delivery have, and with it all that serves the attempt.
 	running context.Context
 	end     context.CancelFunc

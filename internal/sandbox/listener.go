@@ -42,6 +42,7 @@ func (port sharedPort) Error() string {
 
 // dialProgram connects to the attempt's $GPUSHARE_PORT, or else to its port `to`.
 func (a *attempt) dialProgram(ctx context.Context, to int) (conn net.Conn, err error) {
+	<-a.started // looking sooner would only slow the start
 	known := a.listener.Load()
 	l := known
 	if l == nil || !l.isOpen() {

@@ -232,7 +232,7 @@ func (s *supervisor) launch(l Launch) error {
 	if s.running != nil {
 		return errors.New("the last attempt is still running")
 	}
-	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError(), onThread: make(chan func())}
+	a := &attempt{Launch: l, task: s.task, dir: filepath.Join(s.dir, runName), gpuError: newLatestError(), onThread: make(chan func()), started: make(chan struct{})}
 	a.running, a.end = context.WithCancel(context.Background())
 	if l.Resumes {
 		a.inherited = s.left
@@ -243,25 +243,24 @@ func (s *supervisor) launch(l Launch) error {
 	if l.User.Inside != nil {
 		a.dir = openRunDir
 	}
-	started := make(chan struct{})
-	go s.run(a, started)
-	<-started
+	go s.run(a)
+	<-a.started
 	return nil
 }
 
 // run takes an attempt from its start to its end, on a thread that has the attempt's mount namespace and ends with it.
-// The caller holds s.launching until started is closed.
-func (s *supervisor) run(a *attempt, started chan<- struct{}) {
+// The caller holds s.launching until a.started is closed.
+func (s *supervisor) run(a *attempt) {
 	runtime.LockOSThread()
 	if err := a.start(s.logs); err != nil {
 		a.endProcesses()
 		a.cleanUp()
 		s.publish(a.Attempt, startFailure(err))
-		close(started)
+		close(a.started)
 		return
 	}
 	s.running = a
-	close(started)
+	close(a.started)
 	// Launching is the only busy moment in what may be a month.
 	defer time.AfterFunc(time.Second, trimMemory).Stop()
 	exit := a.wait(s.publishGPUError)
