@@ -68,7 +68,13 @@ func startService(ctx context.Context, n *rig.Node, j rig.Job) (s service, err e
 	}
 	port := alloc.AllocatedResources.Shared.Ports[0]
 	s.url = "http://" + net.JoinHostPort(port.HostIP, fmt.Sprint(port.Value))
-	return s, rig.Poll(ctx, func() error { return fetch(ctx, s.url, io.Discard) })
+	starting, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	if err := rig.Poll(starting, func() error { return fetch(starting, s.url, io.Discard) }); err != nil {
+		allocs, _ := s.run.Allocs(ctx)
+		return s, fmt.Errorf("a service never answered: %w; %s", err, allocs)
+	}
+	return s, nil
 }
 
 func (b *bench) withService(ctx context.Context, after string, use func(service) error) error {

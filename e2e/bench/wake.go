@@ -111,7 +111,10 @@ func (b *bench) herd(ctx context.Context) (figures []figure, err error) {
 			j.Group = strings.Replace(j.Group, `"http" {}`, fmt.Sprintf("\"http\" {\nstatic = %d\n}", herdPort+i), 1)
 			services[i], errs[i] = startService(ctx, n, j)
 		})
-		if err := errors.Join(append(errs, awaitRest(ctx, n, len(services)))...); err != nil {
+		if err := errors.Join(errs...); err != nil {
+			return err
+		}
+		if err := awaitRest(ctx, n, len(services)); err != nil {
 			return err
 		}
 

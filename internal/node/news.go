@@ -44,7 +44,7 @@ func (t *Task) routineEvent(message string) {
 }
 
 // particulars are a message's figures and names.
-var particulars = regexp.MustCompile(`"[^"]*"|\d[\d,.]*`)
+var particulars = regexp.MustCompile(`"[^"]*"| '[^']*'|\d[\d,.]*`)
 
 // isNewKind is true once for each kind of message. The next save records that.
 func (t *Task) isNewKind(message string) bool {

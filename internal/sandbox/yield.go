@@ -83,6 +83,9 @@ func (a *attempt) stayAfterAll(y Yield) error {
 func (s *supervisor) makeWay(asked context.Context, a *attempt, y Yield) {
 	a.moving.Lock()
 	defer a.moving.Unlock()
+	if asked.Err() != nil {
+		return // the proxy may be another attempt's by now
+	}
 	p := s.proxy.Load()
 	if p != nil {
 		p.Drain(asked, &a.mayCut, y.CutsStreams)
