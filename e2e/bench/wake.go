@@ -21,8 +21,8 @@ const (
 	// wakeGoal is what a wake may take beyond the work that it cannot avoid.
 	wakeGoal = 100 * time.Millisecond
 	// alonePort is the first port of the servers outside Nomad, and herdPort that of the herd's services.
-	// The benchmark has a network of its own, and both lie below the ports that Nomad and the kernel hand out.
-	alonePort, herdPort = 10000, 11000
+	// The benchmark has a network of its own, and both lie below the ports of the rig's agents, and those that Nomad and the kernel hand out.
+	alonePort, herdPort = 8000, 9000
 )
 
 // startAlone runs the server with no Nomad and no sandbox, and returns at its first answer.
