@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"runtime/debug"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/proxy"
@@ -56,6 +57,7 @@ func (s *supervisor) servePort(service Service) error {
 	}
 	if service.Asleep {
 		s.proxy.Load().Asleep(service.Failure)
+		debug.SetGCPercent(25) // health checks would else fill the heap with garbage, for a month
 	}
 	return nil
 }
@@ -63,6 +65,7 @@ func (s *supervisor) servePort(service Service) error {
 // startProxy follows a launch or a restore.
 func (s *supervisor) startProxy(a *attempt) {
 	if p := s.proxy.Load(); p != nil {
+		debug.SetGCPercent(100)
 		p.Started(a.running, func(ctx context.Context) (net.Conn, error) { return a.dialProgram(ctx, p.To) })
 	}
 }
