@@ -85,7 +85,8 @@ func TestThePresent(t *testing.T) {
 		s := n.in(t).sleeper(n.sleeperJob(1, `after = "1s"`))
 		s.reports(control.Asleep, "the next request wakes it")
 		s.answers("/", 200, "attempt 2")
-		s.event("Now starting attempt 2")
+		s.prints("stderr", "gpushare: attempt 2 starts at ")
+		must.SliceEmpty(t, s.alloc().Messages("Now starting"))
 		s.stop()
 	})
 
