@@ -65,14 +65,13 @@ func (p *Proxy) Shut(parks bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.retire(s)
-	if !parks {
-		p.endStreams()
-		p.streams, p.endStreams = context.WithCancel(context.Background())
-	}
-	for exec := range p.execs {
-		if parks {
+	if parks {
+		for exec := range p.execs {
 			go p.wakeFor(exec)
 		}
+	} else {
+		p.endStreams()
+		p.streams, p.endStreams = context.WithCancel(context.Background())
 	}
 	s.endWork()
 }

@@ -109,7 +109,7 @@ func (a *attempt) findListener(to int) (*listener, error) {
 
 // sockets has a link for each that the attempt has open, from the oldest process that has it.
 func (a *attempt) sockets() map[string]string {
-	pids, _ := a.Cgroup.Pids() // there is no cgroup before the start
+	pids, _ := a.Cgroup.Pids() // without a list, nothing is found
 	links := map[string]string{}
 	for _, pid := range slices.Sorted(slices.Values(pids)) {
 		descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)) // it may have ended
