@@ -58,6 +58,7 @@ func (n Node) group(c model.Card) nomadplugin.DeviceGroup {
 	g.Attributes = map[string]nomadplugin.Attribute{
 		"model": c.Model, "memory": c.Total, "index": c.Index, "uuid": c.UUID,
 		"compute_capability": c.ComputeCapability, "driver_version": n.DriverVersion, "healthy_count": healthy,
+		"instance_memory": c.InstanceMemory(),
 	}
 	return g
 }

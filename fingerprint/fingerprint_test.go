@@ -94,6 +94,7 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	must.NoError(t, n.Publish(dir))
 	before := (<-sent)[1]
 	must.Eq(t, 3, before.Attributes["healthy_count"])
+	must.Eq[any](t, size.MiB(8000), before.Attributes["instance_memory"])
 
 	must.NoError(t, os.WriteFile(filepath.Join(dir, inventoryName), []byte("{"), 0o600))
 	_, err := plugin.Reserve(before.Instances)

@@ -111,6 +111,14 @@ func (c Card) Instances() int {
 	}
 }
 
+// InstanceMemory is what one of the card's devices is worth.
+func (c Card) InstanceMemory() size.MiB {
+	if c.Pool.Unit == UnitGiB {
+		return min(size.GiB, c.Usable)
+	}
+	return c.Usable / size.MiB(c.Instances())
+}
+
 // Task names a Nomad task, and stays the same when Nomad restarts it. Every field but Alloc is text that a user chose.
 type Task struct {
 	Namespace string `json:"namespace"`
