@@ -12,6 +12,7 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/inventory"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/node"
@@ -78,85 +79,85 @@ type sharingKeys struct {
 }
 
 func (b agentBlock) read() (node.Config, error) {
-	var r reader
+	var r jobspec.Reader
 	c := node.Config{
-		StateDir:         r.absolute("state_dir", cmp.Or(b.StateDir, control.DefaultStateDir)),
+		StateDir:         absolute(&r, "state_dir", cmp.Or(b.StateDir, control.DefaultStateDir)),
 		NVMLLibrary:      cmp.Or(b.NVMLLibrary, control.DefaultNVMLLibrary),
-		DevRoot:          r.absolute("dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
+		DevRoot:          absolute(&r, "dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
 		IgnoredGPUs:      b.IgnoredGPUs,
-		Reserved:         r.size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
+		Reserved:         r.Size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
 		AllowedUsers:     b.AllowedUsers,
 		AllowHostNetwork: b.AllowHostNetwork == nil || *b.AllowHostNetwork,
-		MaxProcesses:     r.whole("max_processes", b.MaxProcesses, 4096, 16, maxProcesses),
-		DefaultDisk:      r.positiveSize("default_disk", b.DefaultDisk, 0),
-		MaxDisk:          r.positiveSize("max_disk", b.MaxDisk, 0),
+		MaxProcesses:     r.Whole("max_processes", b.MaxProcesses, 4096, 16, jobspec.MaxProcesses),
+		DefaultDisk:      r.PositiveSize("default_disk", b.DefaultDisk, 0),
+		MaxDisk:          r.PositiveSize("max_disk", b.MaxDisk, 0),
 		MetricsAddress:   b.MetricsAddress,
-		UsageRetention:   r.duration("usage_retention", b.UsageRetention, usage.DefaultRetention),
-		FairHalfLife:     r.duration("fair_half_life", b.FairHalfLife, time.Hour),
-		MaxYieldTimeout:  r.duration("max_yield_timeout", b.MaxYieldTimeout, 2*time.Minute),
-		MaxKeep:          r.duration("max_keep", b.MaxKeep, 10*time.Minute),
+		UsageRetention:   r.Duration("usage_retention", b.UsageRetention, usage.DefaultRetention),
+		FairHalfLife:     r.Duration("fair_half_life", b.FairHalfLife, time.Hour),
+		MaxYieldTimeout:  r.Duration("max_yield_timeout", b.MaxYieldTimeout, 2*time.Minute),
+		MaxKeep:          r.Duration("max_keep", b.MaxKeep, 10*time.Minute),
 		Pools:            b.readPools(&r),
 		Watchdog: enforcer.Config{
-			Interval:        r.duration("watchdog.interval", b.Watchdog.Interval, enforcer.DefaultInterval),
-			Tolerance:       r.size("watchdog.tolerance", b.Watchdog.Tolerance, 256),
-			Grace:           r.duration("watchdog.grace", b.Watchdog.Grace, 3*time.Second),
-			UnreadableAfter: r.duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 12*time.Second),
-			BlockedAfter:    r.duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 15*time.Minute),
-			ReportOnly:      r.choice("watchdog.action", b.Watchdog.Action, "stop", "stop", "report") == "report",
-			ReportGuests:    r.choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
+			Interval:        r.Duration("watchdog.interval", b.Watchdog.Interval, enforcer.DefaultInterval),
+			Tolerance:       r.Size("watchdog.tolerance", b.Watchdog.Tolerance, 256),
+			Grace:           r.Duration("watchdog.grace", b.Watchdog.Grace, 3*time.Second),
+			UnreadableAfter: r.Duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 12*time.Second),
+			BlockedAfter:    r.Duration("watchdog.unreadable_after", b.Watchdog.UnreadableAfter, 15*time.Minute),
+			ReportOnly:      r.Choice("watchdog.action", b.Watchdog.Action, "stop", "stop", "report") == "report",
+			ReportGuests:    r.Choice("watchdog.other_drivers", b.Watchdog.OtherDrivers, "stop", "stop", "report") == "report",
 		},
 		Limiter:          b.Watchdog.Limiter == nil || *b.Watchdog.Limiter,
 		Parking:          b.Parking,
-		ContextAllowance: r.optionalSize("watchdog.context_allowance", b.Watchdog.ContextAllowance),
+		ContextAllowance: r.OptionalSize("watchdog.context_allowance", b.Watchdog.ContextAllowance),
 		Images: image.Options{
-			CacheSize:          r.size("images.cache_size", b.Images.CacheSize, 100*size.GiB),
-			MaxImageSize:       r.positiveSize("images.max_size", b.Images.MaxSize, 64*size.GiB),
+			CacheSize:          r.Size("images.cache_size", b.Images.CacheSize, 100*size.GiB),
+			MaxImageSize:       r.PositiveSize("images.max_size", b.Images.MaxSize, 64*size.GiB),
 			InsecureRegistries: b.Images.InsecureRegistries,
 		},
 		CDISpecDirs: b.CDISpecDirs,
 	}
 	c.Images.Dir = filepath.Join(c.StateDir, "images")
 	if path := b.Images.AuthConfig; path != "" {
-		c.Images.AuthConfig = r.absolute("images.auth_config", path)
+		c.Images.AuthConfig = absolute(&r, "images.auth_config", path)
 	}
 	if c.MaxDisk > 0 && c.DefaultDisk > c.MaxDisk {
-		r.failf("default_disk = %q is more than max_disk = %q: lower the one, or raise the other", b.DefaultDisk, b.MaxDisk)
+		r.Failf("default_disk = %q is more than max_disk = %q: lower the one, or raise the other", b.DefaultDisk, b.MaxDisk)
 	}
 	if c.UsageRetention < time.Hour {
-		r.failf(`usage_retention = %q would keep next to nothing: write at least "1h", or days such as "90d"`, b.UsageRetention)
+		r.Failf(`usage_retention = %q would keep next to nothing: write at least "1h", or days such as "90d"`, b.UsageRetention)
 	}
 	if c.FairHalfLife < time.Second {
-		r.failf(`fair_half_life = %q would forget all use at once: write at least "1s"`, b.FairHalfLife)
+		r.Failf(`fair_half_life = %q would forget all use at once: write at least "1s"`, b.FairHalfLife)
 	}
 	if c.CDISpecDirs == nil {
 		c.CDISpecDirs = []string{"/etc/cdi", "/var/run/cdi"}
 	}
 	if c.Watchdog.Interval < time.Millisecond || c.Watchdog.Interval > time.Second {
-		r.failf(`watchdog.interval = %q must be from "1ms" to "1s"`, b.Watchdog.Interval)
+		r.Failf(`watchdog.interval = %q must be from "1ms" to "1s"`, b.Watchdog.Interval)
 	}
 	if c.Watchdog.UnreadableAfter < time.Second {
-		r.failf(`watchdog.unreadable_after = %q would stop tasks for one slow reading: write at least "1s"`, b.Watchdog.UnreadableAfter)
+		r.Failf(`watchdog.unreadable_after = %q would stop tasks for one slow reading: write at least "1s"`, b.Watchdog.UnreadableAfter)
 	}
 	for _, typed := range b.HostPaths {
 		m := launch.HostPath(typed)
-		if path := r.absolute("host_paths", m.Source); path == "/" || strings.Contains(path, ":") {
-			r.failf(`host_paths = %q must be one folder below /, with ":rw" after it to make it writable`, typed)
+		if path := absolute(&r, "host_paths", m.Source); path == "/" || strings.Contains(path, ":") {
+			r.Failf(`host_paths = %q must be one folder below /, with ":rw" after it to make it writable`, typed)
 		}
 		c.HostPaths = append(c.HostPaths, m)
 	}
-	return c, r.err()
+	return c, r.Err()
 }
 
-func (r *reader) absolute(key, path string) string {
+func absolute(r *jobspec.Reader, key, path string) string {
 	if !filepath.IsAbs(path) {
-		r.failf("%s = %q must be an absolute path", key, path)
+		r.Failf("%s = %q must be an absolute path", key, path)
 	}
 	return filepath.Clean(path)
 }
 
 var poolName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 
-func (b agentBlock) readPools(r *reader) []model.Pool {
+func (b agentBlock) readPools(r *jobspec.Reader) []model.Pool {
 	defaults := b.over(r, "", model.Pool{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB, Placement: "spread"})
 	pools := []model.Pool{defaults}
 	for _, block := range b.Pools {
@@ -164,11 +165,11 @@ func (b agentBlock) readPools(r *reader) []model.Pool {
 		pool.Name, pool.Cards = block.Name, block.Cards
 		switch {
 		case !poolName.MatchString(pool.Name):
-			r.failf(`pool.name = %q must be up to 63 letters, digits, "-" and "_", as it becomes part of a device's name`, pool.Name)
+			r.Failf(`pool.name = %q must be up to 63 letters, digits, "-" and "_", as it becomes part of a device's name`, pool.Name)
 		case slices.ContainsFunc(pools, func(p model.Pool) bool { return p.Name == pool.Name }):
-			r.failf("pool.name = %q is taken: the pools so far are %s", pool.Name, model.PoolNames(pools))
+			r.Failf("pool.name = %q is taken: the pools so far are %s", pool.Name, model.PoolNames(pools))
 		case len(pool.Cards) == 0:
-			r.failf(`pool %q has no cards: list them by index or UUID, such as cards = ["1"]`, pool.Name)
+			r.Failf(`pool %q has no cards: list them by index or UUID, such as cards = ["1"]`, pool.Name)
 		}
 		pools = append(pools, pool)
 	}
@@ -176,11 +177,11 @@ func (b agentBlock) readPools(r *reader) []model.Pool {
 }
 
 // over applies the keys that are set to a pool.
-func (k sharingKeys) over(r *reader, prefix string, pool model.Pool) model.Pool {
-	pool.RunsPerCard = r.whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, inventory.MaxRunsPerCard)
-	pool.Unit = r.choice(prefix+"unit", k.Unit, pool.Unit, model.UnitGiB, model.UnitShare)
-	pool.Placement = r.choice(prefix+"placement", k.Placement, pool.Placement, "spread", "pack")
-	pool.MaxPerOwner = r.size(prefix+"max_per_owner", k.MaxPerOwner, pool.MaxPerOwner)
+func (k sharingKeys) over(r *jobspec.Reader, prefix string, pool model.Pool) model.Pool {
+	pool.RunsPerCard = r.Whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, inventory.MaxRunsPerCard)
+	pool.Unit = r.Choice(prefix+"unit", k.Unit, pool.Unit, model.UnitGiB, model.UnitShare)
+	pool.Placement = r.Choice(prefix+"placement", k.Placement, pool.Placement, "spread", "pack")
+	pool.MaxPerOwner = r.Size(prefix+"max_per_owner", k.MaxPerOwner, pool.MaxPerOwner)
 	pool.DevicesOnly, pool.NoLending = *cmp.Or(k.DevicesOnly, &pool.DevicesOnly), !*cmp.Or(k.Lending, new(!pool.NoLending))
 	if slices.Contains(k.Namespaces, "*") {
 		pool.Namespaces = nil

@@ -11,6 +11,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/model"
 )
 
@@ -40,9 +41,9 @@ func firstColumn(t *testing.T, page, heading string) (names []string) {
 func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
 	// `mounts` is another spelling of `mount`, and the other keys do nothing.
 	unlisted := regexp.MustCompile(`^(mounts|mount\.bind_options|mount\.volume_options)\.`)
-	keys := slices.DeleteFunc(keysOf[jobBlock](), unlisted.MatchString)
+	keys := slices.DeleteFunc(keysOf[jobspec.Block](), unlisted.MatchString)
 	must.SliceContainsAll(t, keys, firstColumn(t, "job-reference.md", "Key"))
-	must.SliceContainsAll(t, slices.Collect(maps.Keys(refusedKeys)), firstColumn(t, "moving.md", "Refused"))
+	must.SliceContainsAll(t, slices.Collect(maps.Keys(jobspec.RefusedKeys)), firstColumn(t, "moving.md", "Refused"))
 	must.SliceContainsAll(t, keysOf[agentBlock](), firstColumn(t, "agent-reference.md", "Key"))
 }
 

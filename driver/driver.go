@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sync/singleflight"
 
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/report"
@@ -56,7 +57,7 @@ type plugin struct {
 func (*plugin) Schema() nomadplugin.Schema { return nomadplugin.SchemaOf[agentBlock]() }
 
 func (*plugin) TaskSchema() nomadplugin.Schema {
-	return nomadplugin.SchemaOf[jobBlock]().Accepting(slices.Collect(maps.Keys(refusedKeys))...)
+	return nomadplugin.SchemaOf[jobspec.Block]().Accepting(slices.Collect(maps.Keys(jobspec.RefusedKeys))...)
 }
 
 func (p *plugin) Configure(config nomadplugin.Config, host nomadplugin.Host) (err error) {

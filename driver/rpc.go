@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -39,15 +40,11 @@ func (p *plugin) start(t nomadplugin.Task, config nomadplugin.Config) error {
 	if err != nil {
 		return nomadplugin.Recoverable(err)
 	}
-	var block jobBlock
-	if err := errors.Join(config.Decode(&block), config.Decode(&block.typed)); err != nil {
-		return err
-	}
 	devices, err := fingerprint.Reservations(t.DeviceEnv)
 	if err != nil {
 		return err
 	}
-	job, err := block.read(t, devices)
+	job, err := jobspec.Read(config, t, devices)
 	if err != nil {
 		return err
 	}

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -178,12 +178,12 @@ func (b *attribution) presume(t *breakdown, nobodys size.MiB) size.MiB {
 
 func (b *attribution) noteUnowned(now level) {
 	b.unowned = append(b.unowned, now)
-	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= gpu.LongestLinger {
+	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= model.LongestLinger {
 		b.unowned = b.unowned[1:]
 	}
 }
 
-// settledUnowned is the unowned memory that has been there for gpu.LongestLinger.
+// settledUnowned is the unowned memory that has been there for model.LongestLinger.
 func (b *attribution) settledUnowned() (least size.MiB) {
 	for i, l := range b.unowned {
 		if i == 0 || l.amount < least {

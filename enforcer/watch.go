@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
@@ -220,7 +219,7 @@ func (w *Watch) Judge(ctx context.Context, errors []oomtext.Sighting) Finding {
 		for _, on := range w.cards {
 			on.sampler.refresh()
 			on.sampler.mu.Lock()
-			here, tooEarly := on.history.judge(w.Grant.Share, errors, time.Since(endedAt) >= gpu.LongestLinger)
+			here, tooEarly := on.history.judge(w.Grant.Share, errors, time.Since(endedAt) >= model.LongestLinger)
 			on.sampler.mu.Unlock()
 			if here.Victim && !f.Victim {
 				f.Victim, f.Culprit = true, here.Culprit

@@ -10,7 +10,6 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
@@ -20,7 +19,7 @@ import (
 var (
 	byGiB   = model.Pool{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB}
 	byShare = model.Pool{Name: "class", RunsPerCard: 3, Unit: model.UnitShare, Cards: []string{" gpu-B"}}
-	found   = []gpu.Card{{UUID: "GPU-a", Total: 15360, Reserve: 450}, {UUID: "GPU-b", Index: 1, Total: 24256}}
+	found   = []model.Hardware{{UUID: "GPU-a", Total: 15360, Reserve: 450}, {UUID: "GPU-b", Index: 1, Total: 24256}}
 )
 
 func twoPools(t *testing.T) Node {
@@ -48,7 +47,7 @@ func TestReserveThatLeavesNothingIsRefused(t *testing.T) {
 
 func TestEveryCardOffersAnInstanceAndAnExclusiveCardOneShare(t *testing.T) {
 	must.Eq(t, 1, model.Card{Pool: byGiB, Usable: 700}.Instances())
-	must.Eq(t, 1, model.Card{Pool: byShare, Card: gpu.Card{Exclusive: true}}.Instances())
+	must.Eq(t, 1, model.Card{Pool: byShare, Hardware: model.Hardware{Exclusive: true}}.Instances())
 }
 
 func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/size"
@@ -28,13 +27,13 @@ type Node struct {
 }
 
 // Names reports whether an operator who typed this index or UUID meant the card.
-func Names(typed string, card gpu.Card) bool {
+func Names(typed string, card model.Hardware) bool {
 	typed = strings.TrimSpace(typed)
 	return typed == strconv.Itoa(card.Index) || strings.EqualFold(typed, card.UUID)
 }
 
 // List names the cards for an error message.
-func List(cards []gpu.Card) string {
+func List(cards []model.Hardware) string {
 	names := make([]string, len(cards))
 	for i, c := range cards {
 		names[i] = fmt.Sprintf("%d (%s)", c.Index, c.UUID)
@@ -43,17 +42,17 @@ func List(cards []gpu.Card) string {
 }
 
 // Assign puts each card in its pool. The first pool is the default. The other cards work while one that a pool names is not there.
-func Assign(cards []gpu.Card, pools []model.Pool, reserved size.MiB) ([]model.Card, error) {
+func Assign(cards []model.Hardware, pools []model.Pool, reserved size.MiB) ([]model.Card, error) {
 	assigned := make([]model.Card, len(cards))
 	for i, c := range cards {
-		assigned[i] = model.Card{Card: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
+		assigned[i] = model.Card{Hardware: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
 		if assigned[i].Usable <= 0 {
 			return nil, fmt.Errorf("reserved_memory (%s) leaves nothing of card %d (%s): lower it, or list the card in ignored_gpu_ids", reserved, c.Index, c.Total)
 		}
 	}
 	for _, pool := range pools[1:] {
 		for _, typed := range pool.Cards {
-			i := slices.IndexFunc(cards, func(c gpu.Card) bool { return Names(typed, c) })
+			i := slices.IndexFunc(cards, func(c model.Hardware) bool { return Names(typed, c) })
 			if i < 0 {
 				continue
 			}

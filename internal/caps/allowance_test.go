@@ -5,14 +5,13 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 func TestAllowanceCoversWhatEachCardHasBeenSeenToNeed(t *testing.T) {
 	card := func(capability string, total size.MiB) model.Card {
-		return model.Card{Card: gpu.Card{ComputeCapability: capability, Total: total}}
+		return model.Card{Hardware: model.Hardware{ComputeCapability: capability, Total: total}}
 	}
 	t4, h100 := card("7.5", 15360), card("9.0", 81559)
 	for name, c := range map[string]struct {

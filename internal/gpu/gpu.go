@@ -6,8 +6,8 @@ package gpu
 
 import (
 	"errors"
-	"time"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -27,10 +27,6 @@ var (
 	errUnfit = errors.New("the card cannot be shared")
 )
 
-// LongestLinger is how long memory that nobody was seen to leave may still
-// be a dead process's. Cards have been measured at 0.5 to 1.5 s.
-const LongestLinger = 2 * time.Second
-
 // marked is an error that also is its mark, without the mark's words.
 type marked struct {
 	error
@@ -39,19 +35,8 @@ type marked struct {
 
 func (m marked) Unwrap() []error { return []error{m.error, m.mark} }
 
-// Card describes a card that can be shared, as it was when first discovered.
-type Card struct {
-	UUID              string
-	Model             string
-	ComputeCapability string // such as "8.9"; empty if NVML does not say
-	PCIBusID          string // such as "00000000:01:00.0"; empty if NVML does not say
-	Index             int    // as in nvidia-smi; can change at a reboot
-	Minor             int    // the device node is nvidia<Minor>
-	Total             size.MiB
-	Reserve           size.MiB // the part of Total that the NVIDIA driver keeps
-	Exclusive         bool     // only one process at a time can use the card
-	HardLimit         bool     // the card and its driver offer SetLimit
-}
+// Card describes a card that can be shared.
+type Card = model.Hardware
 
 // Inventory is what a node has.
 type Inventory struct {

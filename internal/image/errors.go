@@ -3,9 +3,9 @@ package image
 import (
 	"errors"
 	"fmt"
-	"strings"
 	"syscall"
-	"unicode"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // failure gives an error new words and keeps its kind for errors.Is.
@@ -21,20 +21,13 @@ func fail(kind error, format string, args ...any) error {
 	return &failure{kind, fmt.Sprintf(format, args...)}
 }
 
-// sentence words err for the job's owner. Parts of it come from the image or
-// its registry, so it is made safe to print.
+// sentence words err for the job's owner.
 func sentence(ref string, err error) error {
 	text := err.Error()
 	if diskFull(err) {
 		text = "the node's disk is full: ask its operator to free space for state_dir"
 	}
-	text = strings.Map(func(r rune) rune {
-		if !unicode.IsPrint(r) {
-			return ' '
-		}
-		return r
-	}, text)
-	return fail(err, "Cannot use image %.300q: %.800s.", ref, text)
+	return fail(err, "%s", imageref.Refusal(ref, text))
 }
 
 func diskFull(err error) bool {

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"maps"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // grantLife is how long a revoked password still opens a cached image. Within
@@ -20,12 +22,12 @@ type requestKey struct {
 	ofNode bool
 }
 
-func newRequestKey(ref reference, taskDir string, who account) requestKey {
-	if ref.remote == nil {
-		return requestKey{name: hashOf(taskDir, fmt.Sprintf("%q", ref.archives))}
+func newRequestKey(ref imageref.Reference, taskDir string, who account) requestKey {
+	if ref.Remote == nil {
+		return requestKey{name: hashOf(taskDir, fmt.Sprintf("%q", ref.Archives))}
 	}
 	_, ofNode := who.(nodeAccount)
-	return requestKey{name: hashOf(ref.remote.Name()), account: who.hash(), ofNode: ofNode}
+	return requestKey{name: hashOf(ref.Remote.Name()), account: who.hash(), ofNode: ofNode}
 }
 
 // public is the same request with no credentials at all.

@@ -37,7 +37,7 @@ type Options struct {
 type Request struct {
 	// Holder names the task. Its image is not evicted until Release.
 	Holder string
-	// Ref is the image as the job typed it: see CheckLoad.
+	// Ref is the image as the job typed it: see imageref.Parse.
 	Ref string
 	// Load, if set, is an archive in the task's local/ folder. Ref then names an image in it.
 	Load string

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 func TestArgvFollowsDocker(t *testing.T) {
@@ -34,17 +36,18 @@ func TestArgvFollowsDocker(t *testing.T) {
 	must.ErrorContains(t, err, "set `command`")
 }
 
-func TestCheckLoadTakesWhatPeopleType(t *testing.T) {
+func TestParseTakesWhatPeopleType(t *testing.T) {
 	digest := "@sha256:" + strings.Repeat("a", 64)
 	for _, ref := range []string{
 		"python", "pytorch/pytorch:2.4", "docker://python:3", "host:5000/x" + digest, "host.example/x:1" + digest, "[::1]:5000/x",
 		"oci-archive:local/x.tar", "docker-archive:./local/x", "docker-archive:/local/x.tar", "local/x.tar.gz",
 	} {
-		must.NoError(t, CheckLoad(ref, ""))
+		_, err := imageref.Parse(ref, "")
+		must.NoError(t, err)
 	}
 }
 
-func TestCheckLoadNamesTheMend(t *testing.T) {
+func TestParseNamesTheMend(t *testing.T) {
 	for ref, words := range map[string]string{
 		"":                               "malformed",
 		"Python:3":                       "lower case",
@@ -60,7 +63,7 @@ func TestCheckLoadNamesTheMend(t *testing.T) {
 		"oci-archive:/local/../x.tar":    "inside the task's folder",
 		"oci-archive:local/../private/x": "private folder",
 	} {
-		err := CheckLoad(ref, "")
+		_, err := imageref.Parse(ref, "")
 		must.ErrorContains(t, err, words)
 		must.StrNotContains(t, err.Error(), "hunter2")
 	}

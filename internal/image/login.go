@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // account is on whose behalf an image is pulled: the job's, or else the node's.
@@ -16,9 +18,9 @@ type account interface {
 	login(ctx context.Context, registry string) (login, error)
 }
 
-func (s *Store) accountFor(ref reference, req Request) account {
+func (s *Store) accountFor(ref imageref.Reference, req Request) account {
 	own := login{AuthConfig: authn.AuthConfig{Username: req.Username, Password: req.Password}}
-	if !own.anonymous() || s.logins.path == "" || ref.remote == nil {
+	if !own.anonymous() || s.logins.path == "" || ref.Remote == nil {
 		return own
 	}
 	return s.logins.read()

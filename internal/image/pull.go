@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // source is an image that a request has proved its right to.
@@ -39,7 +41,7 @@ type waiter struct {
 }
 
 // join adds a waiter to the pull for key, starting it if need be. The caller holds s.mu.
-func (s *Store) join(ctx context.Context, key requestKey, ref reference, who account, req Request) (*pull, *waiter) {
+func (s *Store) join(ctx context.Context, key requestKey, ref imageref.Reference, who account, req Request) (*pull, *waiter) {
 	p, ok := s.pulls[key]
 	if !ok {
 		shared, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -74,7 +76,7 @@ func (s *Store) leave(p *pull, w *waiter) (Image, error) {
 }
 
 // finish records the registry's answer and passes it to the waiters.
-func (s *Store) finish(p *pull, ref reference, err error) {
+func (s *Store) finish(p *pull, ref imageref.Reference, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.pulls[p.key] != p {
@@ -84,9 +86,9 @@ func (s *Store) finish(p *pull, ref reference, err error) {
 	switch {
 	case err == nil && !s.touch(p.id):
 		err = errors.New("it was deleted from the node's cache while the task started: start the task again")
-	case err == nil && !ref.moves() && p.anonymous:
+	case err == nil && !ref.Moves() && p.anonymous:
 		err = s.grants.remember(p.key.public(), p.id, time.Now())
-	case err == nil && !ref.moves():
+	case err == nil && !ref.Moves():
 		err = s.grants.remember(p.key, p.id, time.Now())
 	case errors.Is(err, ErrUnauthorized), errors.Is(err, ErrNotFound):
 		err = errors.Join(err, s.grants.forget(p.key))
@@ -103,16 +105,16 @@ func (s *Store) finish(p *pull, ref reference, err error) {
 }
 
 // run finds out which image the request means, and sees that it is in the cache.
-func (s *Store) run(ctx context.Context, p *pull, ref reference, who account, taskDir string) error {
-	if ref.remote != nil {
-		return s.runRemote(ctx, p, ref.remote, who)
+func (s *Store) run(ctx context.Context, p *pull, ref imageref.Reference, who account, taskDir string) error {
+	if ref.Remote != nil {
+		return s.runRemote(ctx, p, ref.Remote, who)
 	}
-	file, archive, err := openArchive(taskDir, ref.archives)
+	file, archive, err := openArchive(taskDir, ref.Archives)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	src, err := resolveArchive(ctx, file, archive.image, s.limits)
+	src, err := resolveArchive(ctx, file, archive.Image, s.limits)
 	if err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // Store hands out images. It is safe for concurrent use, and must be the only user of its folder.
@@ -65,7 +67,7 @@ func Open(o Options) (*Store, error) {
 // Get returns the image, fetching it if need be, and holds it in place of any
 // that the holder had. Its error is a sentence for the job's owner, or ctx's.
 func (s *Store) Get(ctx context.Context, req Request) (Image, error) {
-	ref, err := parseRef(req.Ref, req.Load)
+	ref, err := imageref.Parse(req.Ref, req.Load)
 	if err != nil {
 		return Image{}, err
 	}
@@ -78,7 +80,7 @@ func (s *Store) Get(ctx context.Context, req Request) (Image, error) {
 		s.mu.Unlock()
 		return Image{}, err
 	}
-	if !req.ForcePull && !ref.moves() {
+	if !req.ForcePull && !ref.Moves() {
 		if id := s.grants.lookup(key, time.Now()); s.touch(id) {
 			defer s.mu.Unlock()
 			return s.hold(req.Holder, id), nil

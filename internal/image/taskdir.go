@@ -6,15 +6,17 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/imageref"
 )
 
 // keepPacked is the mend for the most common mistake.
 const keepPacked = "if an `artifact` fetches it, add `options { archive = false }`, or Nomad unpacks it"
 
 // openArchive opens the first of refs that exists.
-func openArchive(taskDir string, refs []archiveRef) (file *os.File, ref archiveRef, err error) {
+func openArchive(taskDir string, refs []imageref.Archive) (file *os.File, ref imageref.Archive, err error) {
 	for _, ref = range refs {
-		if file, err = openInTaskDir(taskDir, ref.file); !errors.Is(err, ErrNotFound) {
+		if file, err = openInTaskDir(taskDir, ref.File); !errors.Is(err, ErrNotFound) {
 			break
 		}
 	}

@@ -49,8 +49,8 @@ func (inv *Inventory) loadCards() gpu.Inventory {
 	last, _ := fingerprint.Published(inv.StateDir) // a new node has none
 	known := gpu.Inventory{DriverVersion: last.DriverVersion, CUDAVersion: last.CUDAVersion, Incomplete: true}
 	for _, c := range last.Cards {
-		if !inv.ignores(c.Card) {
-			known.Cards = append(known.Cards, c.Card)
+		if !inv.ignores(c.Hardware) {
+			known.Cards = append(known.Cards, c.Hardware)
 		}
 	}
 	return known

@@ -26,7 +26,7 @@ func (f failingNVML) Discover() (gpu.Inventory, error) { return gpu.Inventory{},
 
 func TestWaitForADriverThatNeverLoadsEnds(t *testing.T) {
 	notLoaded := errors.New("the NVIDIA driver is not loaded")
-	known := []model.Card{{Card: gpu.Card{UUID: "A", Total: size.GiB}}}
+	known := []model.Card{{Hardware: model.Hardware{UUID: "A", Total: size.GiB}}}
 	for name, c := range map[string]struct {
 		err                    error
 		before                 []model.Card

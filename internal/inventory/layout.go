@@ -45,7 +45,7 @@ func (l *Layout) Card(uuid string) model.Card {
 			return c
 		}
 	}
-	return model.Card{Card: gpu.Card{UUID: uuid}}
+	return model.Card{Hardware: model.Hardware{UUID: uuid}}
 }
 
 // MayGrow reports whether the pool may yet get cards that it does not have now.

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -117,7 +116,7 @@ func (l *Ledger) Configure(cards []model.Card, pools []model.Pool) {
 
 // unlisted stands for a card that has bookings or readings, but is not among the node's.
 func unlisted(uuid string) model.Card {
-	return model.Card{Card: gpu.Card{UUID: uuid}, Problem: "it is not listed"}
+	return model.Card{Hardware: model.Hardware{UUID: uuid}, Problem: "it is not listed"}
 }
 
 func (l *Ledger) card(uuid string) *card {

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -62,7 +61,7 @@ func newNode(cards ...string) *node {
 	n := blankNode(nil, map[string]model.Pool{"": {RunsPerCard: 4}, "class": {RunsPerCard: 1}})
 	for _, c := range cards {
 		uuid, pool, _ := strings.Cut(c, ":")
-		n.list = append(n.list, model.Card{Card: gpu.Card{UUID: uuid}, Pool: model.Pool{Name: pool}, Usable: usable})
+		n.list = append(n.list, model.Card{Hardware: model.Hardware{UUID: uuid}, Pool: model.Pool{Name: pool}, Usable: usable})
 		n.observe(uuid, Pressure{})
 	}
 	n.pass(0)

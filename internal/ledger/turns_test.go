@@ -8,7 +8,7 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 func (n *node) only() (id string) {
@@ -102,7 +102,7 @@ func TestNobodyYieldsForMemoryThatANewDriverFindsLingering(t *testing.T) {
 	n.see("A", Pressure{Steady: 9000})
 	n.join("waiter", fixed(8000), priority(60))
 	must.SliceEmpty(t, n.yielders())
-	n.pass(gpu.LongestLinger)
+	n.pass(model.LongestLinger)
 	must.Len(t, 1, n.yielders())
 	must.Eq(t, Yielders, n.obstacle("waiter"))
 }

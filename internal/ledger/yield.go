@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -148,7 +147,7 @@ func (l *Ledger) offersTo(e *entry, k *lack) (offers []offer) {
 // whoYields picks no more holders than it takes, and none unless that lets the waiter start.
 func (l *Ledger) whoYields(e *entry, k *lack) []offer {
 	// A new driver may take a dead task's memory for a foreign program's. Nobody yields for that.
-	if k.spill(k.Steady) > 0 && l.now.Sub(k.watchedSince) < gpu.LongestLinger {
+	if k.spill(k.Steady) > 0 && l.now.Sub(k.watchedSince) < model.LongestLinger {
 		return nil
 	}
 	offers := l.offersTo(e, k)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -69,7 +68,7 @@ func PoolNames(pools []Pool) string {
 // Card is what NVML says of a card, and what the node has made of it. The
 // ledger, the attributes, the devices and the status all read this one type.
 type Card struct {
-	gpu.Card
+	Hardware
 	Pool   Pool
 	Usable size.MiB
 	// Problem says why the card is unhealthy. Nothing starts on it then.

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
@@ -28,7 +29,7 @@ func (t *Task) mounts() []sandbox.Mount {
 func (t *Task) binds(apiCover []sandbox.Mount) []sandbox.Mount {
 	covers := []sandbox.Mount{{Source: "../alloc/logs", Target: "../alloc/logs", ReadOnly: true}}
 	for _, m := range slices.Concat(apiCover, t.coverConsul()) {
-		m.Source, m.Target = filepath.Base(m.Source), sandbox.InAllocation(m.Target)
+		m.Source, m.Target = filepath.Base(m.Source), model.InAllocation(m.Target)
 		covers = append(covers, m)
 	}
 	var binds []sandbox.Mount

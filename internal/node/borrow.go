@@ -21,8 +21,6 @@ const (
 	usualPart = 0.85
 	// A learned share has a tenth more, at least leastMargin, and is rounded up to a step.
 	leastMargin, shareStep size.MiB = 128, 64
-	// AnyCard is the Max of a task that may borrow a whole card.
-	AnyCard = 1024 * size.GiB
 	// diesWithin is how soon a program ends of an out-of-memory error. With code 1 or a signal it may be Python, or a launcher that waits for its ranks.
 	diesWithin, diesSlowlyWithin = 3 * time.Second, time.Minute
 	// A borrower starves once it has been refused starvedTimes, over starvedAfter, with no gain.

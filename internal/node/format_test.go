@@ -9,6 +9,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
@@ -46,7 +47,7 @@ func TestVersion1RecordIsReadWhole(t *testing.T) {
 	must.NoError(t, err)
 	must.Eq(t, []ledger.Exclusion{stored.Exclusion}, task.Exclusions)
 	must.Eq(t, stored.Verdict, task.Order.Cause)
-	must.Eq(t, []any{stored.Grant.Share, DefaultPriority}, []any{task.Grant.Limit, task.Job.Priority})
+	must.Eq(t, []any{stored.Grant.Share, jobspec.DefaultPriority}, []any{task.Grant.Limit, task.Job.Priority})
 	must.Eq(t, key, keyOf(task.Task.ID))
 	must.Eq(t, []phase{"pulling", "waiting", "running", "paused", "ended"}, []phase{pulling, waiting, running, rerunning, ended})
 }

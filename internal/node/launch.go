@@ -122,7 +122,7 @@ func (t *Task) setHardLimit(cards []model.Card) bool {
 
 // network gives the job's settings, else the group's, else the host's.
 func (t *Task) network() sandbox.Network {
-	n, group := t.Job.Network, t.Task.Network
+	n, group := sandbox.Network(t.Job.Network), t.Task.Network
 	n.None, n.Namespace, n.Address = t.Job.NoNetwork, group.Namespace, group.Address
 	if n.Hostname != "" {
 		n.Address = cmp.Or(n.Address, "127.0.1.1") // programs look up their own name
@@ -147,7 +147,7 @@ func firstSet(list, otherwise []string) []string {
 func (t *Task) devices(cards []model.Card) []sandbox.Device {
 	var plain []gpu.Card
 	for _, c := range cards {
-		plain = append(plain, c.Card)
+		plain = append(plain, c.Hardware)
 	}
 	devices := t.node.machine().Devices(plain)
 	for _, d := range t.Task.Devices {

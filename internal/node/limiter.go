@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/caps"
-	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
@@ -77,7 +77,7 @@ func (t *Task) terms(share caps.Share) *limiter.Terms {
 func (n *Node) freeOn(cards []model.Card) size.MiB {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	least := AnyCard
+	least := jobspec.AnyCard
 	for _, c := range cards {
 		least = min(least, c.Total-c.Reserve-n.readings[c.UUID].Used+n.readings[c.UUID].Pressure.Lingering)
 	}
@@ -132,7 +132,7 @@ func (n *Node) lend(ctx context.Context, key, uuid string, asked limiter.Loan) (
 		n.changeLedger(func(l *ledger.Ledger, now time.Time) { l.SetLoan(key, uuid, asked.Most, now) })
 		return asked.Most
 	}
-	for began, soon := time.Now(), !n.isGuard; soon && ctx.Err() == nil && time.Since(began) < gpu.LongestLinger; {
+	for began, soon := time.Now(), !n.isGuard; soon && ctx.Err() == nil && time.Since(began) < model.LongestLinger; {
 		n.mu.Lock()
 		loan, soon = n.ledger.Lend(key, uuid, asked.Least, asked.Most, time.Now())
 		n.mu.Unlock()

@@ -3,6 +3,7 @@ package node
 import (
 	"fmt"
 
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -21,7 +22,7 @@ type ceiling struct {
 // ceilingOn leaves out what a desktop has taken, as a size in bytes would wait for that for ever.
 func (n *Node) ceilingOn(uuids []string) ceiling {
 	cards := n.cards(uuids)
-	c := ceiling{pool: cards[0].Pool, most: AnyCard, wholeCard: true}
+	c := ceiling{pool: cards[0].Pool, most: jobspec.AnyCard, wholeCard: true}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, card := range cards {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/fingerprint"
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/inventory"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
@@ -40,7 +39,7 @@ func TestAMendOffersOnlyWhatTheJobAndItsPoolAllow(t *testing.T) {
 		"shares as devices":     {job: Job{Devices: []fingerprint.Reservation{{Count: 1}}}, needed: 14000, want: []string{"count = 3"}},
 	} {
 		n := &Node{config: Config{Reserved: 256}, readings: map[string]enforcer.Reading{"a": {Pressure: ledger.Pressure{Steady: c.desktop}}}}
-		both := []model.Card{{Card: gpu.Card{UUID: "a"}, Usable: 23936, Pool: c.pool}, {Card: gpu.Card{UUID: "b"}, Usable: c.second}}
+		both := []model.Card{{Hardware: model.Hardware{UUID: "a"}, Usable: 23936, Pool: c.pool}, {Hardware: model.Hardware{UUID: "b"}, Usable: c.second}}
 		n.layout.Store(&inventory.Layout{Node: fingerprint.Node{Cards: both}})
 		cards := []string{"a"}
 		if c.second > 0 {

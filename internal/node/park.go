@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/checkpoint"
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -127,7 +126,7 @@ func (t *Task) park() {
 func (t *Task) leftOnCards() size.MiB {
 	for began := time.Now(); ; time.Sleep(10 * settleEvery) {
 		t.watches[0].Refresh()
-		if left := t.watches[0].Usage("").Used; left == 0 || time.Since(began) >= gpu.LongestLinger {
+		if left := t.watches[0].Usage("").Used; left == 0 || time.Since(began) >= model.LongestLinger {
 			return left
 		}
 	}

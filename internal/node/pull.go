@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -55,7 +56,7 @@ func (t *Task) pull() {
 	case err != nil:
 		t.fail(err.Error())
 	default:
-		t.ImageID, t.Job.Auth = img.ID, Auth{}
+		t.ImageID, t.Job.Auth = img.ID, jobspec.Auth{}
 		t.Arrived = t.node.placeInQueue(t)
 		t.enter(waiting)
 	}

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/proxy"
@@ -64,7 +65,7 @@ func (f *plannedTask) String() string {
 	}{
 		{f.job.Auto, "auto"}, {f.wants > 0, fmt.Sprint("wants ", f.wants)}, {f.job.Request.Count > 1, "two cards"}, {f.isService(), "service"},
 		{f.sleeps(), "sleeps"}, {f.isGuest, "guest"}, {f.main != nil, "sidecar"}, {f.job.Preemptible, "preemptible"},
-		{f.job.Priority != DefaultPriority, fmt.Sprint("priority ", f.job.Priority)}, {f.job.Limiter, "limiter"},
+		{f.job.Priority != jobspec.DefaultPriority, fmt.Sprint("priority ", f.job.Priority)}, {f.job.Limiter, "limiter"},
 	} {
 		if trait.has {
 			text += ", " + trait.text
@@ -146,7 +147,7 @@ func (p *plan) newTask() *fakeTask {
 		growAfter: p.upTo(time.Second), runFor: 200*time.Millisecond + p.upTo(3*time.Second), diesAfter: oneOf(p, 0, 0, p.upTo(8*time.Second)),
 		job: Job{
 			Command: "program", Request: ledger.Request{Pool: model.DefaultPool, Count: 1}, Retries: simRetries, Owner: oneOf(p, "a", "a", "a", "b", "c", id),
-			Priority: DefaultPriority, YieldTimeout: simYieldTimeout, Limiter: p.Float64() < p.ofLimiter, AllocationWait: 2 * time.Second,
+			Priority: jobspec.DefaultPriority, YieldTimeout: simYieldTimeout, Limiter: p.Float64() < p.ofLimiter, AllocationWait: 2 * time.Second,
 		},
 	}}
 }
@@ -249,14 +250,14 @@ func smallBorrower(p *plan, f *fakeTask) {
 const learnedJob = "learned"
 
 func learner(p *plan, f *fakeTask) {
-	f.behaviour, f.jobID, f.job.Auto, f.job.Request.Max = borrower, learnedJob, true, AnyCard
+	f.behaviour, f.jobID, f.job.Auto, f.job.Request.Max = borrower, learnedJob, true, jobspec.AnyCard
 	if f.wants = 11000; p.cards > 1 {
 		f.wants = oneOf[size.MiB](p, 2000, 2100, 2200, 2300, 9000)
 	}
 }
 
 func greedyLearner(p *plan, f *fakeTask) {
-	f.behaviour, f.job.Auto, f.job.Request.Max = oneOf(p, greedy, finder), true, AnyCard
+	f.behaviour, f.job.Auto, f.job.Request.Max = oneOf(p, greedy, finder), true, jobspec.AnyCard
 	if f.behaviour == finder {
 		f.wants, f.runFor = oneOf[size.MiB](p, 0, 800), 4*time.Second
 	}

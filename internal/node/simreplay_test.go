@@ -16,7 +16,6 @@ import (
 
 	"github.com/shoenig/test/must"
 
-	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
@@ -196,7 +195,7 @@ func TestReplay(t *testing.T) {
 func TestReplayFailsIfAnyLineOfATraceIsMissing(t *testing.T) {
 	l, tr, now := simLedger(), &trace{}, time.Now()
 	l.Trace = tr.add
-	l.Configure([]model.Card{{Card: gpu.Card{UUID: "card"}, Usable: fakeUsable}}, nil)
+	l.Configure([]model.Card{{Hardware: model.Hardware{UUID: "card"}, Usable: fakeUsable}}, nil)
 	l.Observe("card", ledger.Pressure{}, 0, map[model.Task]size.MiB{{Name: "gone"}: 1}, now)
 	for _, id := range []string{"first", "second"} {
 		l.Set(ledger.Claim{ID: id, Request: ledger.Request{Count: 1, Fraction: 1}}, now)

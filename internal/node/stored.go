@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 )
@@ -22,7 +23,7 @@ type storedRecord struct {
 // current converts it, once, as it is loaded.
 func (s storedRecord) current() record {
 	r := s.record
-	r.Grant.Limit, r.Job.Priority = max(r.Grant.Limit, r.Grant.Share), cmp.Or(r.Job.Priority, DefaultPriority)
+	r.Grant.Limit, r.Job.Priority = max(r.Grant.Limit, r.Grant.Share), cmp.Or(r.Job.Priority, jobspec.DefaultPriority)
 	if s.Exclusion.Name != "" {
 		r.Exclusions = append(r.Exclusions, s.Exclusion)
 	}

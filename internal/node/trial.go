@@ -79,7 +79,7 @@ func (n *Node) trialFor(t *Task) *trial {
 	probe := launch.Probe{Machine: machine, Dir: filepath.Join(n.config.StateDir, "try-"+keyOf(n.config.StateDir))}
 	// The watchdog must not take the probe for a foreign program, nor count it in the task's peak.
 	watch := n.watchdog.Watch(enforcer.Tenant{Task: t.who(), Grant: t.Grant, Pids: n.host.Cgroup(probe.Cgroup()).Pids, Kill: func() {}})
-	card := n.card(t.Grant.Cards[0]).Card
+	card := n.card(t.Grant.Cards[0]).Hardware
 	go func() {
 		err := n.host.TryLimiter(probe, card)
 		watch.End()

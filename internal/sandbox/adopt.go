@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // Nomad writes templates and artifacts as root. Its own drivers give a task the
@@ -45,7 +47,7 @@ func (a *attempt) adoptFiles() error {
 	}
 	var closed []*entry
 	for _, top := range entries {
-		if slices.Contains(reserved, top.Name()) {
+		if slices.Contains(model.ReservedNames, top.Name()) {
 			continue
 		}
 		err := walk(a.task.AllocDir, a.inTask(top.Name()), func(e *entry) error {

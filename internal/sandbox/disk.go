@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
@@ -22,8 +23,6 @@ import (
 // measures the folders, whenever the disk has filled by as much as the task has left.
 
 const (
-	// baselineName is at the top of the task's folder, out of the task's reach.
-	baselineName = ".disk-baseline"
 	// bytesPerFile is ext4's default ratio, so that files run out no sooner than bytes do on the disk itself.
 	bytesPerFile, leastFiles = 16 << 10, 1024
 	slackBytes, slackFiles   = 256 << 10, 32
@@ -75,7 +74,7 @@ func (a *attempt) meterDisk() (*diskMeter, error) {
 	if a.Limits.Disk == 0 {
 		return nil, nil
 	}
-	m, path := &diskMeter{attempt: a, began: time.Now(), withinAt: time.Now()}, filepath.Join(a.task.AllocDir, a.inTask(baselineName))
+	m, path := &diskMeter{attempt: a, began: time.Now(), withinAt: time.Now()}, filepath.Join(a.task.AllocDir, a.inTask(model.BaselineName))
 	if m.freeWas = m.free(); a.inherited != nil && a.inherited.disk != nil {
 		m.diskRoom = *a.inherited.disk
 		return m, nil
@@ -161,7 +160,7 @@ func (m *diskMeter) free() DiskUse {
 // folders visits all that counts. Secrets are in RAM.
 func (m *diskMeter) folders(visit func(*entry) error) error {
 	return errors.Join(walk(m.task.AllocDir, "alloc", visit), walk(m.task.AllocDir, m.task.Name, func(e *entry) error {
-		if slices.Contains([]string{m.inTask("secrets"), m.inTask("private"), m.inTask(baselineName)}, e.path) {
+		if slices.Contains([]string{m.inTask("secrets"), m.inTask("private"), m.inTask(model.BaselineName)}, e.path) {
 			return fs.SkipDir
 		}
 		return visit(e)

@@ -16,27 +16,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/caps"
+	"github.com/gpushare/gpushare/internal/model"
 )
-
-// systemFolders are what a task without an image sees of the host.
-var systemFolders = []string{"bin", "etc", "lib", "lib32", "lib64", "libx32", "sbin", "usr"}
 
 // logsFolder is in the allocation's. Tasks may only read it.
 const logsFolder = "alloc/logs"
 
-// These are in the task's folder, whose top no task can reach.
-const (
-	// layerFolder holds what the task has written outside its mounts, since the last attempt that did not resume.
-	layerFolder = "rootfs"
-	workFolder  = ".overlay-work"
-	homeFolder  = "home"
-)
-
-// reserved are the names at the top of the task's folder that are Nomad's or the sandbox's own.
-var reserved = []string{"private", layerFolder, workFolder, hiddenMark, baselineName}
+// homeFolder is in the task's folder, whose top no task can reach.
+const homeFolder = "home"
 
 // keptOut are names at the top of the task's folder that are not shown at the top of its filesystem.
-var keptOut = slices.Concat(systemFolders, reserved, []string{homeFolder, "alloc", "local", "secrets", "tmp", "proc", "sys", "dev"})
+var keptOut = slices.Concat(model.SystemFolders, model.ReservedNames, []string{homeFolder, "alloc", "local", "secrets", "tmp", "proc", "sys", "dev"})
 
 func (a *attempt) rootfs() string { return filepath.Join(a.dir, "rootfs") }
 
@@ -110,7 +100,7 @@ func (a *attempt) ownFolder(name string, fresh bool) (*os.File, error) {
 }
 
 func (a *attempt) mountRoot() error {
-	layer, err := a.ownFolder(layerFolder, a.inherited == nil)
+	layer, err := a.ownFolder(model.LayerFolder, a.inherited == nil)
 	if err != nil {
 		return err
 	}
@@ -122,7 +112,7 @@ func (a *attempt) mountRoot() error {
 		return unix.Mount(pinned(layer), a.rootfs(), "", unix.MS_BIND, "")
 	}
 
-	work, err := a.ownFolder(workFolder, true)
+	work, err := a.ownFolder(model.WorkFolder, true)
 	if err != nil {
 		return err
 	}
@@ -189,18 +179,12 @@ func (a *attempt) imageVolumes() (mounts []Mount, err error) {
 	return mounts, nil
 }
 
-// InSystemFolder reports whether a task without an image would find this path in a read-only folder of the host's.
-func InSystemFolder(path string) bool {
-	top, _, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
-	return slices.Contains(systemFolders, top)
-}
-
 func (a *attempt) hostFolders() ([]Mount, error) {
 	if a.Image != "" {
 		return nil, nil
 	}
 	var mounts []Mount
-	for _, name := range systemFolders {
+	for _, name := range model.SystemFolders {
 		if _, err := os.Stat("/" + name); err == nil {
 			mounts = append(mounts, Mount{Source: "/" + name, Target: "/" + name, ReadOnly: true})
 		}
@@ -292,23 +276,6 @@ func (a *attempt) binds() ([]Mount, error) {
 		}
 		return a.stageOwn(m)
 	}, a.Options.Binds)
-}
-
-// InAllocation turns a path into the source of a bind, or into nothing if a task may not have it.
-// The path is relative to the task's folder, or is as the task sees it, such as /local/data.
-func InAllocation(typed string) string {
-	source := path.Clean(typed)
-	if source == "../alloc" || strings.HasPrefix(source, "../alloc/") {
-		return source
-	}
-	source, absolute := strings.CutPrefix(source, "/")
-	switch top, _, _ := strings.Cut(source, "/"); {
-	case top == "alloc":
-		return "../" + source
-	case top == "." || top == ".." || slices.Contains(reserved, top), absolute && top != "local" && top != "secrets":
-		return ""
-	}
-	return source
 }
 
 func stageAll(stage func(Mount) (Mount, error), mounts []Mount) (staged []Mount, err error) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/limiter"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/size"
@@ -67,33 +68,14 @@ func (l *Launch) SetEnv(env map[string]string) {
 	}
 }
 
-// Options are the parts of a job's config that reach the sandbox unchanged.
-type Options struct {
-	// NoInit makes the program pid 1.
-	NoInit       bool `json:"no_init"`
-	ReadOnlyRoot bool `json:"read_only_root"`
-	// Binds have a source relative to the task's folder, or one in "../alloc".
-	Binds []Mount `json:"binds"`
-	Tmpfs []Tmpfs `json:"tmpfs"`
-	// Hosts are more lines for /etc/hosts.
-	Hosts   []string `json:"hosts"`
-	Ulimits []Ulimit `json:"ulimits"`
-}
-
-// Tmpfs is a folder in RAM. With no size it is as large as /dev/shm.
-type Tmpfs struct {
-	Target   string   `json:"target"`
-	Size     size.MiB `json:"size_mib"`
-	Mode     int      `json:"mode"`
-	ReadOnly bool     `json:"read_only"`
-}
-
-// Ulimit is a limit that a job asks for, by the kernel's number.
-type Ulimit struct {
-	Resource int    `json:"resource"`
-	Soft     uint64 `json:"soft"`
-	Hard     uint64 `json:"hard"`
-}
+// These parts of a launch come from the job's config.
+type (
+	Options = model.Options
+	Mount   = model.Mount
+	Forward = model.Forward
+	Ulimit  = model.Ulimit
+	Network model.Network
+)
 
 const nobodyID = 65534
 
@@ -113,17 +95,6 @@ type User struct {
 	FirstID int   `json:"first_id,omitempty"`
 }
 
-// Mount binds a host path that the operator chose.
-type Mount struct {
-	Source   string `json:"source"`
-	Target   string `json:"target"`
-	ReadOnly bool   `json:"read_only"`
-	// Follow shows what the host mounts under Source later.
-	Follow bool `json:"follow"`
-	// Given is true for a folder that exists only for tasks, so that its owner and mode need not keep this one out.
-	Given bool `json:"given,omitempty"`
-}
-
 // Device is a host device node that the task may open.
 type Device struct {
 	Source      string `json:"source"`
@@ -135,26 +106,6 @@ type Device struct {
 type CDI struct {
 	SpecDirs []string `json:"spec_dirs"`
 	Devices  []string `json:"devices"`
-}
-
-// Network is the host's network, unless None or Namespace is set.
-type Network struct {
-	None      bool     `json:"none"`
-	Namespace string   `json:"namespace"`
-	Hostname  string   `json:"hostname"`
-	Address   string   `json:"address"`
-	Servers   []string `json:"dns_servers"`
-	Searches  []string `json:"dns_searches"`
-	Options   []string `json:"dns_options"`
-	// Forwards are for a task on the host's network.
-	Forwards []Forward `json:"forwards"`
-}
-
-// Forward passes connections from an address that Nomad allocated to the port on which the task listens.
-type Forward struct {
-	Label string `json:"label"`
-	From  string `json:"from"`
-	To    int    `json:"to"`
 }
 
 // Limits bounds the task's use of the host.

@@ -8,13 +8,13 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 const (
 	// taskAPISocket leads to Nomad's whole API, if ACLs are off.
 	taskAPISocket = "secrets/api.sock"
-	// hiddenMark is at the top of the task's folder, where the task cannot remove it.
-	hiddenMark = ".task-api-hidden"
 )
 
 // HideTaskAPI puts an empty file in the place of Nomad's socket, and mounts the
@@ -27,7 +27,7 @@ func HideTaskAPI(allocDir, task string) error {
 	}
 	defer func() { _ = taskDir.Close() }()
 	if !TaskAPIWasHidden(taskDir.Name()) {
-		if err := taskDir.WriteFile(hiddenMark, nil, 0o400); err != nil {
+		if err := taskDir.WriteFile(model.HiddenMark, nil, 0o400); err != nil {
 			return err
 		}
 	}
@@ -46,12 +46,12 @@ func HideTaskAPI(allocDir, task string) error {
 
 // TaskAPICover keeps the task from deleting the empty file, which would take the host's mount with it.
 func TaskAPICover(taskDir string) Mount {
-	return Mount{Source: filepath.Join(taskDir, hiddenMark), Target: "/" + taskAPISocket, ReadOnly: true}
+	return Mount{Source: filepath.Join(taskDir, model.HiddenMark), Target: "/" + taskAPISocket, ReadOnly: true}
 }
 
 // TaskAPIWasHidden reports whether any start of the task in this folder has had the socket hidden.
 func TaskAPIWasHidden(taskDir string) bool {
-	_, err := os.Lstat(filepath.Join(taskDir, hiddenMark))
+	_, err := os.Lstat(filepath.Join(taskDir, model.HiddenMark))
 	return !errors.Is(err, fs.ErrNotExist)
 }
 

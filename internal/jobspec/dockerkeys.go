@@ -1,4 +1,4 @@
-package driver
+package jobspec
 
 import (
 	"maps"
@@ -13,8 +13,8 @@ const (
 	useVolumes     = "host folders reach a task only through Nomad: "
 )
 
-// refusedKeys are those of Nomad's docker driver that this one lacks: why, and what to write instead.
-var refusedKeys = map[string]string{
+// RefusedKeys are those of Nomad's docker driver that this one lacks: why, and what to write instead.
+var RefusedKeys = map[string]string{
 	"advertise_ipv6_address":    onGroupNetwork + "set `address_mode` in the `service` block",
 	"auth_soft_fail":            "a login that fails is always reported: remove it, and for a public image remove `auth` too",
 	"cap_add":                   noPrivileges + "set user = \"root\" on the task for chown and setuid inside an image, and remove IPC_LOCK, as it may lock all its RAM already",
@@ -51,13 +51,13 @@ var refusedKeys = map[string]string{
 }
 
 // refuseKeys lets a key pass that asks for nothing, or for what the task has anyway.
-func refuseKeys(r *reader, typed map[string]any, onHostNetwork bool) {
-	for _, key := range slices.Sorted(maps.Keys(refusedKeys)) {
+func refuseKeys(r *Reader, typed map[string]any, onHostNetwork bool) {
+	for _, key := range slices.Sorted(maps.Keys(RefusedKeys)) {
 		value := typed[key]
 		list, isList := value.([]any)
 		if value == nil || value == false || value == "" || isList && len(list) == 0 || key == "network_mode" && value == "host" && onHostNetwork {
 			continue
 		}
-		r.failf("`%s` is not supported, because %s", key, refusedKeys[key])
+		r.Failf("`%s` is not supported, because %s", key, RefusedKeys[key])
 	}
 }

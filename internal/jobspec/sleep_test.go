@@ -1,4 +1,4 @@
-package driver
+package jobspec
 
 import (
 	"testing"
@@ -11,7 +11,7 @@ import (
 var withPort = nomadplugin.Task{Ports: []nomadplugin.Port{{Label: "http", HostIP: "192.0.2.1", Value: 20000, To: 8000}}}
 
 func TestIgnoredPathsAreWholeOrPrefixes(t *testing.T) {
-	j, err := typed[jobBlock](t, `{"command": "serve", "gpu": {"park": true},
+	j, err := typed[Block](t, `{"command": "serve", "gpu": {"park": true},
 		"sleep": {"port": "http", "ignore_paths": ["health", "/gradio_api/heartbeat/*", "ws*", "/a%2A"]}}`).read(withPort, nil)
 	must.NoError(t, err)
 	must.Eq(t, []string{"/health", "/a*"}, j.Sleep.IgnorePaths)
@@ -28,7 +28,7 @@ func TestSleepAndParkingMistakesNameTheFix(t *testing.T) {
 		`"gpu": {}, "sleep": {"port": "http", "protocol": "tcp", "ignore_paths": ["/a*"]}`: `needs protocol = "http"`,
 		`"gpu": {"park": true}`: "add preemptible = true or a `sleep` block",
 	} {
-		_, err := typed[jobBlock](t, `{"command": "serve", `+keys+`}`).read(withPort, nil)
+		_, err := typed[Block](t, `{"command": "serve", `+keys+`}`).read(withPort, nil)
 		must.ErrorContains(t, err, want)
 	}
 }

@@ -1,23 +1,22 @@
-package driver
+package jobspec
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
-	"github.com/gpushare/gpushare/internal/image"
+	"github.com/gpushare/gpushare/internal/imageref"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
-	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/oomtext"
-	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
-// jobBlock is a task's config as it is typed. Its keys are a promise.
-type jobBlock struct {
+// Block is a task's config as it is typed. Its keys are a promise.
+type Block struct {
 	Command string   `json:"command"`
 	Args    []string `json:"args"`
 	WorkDir string   `json:"work_dir"`
@@ -62,7 +61,7 @@ type jobBlock struct {
 
 // authBlock also takes Docker's two keys that registries have no use for.
 type authBlock struct {
-	node.Auth
+	Auth
 	Email  string `json:"email"`
 	Server string `json:"server_address"`
 }
@@ -94,38 +93,47 @@ type gpuBlock struct {
 const (
 	maxCards       = 1024
 	maxRetries     = 100
-	maxProcesses   = 1 << 22
+	MaxProcesses   = 1 << 22
 	maxOOMPatterns = 32
 	maxOwner       = 128
 )
 
-func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (node.Job, error) {
-	var r reader
+// Read checks a config as Nomad hands it to the driver.
+func Read(config nomadplugin.Config, t nomadplugin.Task, devices []fingerprint.Reservation) (Job, error) {
+	var b Block
+	if err := errors.Join(config.Decode(&b), config.Decode(&b.typed)); err != nil {
+		return Job{}, err
+	}
+	return b.read(t, devices)
+}
+
+func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job, error) {
+	var r Reader
 	refuseKeys(&r, b.typed, t.Network.Namespace == "" && b.Network == "")
 	gpu := cmp.Or(b.GPU, &gpuBlock{})
-	j := node.Job{
+	j := Job{
 		Command: b.Command, Args: b.Args, WorkDir: b.WorkDir,
 		Image: b.Image, Entrypoint: b.Entrypoint, Auth: b.Auth.Auth, ForcePull: b.ForcePull, Load: b.Load,
-		PullTimeout:   r.duration("image_pull_timeout", b.PullTimeout, 0),
-		Options:       sandbox.Options{NoInit: b.Init != nil && !*b.Init, ReadOnlyRoot: b.ReadOnlyRoot, Ulimits: r.ulimits(b.Ulimit)},
+		PullTimeout:   r.Duration("image_pull_timeout", b.PullTimeout, 0),
+		Options:       model.Options{NoInit: b.Init != nil && !*b.Init, ReadOnlyRoot: b.ReadOnlyRoot, Ulimits: r.ulimits(b.Ulimit)},
 		TaskAPI:       b.TaskAPI,
 		Shm:           r.bytes("shm_size", b.ShmSize),
-		Disk:          r.positiveSize("disk", b.Disk, 0),
-		Processes:     max(0, r.whole("pids_limit", b.PidsLimit, 0, -1, maxProcesses)),
-		NVIDIARuntime: r.choice("runtime", b.Runtime, "", "nvidia", "runc") == "nvidia",
-		TimeLimit:     r.duration("time_limit", b.TimeLimit, 0),
+		Disk:          r.PositiveSize("disk", b.Disk, 0),
+		Processes:     max(0, r.Whole("pids_limit", b.PidsLimit, 0, -1, MaxProcesses)),
+		NVIDIARuntime: r.Choice("runtime", b.Runtime, "", "nvidia", "runc") == "nvidia",
+		TimeLimit:     r.Duration("time_limit", b.TimeLimit, 0),
 
 		Devices: devices, Clamp: gpu.Clamp, OOMPatterns: gpu.OOMPatterns,
-		MaxWait:          r.duration("gpu.max_wait", gpu.MaxWait, 0),
-		Retries:          r.whole("gpu.retries", gpu.Retries, 3, 0, maxRetries),
+		MaxWait:          r.Duration("gpu.max_wait", gpu.MaxWait, 0),
+		Retries:          r.Whole("gpu.retries", gpu.Retries, 3, 0, maxRetries),
 		FrameworkCaps:    gpu.FrameworkCaps == nil || *gpu.FrameworkCaps,
-		ContextAllowance: r.optionalSize("gpu.context_allowance", gpu.ContextAllowance),
+		ContextAllowance: r.OptionalSize("gpu.context_allowance", gpu.ContextAllowance),
 		Limiter:          gpu.Limiter == nil || *gpu.Limiter,
-		AllocationWait:   r.duration("gpu.allocation_wait", gpu.AllocationWait, 30*time.Second),
+		AllocationWait:   r.Duration("gpu.allocation_wait", gpu.AllocationWait, 30*time.Second),
 	}
 	j.Network = b.readNetwork(&r, t, &j.Options)
 	j.NoNetwork = j.Network.None
-	b.readMounts(&r, &j.Options)
+	b.readMounts(&r, t, &j.Options)
 	if len(devices) > 0 {
 		j.Request = gpu.besideDevices(&r, devices)
 	} else if b.GPU != nil {
@@ -135,83 +143,83 @@ func (b jobBlock) read(t nomadplugin.Task, devices []fingerprint.Reservation) (n
 	if b.Sleep != nil {
 		j.Sleep = b.Sleep.read(&r, t)
 		// The port is the proxy's.
-		j.Network.Forwards = slices.DeleteFunc(j.Network.Forwards, func(f sandbox.Forward) bool { return f.Label == b.Sleep.Port })
+		j.Network.Forwards = slices.DeleteFunc(j.Network.Forwards, func(f model.Forward) bool { return f.Label == b.Sleep.Port })
 		if j.Request.Count == 0 || j.Request.Max > 0 || j.NoNetwork {
-			r.failf("`sleep` needs a network and a share of a fixed size: add a `gpu` block, and remove memory_max, \"auto\" and network = \"none\"")
+			r.Failf("`sleep` needs a network and a share of a fixed size: add a `gpu` block, and remove memory_max, \"auto\" and network = \"none\"")
 		}
 	}
 	if j.Park && (j.Request.Count == 0 || !j.Preemptible && b.Sleep == nil) {
-		r.failf("gpu.park is for a task that gives its card up: add preemptible = true or a `sleep` block, or remove it")
+		r.Failf("gpu.park is for a task that gives its card up: add preemptible = true or a `sleep` block, or remove it")
 	}
 	if a, share := j.ContextAllowance, j.Request.Memory; a != nil && share > 0 && *a >= share {
-		r.failf("gpu.context_allowance = %q is part of the share, and leaves nothing of its %s: lower it, or ask for more", gpu.ContextAllowance, share)
+		r.Failf("gpu.context_allowance = %q is part of the share, and leaves nothing of its %s: lower it, or ask for more", gpu.ContextAllowance, share)
 	}
 	b.checkProgram(&r)
 	if len(j.OOMPatterns) > maxOOMPatterns || slices.ContainsFunc(j.OOMPatterns, func(p string) bool { return p == "" || len(p) > oomtext.MaxPattern }) {
-		r.failf("gpu.oom_patterns takes up to %d texts of 1 to %d bytes each", maxOOMPatterns, oomtext.MaxPattern)
+		r.Failf("gpu.oom_patterns takes up to %d texts of 1 to %d bytes each", maxOOMPatterns, oomtext.MaxPattern)
 	}
-	return j, r.err()
+	return j, r.Err()
 }
 
 // readTurns reads when the task runs, and when it makes way.
-func (g gpuBlock) readTurns(r *reader, j *node.Job) {
-	j.Priority, j.Owner = r.whole("gpu.priority", g.Priority, node.DefaultPriority, 1, 100), strings.TrimSpace(g.Owner)
+func (g gpuBlock) readTurns(r *Reader, j *Job) {
+	j.Priority, j.Owner = r.Whole("gpu.priority", g.Priority, DefaultPriority, 1, 100), strings.TrimSpace(g.Owner)
 	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible, g.Park, g.YieldSignal
-	j.YieldTimeout = r.duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
+	j.YieldTimeout = r.Duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
 	if g.Keep != "" {
-		j.Keep = new(r.duration("gpu.keep", g.Keep, 0))
+		j.Keep = new(r.Duration("gpu.keep", g.Keep, 0))
 	}
 	if len(j.Owner) > maxOwner || strings.HasPrefix(j.Owner, "${") {
-		r.failf("gpu.owner = %.40q must be a name of up to %d bytes: if it comes from a variable, see that the variable is set", g.Owner, maxOwner)
+		r.Failf("gpu.owner = %.40q must be a name of up to %d bytes: if it comes from a variable, see that the variable is set", g.Owner, maxOwner)
 	}
-	if j.Auto, j.Request.Max = g.auto(), r.positiveSize("gpu.memory_max", g.MemoryMax, 0); j.Auto {
-		j.Request.Max = cmp.Or(j.Request.Max, node.AnyCard)
+	if j.Auto, j.Request.Max = g.auto(), r.PositiveSize("gpu.memory_max", g.MemoryMax, 0); j.Auto {
+		j.Request.Max = cmp.Or(j.Request.Max, AnyCard)
 	}
 	if j.Request.Max > 0 && j.Request.Max < j.Request.Memory {
-		r.failf("gpu.memory_max = %q is less than the share of %s: raise it, or remove it", g.MemoryMax, j.Request.Memory)
+		r.Failf("gpu.memory_max = %q is less than the share of %s: raise it, or remove it", g.MemoryMax, j.Request.Memory)
 	}
 }
 
 func (g gpuBlock) auto() bool { return strings.EqualFold(strings.TrimSpace(g.Memory), "auto") }
 
-func (b jobBlock) checkProgram(r *reader) {
+func (b Block) checkProgram(r *Reader) {
 	switch {
 	case b.Image != "":
-		if err := image.CheckLoad(b.Image, b.Load); err != nil {
-			r.failf("%v", err)
+		if _, err := imageref.Parse(b.Image, b.Load); err != nil {
+			r.Failf("%v", err)
 		}
 	case b.Command == "":
-		r.failf("there is nothing to run: set `command`, or `image`")
+		r.Failf("there is nothing to run: set `command`, or `image`")
 	case b.Entrypoint != nil || b.Auth != authBlock{} || b.ForcePull || b.Load != "":
-		r.failf("`entrypoint`, `auth`, `force_pull` and `load` need an `image`: add one, or remove them")
+		r.Failf("`entrypoint`, `auth`, `force_pull` and `load` need an `image`: add one, or remove them")
 	}
 }
 
-func (g gpuBlock) request(r *reader) ledger.Request {
+func (g gpuBlock) request(r *Reader) ledger.Request {
 	if g.Fraction != "" && g.Memory != "" {
-		r.failf("gpu.fraction = %s and gpu.memory = %q both give the share's size: keep one", shown(g.Fraction), g.Memory)
+		r.Failf("gpu.fraction = %s and gpu.memory = %q both give the share's size: keep one", shown(g.Fraction), g.Memory)
 	}
 	if g.auto() {
 		g.Memory = ""
 	}
 	return ledger.Request{
 		Pool:     cmp.Or(g.Pool, model.DefaultPool),
-		Count:    r.whole("gpu.count", g.Count, 1, 0, maxCards),
-		Memory:   r.positiveSize("gpu.memory", g.Memory, 0),
+		Count:    r.Whole("gpu.count", g.Count, 1, 0, maxCards),
+		Memory:   r.PositiveSize("gpu.memory", g.Memory, 0),
 		Fraction: r.fraction("gpu.fraction", g.Fraction),
 	}
 }
 
 // besideDevices makes the request from what Nomad's scheduler reserved.
-func (g gpuBlock) besideDevices(r *reader, devices []fingerprint.Reservation) ledger.Request {
+func (g gpuBlock) besideDevices(r *Reader, devices []fingerprint.Reservation) ledger.Request {
 	if g.Fraction+g.Memory+g.Count+g.Pool != "" || g.Clamp {
-		r.failf("the `device` block already gives the share: remove fraction, memory, count, pool and clamp from the `gpu` block")
+		r.Failf("the `device` block already gives the share: remove fraction, memory, count, pool and clamp from the `gpu` block")
 	}
 	first := devices[0]
 	request := ledger.Request{Pool: first.Pool, Count: len(devices), Memory: first.Memory, Fraction: first.Fraction}
 	for _, d := range devices {
 		if d.Count != first.Count || d.Type != first.Type {
-			r.failf("the `device` blocks ask for %d of gpushare/%s and %d of gpushare/%s: make them equal, as a task has the same share on each card",
+			r.Failf("the `device` blocks ask for %d of gpushare/%s and %d of gpushare/%s: make them equal, as a task has the same share on each card",
 				first.Count, first.Type, d.Count, d.Type)
 			break
 		}

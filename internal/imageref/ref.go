@@ -1,4 +1,5 @@
-package image
+// Package imageref reads the name of an image, as a job types it.
+package imageref
 
 import (
 	"errors"
@@ -7,49 +8,44 @@ import (
 	"path"
 	"regexp"
 	"strings"
+	"unicode"
 
 	"github.com/google/go-containerregistry/pkg/name"
 )
 
-// reference is a parsed Request.Ref and Load. One of its fields is set.
-type reference struct {
-	remote name.Reference
-	// archives are the ways to read what the job typed. The first whose file exists is meant.
-	archives []archiveRef
+// Reference is a job's `image` and `load`. One of its fields is set.
+type Reference struct {
+	Remote name.Reference
+	// Archives are the ways to read what the job typed. The first whose file exists is meant.
+	Archives []Archive
 }
 
-type archiveRef struct {
-	file  string // clean, and relative to the task's folder
-	image string // a name in the archive, or ""
+// Archive is an image in a file.
+type Archive struct {
+	File  string // clean, and relative to the task's folder
+	Image string // a name in the archive, or ""
 }
 
-// CheckLoad reports whether ref is well formed: a name in a registry, as Docker
-// takes it or after "docker://", or an archive in the task's folder, as
-// "oci-archive:file[:name]", "docker-archive:file[:name]" or just ending like a tar file.
-// load is a Request's Load, and may be empty.
-func CheckLoad(ref, load string) error {
-	_, err := parseRef(ref, load)
-	return err
-}
-
-func parseRef(text, load string) (ref reference, err error) {
+// Parse reads a name in a registry, as Docker takes it or after "docker://", or an archive in the task's folder, as
+// "oci-archive:file[:name]", "docker-archive:file[:name]" or just ending like a tar file. load is the job's, and may be empty.
+func Parse(text, load string) (ref Reference, err error) {
 	rest, prefixed := cutArchivePrefix(text)
 	_, afterAt, _ := strings.Cut(text, "@")
 	switch {
 	case prefixed && load != "":
 		err = errors.New("`image` and `load` both name an archive: remove `load`, or set `image` to the image's name in it")
 	case prefixed, load == "" && tarName.MatchString(text):
-		ref.archives, err = parseArchive(rest)
+		ref.Archives, err = parseArchive(rest)
 	case strings.Contains(afterAt, "/"):
 		// Quoting this name would show its password.
-		return ref, fail(nil, "Cannot use an image whose name holds credentials: put them in the task's `auth` block.")
+		return ref, errors.New("Cannot use an image whose name holds credentials: put them in the task's `auth` block.")
 	case load != "":
-		ref.archives, err = parseLoad(load, strings.TrimPrefix(text, "docker://"))
+		ref.Archives, err = parseLoad(load, strings.TrimPrefix(text, "docker://"))
 	default:
-		ref.remote, err = parseRemote(strings.TrimPrefix(text, "docker://"))
+		ref.Remote, err = parseRemote(strings.TrimPrefix(text, "docker://"))
 	}
 	if err != nil {
-		return ref, sentence(text, err)
+		return ref, errors.New(Refusal(text, err.Error()))
 	}
 	return ref, nil
 }
@@ -77,28 +73,28 @@ func cutArchivePrefix(text string) (string, bool) {
 var tarName = regexp.MustCompile(`^[^:]*\.(tar(\.(gz|zst|xz|bz2))?|tgz|tzst|txz|tbz2?)$`)
 
 // parseArchive reads "file" or "file:name". The colon may also be part of the file's name.
-func parseArchive(text string) ([]archiveRef, error) {
+func parseArchive(text string) ([]Archive, error) {
 	file, image, named := strings.Cut(text, ":")
 	file, err := cleanArchivePath(file)
 	if err != nil {
 		return nil, fmt.Errorf(`%w, and write a path such as "oci-archive:local/app.tar"`, err)
 	}
 	if whole, err := cleanArchivePath(text); named && err == nil {
-		return []archiveRef{{whole, ""}, {file, image}}, nil
+		return []Archive{{whole, ""}, {file, image}}, nil
 	}
-	return []archiveRef{{file, image}}, nil
+	return []Archive{{file, image}}, nil
 }
 
 // parseLoad reads a path below local/, as Nomad's docker driver does. People also type that folder's name.
-func parseLoad(load, image string) ([]archiveRef, error) {
+func parseLoad(load, image string) ([]Archive, error) {
 	file, err := cleanArchivePath("local/" + load)
 	if err != nil {
 		return nil, fmt.Errorf(`%w, and write a path such as load = "app.tar"`, err)
 	}
 	if typed, err := cleanArchivePath(load); err == nil && strings.HasPrefix(typed, "local/") {
-		return []archiveRef{{file, image}, {typed, image}}, nil
+		return []Archive{{file, image}, {typed, image}}, nil
 	}
-	return []archiveRef{{file, image}}, nil
+	return []Archive{{file, image}}, nil
 }
 
 func cleanArchivePath(file string) (string, error) {
@@ -115,7 +111,18 @@ func cleanArchivePath(file string) (string, error) {
 	return file, nil
 }
 
-// moves reports whether ref is looked up at every start, as Nomad's docker driver does for "latest".
-func (r reference) moves() bool {
-	return r.remote == nil || r.remote.Identifier() == name.DefaultTag
+// Moves reports whether ref is looked up at every start, as Nomad's docker driver does for "latest".
+func (r Reference) Moves() bool {
+	return r.Remote == nil || r.Remote.Identifier() == name.DefaultTag
+}
+
+// Refusal words a cause for the job's owner. Parts of it come from the image or its registry, so it is made safe to print.
+func Refusal(ref, cause string) string {
+	cause = strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return ' '
+		}
+		return r
+	}, cause)
+	return fmt.Sprintf("Cannot use image %.300q: %.800s.", ref, cause)
 }

@@ -1,4 +1,4 @@
-package driver
+package jobspec
 
 import (
 	"cmp"
@@ -22,14 +22,14 @@ type sleepBlock struct {
 	Protocol    string   `json:"protocol"`
 }
 
-func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
+func (b sleepBlock) read(r *Reader, t nomadplugin.Task) *proxy.Config {
 	c := &proxy.Config{
-		TCP:         r.choice("sleep.protocol", b.Protocol, "http", "http", "tcp") == "tcp",
-		After:       r.duration("sleep.after", b.After, 10*time.Minute),
-		WakeTimeout: r.duration("sleep.wake_timeout", b.WakeTimeout, 5*time.Minute),
+		TCP:         r.Choice("sleep.protocol", b.Protocol, "http", "http", "tcp") == "tcp",
+		After:       r.Duration("sleep.after", b.After, 10*time.Minute),
+		WakeTimeout: r.Duration("sleep.wake_timeout", b.WakeTimeout, 5*time.Minute),
 	}
 	if c.After < time.Second || c.WakeTimeout < time.Second {
-		r.failf(`sleep.after and sleep.wake_timeout must be at least "1s"`)
+		r.Failf(`sleep.after and sleep.wake_timeout must be at least "1s"`)
 	}
 	if b.ReadyPath != "" {
 		c.ReadyPath = r.urlPath("sleep.ready_path", b.ReadyPath).RequestURI()
@@ -40,18 +40,18 @@ func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
 		case !isPrefix:
 			c.IgnorePaths = append(c.IgnorePaths, path)
 		case path == "/":
-			r.failf(`sleep.ignore_paths = %q matches every path, so nothing would wake the service: write a longer prefix, such as "/heartbeat/*"`, typed)
+			r.Failf(`sleep.ignore_paths = %q matches every path, so nothing would wake the service: write a longer prefix, such as "/heartbeat/*"`, typed)
 		default:
 			c.IgnorePrefixes = append(c.IgnorePrefixes, path)
 		}
 	}
 	if c.TCP && len(b.IgnorePaths) > 0 {
-		r.failf(`sleep.ignore_paths needs protocol = "http": remove one of them`)
+		r.Failf(`sleep.ignore_paths needs protocol = "http": remove one of them`)
 	}
 
 	i := slices.IndexFunc(t.Ports, func(p nomadplugin.Port) bool { return p.Label == b.Port })
 	if i < 0 {
-		r.failf("sleep.port = %q is not a port of the group: write a label such as \"http\", and add port \"http\" {} to the group's `network` block", b.Port)
+		r.Failf("sleep.port = %q is not a port of the group: write a label such as \"http\", and add port \"http\" {} to the group's `network` block", b.Port)
 		return c
 	}
 	port := t.Ports[i]
@@ -63,10 +63,10 @@ func (b sleepBlock) read(r *reader, t nomadplugin.Task) *proxy.Config {
 }
 
 // urlPath lets the first slash be left out.
-func (r *reader) urlPath(key, typed string) *url.URL {
+func (r *Reader) urlPath(key, typed string) *url.URL {
 	path, err := url.ParseRequestURI("/" + strings.TrimPrefix(typed, "/"))
 	if err != nil || strings.Contains(typed, "://") || strings.Contains(typed, "*") {
-		r.failf(`%s = %q must be one whole path, such as "/health"; only an entry of ignore_paths may have a "*", at its end`, key, typed)
+		r.Failf(`%s = %q must be one whole path, such as "/health"; only an entry of ignore_paths may have a "*", at its end`, key, typed)
 		return new(url.URL)
 	}
 	return path

@@ -1,17 +1,16 @@
-package driver
+package jobspec
 
 import (
 	"math"
-	"slices"
+	"reflect"
 	"strings"
 	"testing"
 
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpushare/gpushare/internal/node"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 // dockerKeys are the task keys of Nomad 2.0's docker driver.
@@ -21,18 +20,18 @@ const dockerKeys = `advertise_ipv6_address args auth auth_soft_fail cap_add cap_
 	logging mac_address memory_hard_limit mount mounts network_aliases network_mode oom_score_adj pid_mode pids_limit port_map ports
 	privileged readonly_rootfs runtime security_opt shm_size storage_opt sysctl tty ulimit userns_mode uts_mode volume_driver volumes work_dir`
 
-func readKeys(t *testing.T, keys string) (node.Job, error) {
+func readKeys(t *testing.T, keys string) (Job, error) {
 	t.Helper()
 	text := `{"image": "app", ` + keys + "}"
-	block := typed[jobBlock](t, text)
+	block := typed[Block](t, text)
 	block.typed = typed[map[string]any](t, text)
 	return block.read(nomadplugin.Task{}, nil)
 }
 
 func TestEachOfDockersKeysWorksOrIsExplained(t *testing.T) {
 	for key := range strings.FieldsSeq(dockerKeys) {
-		works := slices.ContainsFunc(keysOf[jobBlock](), func(own string) bool { return strings.Split(own, ".")[0] == key })
-		must.NotEq(t, works, refusedKeys[key] != "", must.Sprint(key))
+		works := fieldsOf(reflect.TypeFor[Block]())[key] != nil
+		must.NotEq(t, works, RefusedKeys[key] != "", must.Sprint(key))
 		if !works {
 			_, err := readKeys(t, `"`+key+`": true`)
 			must.ErrorContains(t, err, "`"+key+"` is not supported, because")
@@ -53,7 +52,7 @@ func TestBindsStayInTheAllocation(t *testing.T) {
 			continue
 		}
 		must.NoError(t, err)
-		must.Eq(t, []sandbox.Mount{{Source: want, Target: "/in", ReadOnly: true}}, j.Options.Binds)
+		must.Eq(t, []model.Mount{{Source: want, Target: "/in", ReadOnly: true}}, j.Options.Binds)
 	}
 }
 
@@ -63,11 +62,11 @@ func TestDockersValuesAreReadAsPeopleTypeThem(t *testing.T) {
 	must.NoError(t, err)
 	must.Eq(t, 954, j.Shm)
 	must.Eq(t, 0, j.Processes)
-	must.Eq(t, []sandbox.Ulimit{{Resource: unix.RLIMIT_MEMLOCK, Soft: math.MaxUint64, Hard: math.MaxUint64}, {Resource: unix.RLIMIT_NOFILE, Soft: 1024, Hard: 4096}}, j.Options.Ulimits)
+	must.Eq(t, []model.Ulimit{{Resource: unix.RLIMIT_MEMLOCK, Soft: math.MaxUint64, Hard: math.MaxUint64}, {Resource: unix.RLIMIT_NOFILE, Soft: 1024, Hard: 4096}}, j.Options.Ulimits)
 	must.Eq(t, []string{"192.0.2.1 a", "::1 b", "127.0.0.1 host.docker.internal"}, j.Options.Hosts)
 
 	for text, want := range map[string]int{"1023": 0o1777, "1777": 0o1777, "448": 0o700, "700": 0o700, "0700": 0o700, "": 0} {
-		must.Eq(t, want, new(reader).mode(text), must.Sprint(text))
+		must.Eq(t, want, new(Reader).mode(text), must.Sprint(text))
 	}
 }
 

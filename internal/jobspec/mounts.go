@@ -1,4 +1,4 @@
-package driver
+package jobspec
 
 import (
 	"cmp"
@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
 // maxMounts is far more than any job needs, and bounds the time that a start takes.
@@ -39,66 +39,67 @@ type mountBlock struct {
 	} `json:"volume_options"`
 }
 
-func (b jobBlock) readMounts(r *reader, o *sandbox.Options) {
+func (b Block) readMounts(r *Reader, t nomadplugin.Task, o *model.Options) {
 	if len(b.Mount)+len(b.Mounts)+len(b.Volumes) > maxMounts {
-		r.failf("`mount` and `volumes` take up to %d in all: mount a folder rather than each of its files", maxMounts)
+		r.Failf("`mount` and `volumes` take up to %d in all: mount a folder rather than each of its files", maxMounts)
 		return
 	}
 	for _, volume := range b.Volumes {
 		source, rest, _ := strings.Cut(volume, ":")
 		target, flags, _ := strings.Cut(rest, ":")
 		if target == "" {
-			r.failf(`volumes = %q must be a source and a target, such as "local/data:/data" or "local/app.conf:/etc/app.conf:ro"`, volume)
+			r.Failf(`volumes = %q must be a source and a target, such as "local/data:/data" or "local/app.conf:/etc/app.conf:ro"`, volume)
 			continue
 		}
 		o.Binds = append(o.Binds, r.bind("volumes", source, target, slices.Contains(strings.Split(flags, ","), "ro")))
 	}
 	for _, m := range slices.Concat(b.Mount, b.Mounts) {
 		// Docker's default is "volume".
-		switch r.choice("mount.type", m.Type, "volume", "bind", "tmpfs", "volume") {
+		switch r.Choice("mount.type", m.Type, "volume", "bind", "tmpfs", "volume") {
 		case "bind":
 			o.Binds = append(o.Binds, r.bind("mount.source", m.Source, m.Target, m.ReadOnly))
 		case "tmpfs":
-			o.Tmpfs = append(o.Tmpfs, sandbox.Tmpfs{
+			o.Tmpfs = append(o.Tmpfs, model.Tmpfs{
 				Target: r.target(m.Target), ReadOnly: m.ReadOnly, Size: r.bytes("mount.tmpfs_options.size", m.Tmpfs.Size), Mode: r.mode(m.Tmpfs.Mode),
 			})
 		case "volume":
-			r.failf("the mount at %q is a Docker volume, which needs a Docker engine: use a `volume` block and a `volume_mount`, "+
+			r.Failf("the mount at %q is a Docker volume, which needs a Docker engine: use a `volume` block and a `volume_mount`, "+
 				`or type = "bind" for a folder of the allocation`, m.Target)
 		}
 	}
 	for _, m := range o.Binds {
-		if _, err := os.Lstat(m.Target); b.Image == "" && sandbox.InSystemFolder(m.Target) && err != nil {
-			r.failf("the node has no %s to mount on, and with no `image` its system folders are read-only: choose a target outside them", strconv.Quote(m.Target))
+		// Only a task that has an allocation is on the node.
+		if _, err := os.Lstat(m.Target); t.AllocID != "" && b.Image == "" && model.InSystemFolder(m.Target) && err != nil {
+			r.Failf("the node has no %s to mount on, and with no `image` its system folders are read-only: choose a target outside them", strconv.Quote(m.Target))
 		}
 	}
 }
 
-func (r *reader) bind(key, source, target string, readOnly bool) sandbox.Mount {
-	inside := sandbox.InAllocation(source)
+func (r *Reader) bind(key, source, target string, readOnly bool) model.Mount {
+	inside := model.InAllocation(source)
 	if inside == "" {
-		r.failf("%s = %q is no part of the allocation that a task may use, and %sdeclare a host volume and use `volume_mount`, or name a path in local/, secrets/ or ../alloc/",
+		r.Failf("%s = %q is no part of the allocation that a task may use, and %sdeclare a host volume and use `volume_mount`, or name a path in local/, secrets/ or ../alloc/",
 			key, source, useVolumes)
 	}
-	return sandbox.Mount{Source: inside, Target: r.target(target), ReadOnly: readOnly}
+	return model.Mount{Source: inside, Target: r.target(target), ReadOnly: readOnly}
 }
 
-func (r *reader) target(typed string) string {
+func (r *Reader) target(typed string) string {
 	target := path.Join("/", typed)
 	if top, _, _ := strings.Cut(target[1:], "/"); slices.Contains([]string{"", "proc", "sys", "dev"}, top) && target != "/dev/shm" {
-		r.failf("nothing can be mounted at %q: name a target below /, and outside /proc, /sys and /dev", typed)
+		r.Failf("nothing can be mounted at %q: name a target below /, and outside /proc, /sys and /dev", typed)
 	}
 	return target
 }
 
 // mode reads Docker's number, which is decimal (1023), and also the octal that people mean by 1777 or "0700".
-func (r *reader) mode(text string) int {
+func (r *Reader) mode(text string) int {
 	mode, err := strconv.ParseUint(cmp.Or(text, "0"), 0, 16)
 	if err == nil && (mode > 0o1777 || slices.Contains([]uint64{700, 750, 755, 770, 775, 777}, mode)) {
 		mode, err = strconv.ParseUint(text, 8, 16)
 	}
 	if err != nil || mode > 0o7777 {
-		r.failf(`mount.tmpfs_options.mode = %s is not a file mode: write one such as "0700"`, shown(text))
+		r.Failf(`mount.tmpfs_options.mode = %s is not a file mode: write one such as "0700"`, shown(text))
 	}
 	return int(mode)
 }

@@ -1,4 +1,4 @@
-package driver
+package jobspec
 
 import (
 	"errors"
@@ -14,44 +14,44 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// reader turns config values, as people type them, into Go values. It collects
+// Reader turns config values, as people type them, into Go values. It collects
 // the mistakes, so that one run shows them all. An empty value is an absent one.
-type reader struct{ mistakes []string }
+type Reader struct{ mistakes []string }
 
-func (r *reader) failf(format string, args ...any) {
+func (r *Reader) Failf(format string, args ...any) {
 	r.mistakes = append(r.mistakes, fmt.Sprintf(format, args...))
 }
 
-func (r *reader) err() error {
+func (r *Reader) Err() error {
 	if len(r.mistakes) == 0 {
 		return nil
 	}
 	return errors.New(strings.Join(r.mistakes, ". "))
 }
 
-func (r *reader) size(key, text string, absent size.MiB) size.MiB {
+func (r *Reader) Size(key, text string, absent size.MiB) size.MiB {
 	if text == "" {
 		return absent
 	}
 	value, err := size.Parse(text)
 	if err != nil {
-		r.failf("%s = %v", key, err)
+		r.Failf("%s = %v", key, err)
 		return absent
 	}
 	return value
 }
 
-func (r *reader) optionalSize(key, text string) *size.MiB {
+func (r *Reader) OptionalSize(key, text string) *size.MiB {
 	if text == "" {
 		return nil
 	}
-	return new(r.size(key, text, 0))
+	return new(r.Size(key, text, 0))
 }
 
-func (r *reader) positiveSize(key, text string, absent size.MiB) size.MiB {
-	value := r.size(key, text, -1)
+func (r *Reader) PositiveSize(key, text string, absent size.MiB) size.MiB {
+	value := r.Size(key, text, -1)
 	if value == 0 {
-		r.failf(`%s = %q is empty: write a size such as "6GiB", or leave the key out`, key, text)
+		r.Failf(`%s = %q is empty: write a size such as "6GiB", or leave the key out`, key, text)
 	}
 	if value <= 0 {
 		return absent
@@ -60,7 +60,7 @@ func (r *reader) positiveSize(key, text string, absent size.MiB) size.MiB {
 }
 
 // bytes is for Docker's keys, which take a bare number of bytes, and 0 for the default.
-func (r *reader) bytes(key, text string) size.MiB {
+func (r *Reader) bytes(key, text string) size.MiB {
 	switch number, err := strconv.ParseUint(text, 10, 64); {
 	case err != nil:
 	case number == 0:
@@ -68,28 +68,28 @@ func (r *reader) bytes(key, text string) size.MiB {
 	case number >= 1<<16: // less is more likely a size that lacks its unit
 		text += "B"
 	}
-	return r.positiveSize(key, text, 0)
+	return r.PositiveSize(key, text, 0)
 }
 
-func (r *reader) whole(key, text string, absent, least, most int) int {
+func (r *Reader) Whole(key, text string, absent, least, most int) int {
 	if text == "" {
 		return absent
 	}
 	value, err := strconv.Atoi(strings.TrimSpace(text))
 	if err != nil || value < least || value > most {
-		r.failf("%s = %s must be a whole number from %d to %d", key, shown(text), least, most)
+		r.Failf("%s = %s must be a whole number from %d to %d", key, shown(text), least, most)
 		return absent
 	}
 	return value
 }
 
-func (r *reader) choice(key, text, absent string, choices ...string) string {
+func (r *Reader) Choice(key, text, absent string, choices ...string) string {
 	if text == "" {
 		return absent
 	}
 	value := strings.ToLower(strings.TrimSpace(text))
 	if !slices.Contains(choices, value) {
-		r.failf(`%s = %q must be "%s"`, key, text, strings.Join(choices, `" or "`))
+		r.Failf(`%s = %q must be "%s"`, key, text, strings.Join(choices, `" or "`))
 	}
 	return value
 }
@@ -107,27 +107,27 @@ func shown(text string) string {
 	return strconv.Quote(text)
 }
 
-func (r *reader) duration(key, text string, absent time.Duration) time.Duration {
+func (r *Reader) Duration(key, text string, absent time.Duration) time.Duration {
 	if text == "" {
 		return absent
 	}
 	value, err := duration.Parse(text)
 	if err != nil {
-		r.failf(`%s = %s is not a length of time: write it with a unit, such as "90s", "10m" or "48h"`, key, shown(text))
+		r.Failf(`%s = %s is not a length of time: write it with a unit, such as "90s", "10m" or "48h"`, key, shown(text))
 		return absent
 	}
 	return value
 }
 
 // fraction reads 0.25, "1/4" or "25%".
-func (r *reader) fraction(key, text string) float64 {
+func (r *Reader) fraction(key, text string) float64 {
 	if text == "" {
 		return 0
 	}
 	number, percent := strings.CutSuffix(strings.ReplaceAll(text, " ", ""), "%")
 	var exact big.Rat
 	if !ratio.MatchString(number) || exact.UnmarshalText([]byte(number)) != nil {
-		r.failf("%s = %q is not a number: write 0.25 for a quarter of a card, or use gpu.memory for a size", key, text)
+		r.Failf("%s = %q is not a number: write 0.25 for a quarter of a card, or use gpu.memory for a size", key, text)
 		return 0
 	}
 	value, _ := exact.Float64()
@@ -136,11 +136,11 @@ func (r *reader) fraction(key, text string) float64 {
 	}
 	switch {
 	case value <= 0:
-		r.failf("%s = %s must be above 0: write 0.25 for a quarter of a card, or `count = 0` for no card", key, shown(text))
+		r.Failf("%s = %s must be above 0: write 0.25 for a quarter of a card, or `count = 0` for no card", key, shown(text))
 	case value > 1 && value <= 100 && !percent:
-		r.failf("%s = %s is more than a whole card: write %.4g for %.4g%%, or use gpu.count for several cards", key, shown(text), value/100, value)
+		r.Failf("%s = %s is more than a whole card: write %.4g for %.4g%%, or use gpu.count for several cards", key, shown(text), value/100, value)
 	case value > 1:
-		r.failf("%s = %s is more than a whole card: write at most 1, or use gpu.memory for a size", key, shown(text))
+		r.Failf("%s = %s is more than a whole card: write at most 1, or use gpu.memory for a size", key, shown(text))
 	}
 	return value
 }
