@@ -197,7 +197,7 @@ func (n node) gpushare(args ...string) (string, error) {
 // nomad is Nomad's command line, aimed at the test's server.
 func (n node) nomad(args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(patient(n.t), n.Cluster.Nomad, args...)
-	cmd.Env = append(os.Environ(), "NOMAD_ADDR="+n.Cluster.Address)
+	cmd.Env = append(append(os.Environ(), n.Cluster.Env()...), "NOMAD_TOKEN="+n.Cluster.Token)
 	return cmd
 }
 

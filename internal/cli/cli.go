@@ -7,9 +7,9 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/version"
@@ -43,10 +43,7 @@ type invocation struct {
 // Run takes the arguments after the program's name, and returns the exit code.
 func Run(args []string, stdout, stderr io.Writer) int {
 	in := &invocation{out: newScreen(stdout), stderr: stderr}
-	err := in.parse(args)
-	if err == nil {
-		err = in.run()
-	}
+	err := in.run(args)
 	if err = errors.Join(in.out.flush(), err); err == nil {
 		return 0
 	}
@@ -58,82 +55,76 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	return exitFailed
 }
 
-// flagSet has the flags of all commands, as they may come before the command's name.
-// A flag's usage is its two columns in the help.
-func (in *invocation) flagSet() *flag.FlagSet {
-	set := flag.NewFlagSet("gpushare", flag.ContinueOnError)
-	set.SetOutput(io.Discard)
-	set.StringVar(&in.stateDir, "state-dir", os.Getenv("GPUSHARE_STATE_DIR"), "-state-dir DIR: The driver's state_dir")
-	set.StringVar(&in.pool, "pool", "default", `-pool P: The pool to change (default: the one named "default")`)
-	set.StringVar(&in.since, "since", "7d", "-since TIME: How far back to count, such as 12h, 7d or 4w (default 7d)")
-	set.StringVar(&in.by, "by", "job", "-by WHAT: One row for each job, task, owner, namespace or card (default job)")
-	set.BoolVar(&in.all, "all", false, "-all: Every service on this node, in place of JOB")
-	set.BoolVar(&in.cluster, "cluster", false, "-cluster: Show every node, through Nomad's API")
-	set.BoolVar(&in.csv, "csv", false, "-csv: Print CSV, for a spreadsheet")
-	set.BoolVar(&in.json, "json", false, "-json: Print JSON")
-	set.BoolVar(&in.watch, "watch", false, "-watch: Keep updating, until Ctrl-C; with -json, one line each")
-	set.BoolVar(&in.help, "help", false, "")
-	set.BoolVar(&in.help, "h", false, "")
-	set.BoolVar(&in.version, "version", false, "")
-	set.Func("config", "-config PATH: Agent config file or folder; may repeat (default "+defaultConfig+")", func(path string) error {
-		in.configs = append(in.configs, path)
+func (in *invocation) run(args []string) error {
+	if len(args) > 0 && args[0] == "help" {
+		in.help, args = true, args[1:]
+	}
+	c, args := findCommand(args)
+	if err := in.parse(c, args); err != nil {
+		return err
+	}
+	switch {
+	case in.version:
+		return printVersion(in)
+	case c.name == "" && len(in.words) > 1:
+		return usagef("unknown command %q", in.words[1])
+	case c.name == "":
+		printOverview(in.out)
 		return nil
-	})
-	return set
+	case in.help:
+		c.printHelp(in.out)
+		return nil
+	}
+	if in.all {
+		c.arity--
+	}
+	if given := len(in.words) - 1; given < c.arity || given > c.arity && !c.more {
+		return usagef("usage: gpushare %s", c.usage())
+	}
+	return c.run(in)
 }
 
-// parse accepts flags before, between and after the words.
-func (in *invocation) parse(args []string) error {
-	set := in.flagSet()
+// findCommand returns the command and the other arguments. Flags may come before the command's name.
+func findCommand(args []string) (command, []string) {
+	for i, arg := range args {
+		for _, c := range commands() {
+			// In "-pool check set", the name "check" is a flag's value.
+			if set := c.flagSet(new(invocation)); c.name == arg && set.Parse(args[:i]) == nil && set.NArg() == 0 {
+				return c, slices.Concat(args[:i], args[i+1:])
+			}
+		}
+	}
+	return command{}, args
+}
+
+// parse accepts flags before, between and after the words, up to "--" or the start of a program.
+func (in *invocation) parse(c command, args []string) error {
+	set := c.flagSet(in)
+	in.words = []string{c.name}
 	for len(args) > 0 {
+		taken := 1
 		// A negative number is a wrong value, not an unknown flag.
 		if _, err := strconv.ParseFloat(args[0], 64); err != nil {
 			if err := set.Parse(args); err != nil {
-				return usageError(err.Error())
+				return c.explain(err)
 			}
-			args = set.Args()
+			parsed := args[:len(args)-set.NArg()]
+			if args = set.Args(); c.program || len(args) == 0 || slices.Contains(parsed, "--") {
+				taken = len(args)
+			}
 		}
-		if len(args) > 0 {
-			in.words, args = append(in.words, args[0]), args[1:]
-		}
+		in.words, args = append(in.words, args[:taken]...), args[taken:]
 	}
 	set.Visit(func(f *flag.Flag) { in.flags = append(in.flags, f.Name) })
 	return nil
 }
 
-func (in *invocation) run() error {
-	if len(in.words) > 0 && in.words[0] == "help" {
-		in.help, in.words = true, in.words[1:]
+// explain puts an error of the flag package in the command's terms.
+func (c command) explain(err error) error {
+	if name, unknown := strings.CutPrefix(err.Error(), "flag provided but not defined: "); unknown && c.name != "" {
+		return usagef("%s has no %s flag; usage: gpushare %s", c.name, name, c.usage())
 	}
-	if in.version {
-		return printVersion(in)
-	}
-	if len(in.words) == 0 {
-		printOverview(in.out)
-		return nil
-	}
-	all := commands()
-	i := slices.IndexFunc(all, func(c command) bool { return c.name == in.words[0] })
-	if i < 0 {
-		return usagef("unknown command %q", in.words[0])
-	}
-	c := all[i]
-	if in.help {
-		c.printHelp(in.out)
-		return nil
-	}
-	for _, name := range in.flags {
-		if name != "state-dir" && !slices.Contains(c.flags, name) {
-			return usagef("%s has no -%s flag; usage: gpushare %s", c.name, name, c.usage())
-		}
-	}
-	if in.all {
-		c.arity--
-	}
-	if len(in.words) != 1+c.arity {
-		return usagef("usage: gpushare %s", c.usage())
-	}
-	return c.run(in)
+	return usageError(err.Error())
 }
 
 func (in *invocation) client() control.Client {

@@ -2,8 +2,10 @@ package cli
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -70,6 +72,8 @@ func TestChangesReachTheDriverWithFlagsAnywhere(t *testing.T) {
 		"set --pool=class runs_per_card 2": "runs class 2",
 		"set runs-per-card -pool class 2":  "runs class 2",
 		"set runs-per-card 2 -pool class":  "runs class 2",
+		"-pool status set runs-per-card 2": "runs status 2",
+		"sleep -- -all":                    "sleep -all",
 		"unset runs-per-card":              "runs default 0",
 		"sleep ml/llm":                     "sleep ml/llm",
 		"sleep -all":                       "sleep ",
@@ -150,8 +154,10 @@ func TestHelpAndTheManualCoverEveryCommand(t *testing.T) {
 		code, help, _ := run(c.name, "-h")
 		must.Zero(t, code)
 		must.StrContains(t, help, c.about)
-		for _, name := range append(c.flags, "state-dir") {
-			must.StrContains(t, help, "\n  -"+name)
-		}
+		c.flagSet(new(invocation)).VisitAll(func(f *flag.Flag) {
+			if !slices.Contains([]string{"h", "help", "version"}, f.Name) {
+				must.StrContains(t, help, "\n  -"+f.Name)
+			}
+		})
 	}
 }

@@ -1,41 +1,46 @@
 package cli
 
 import (
+	"flag"
 	"strings"
-
-	"github.com/gpushare/gpushare/internal/control"
 )
 
 type command struct {
 	name, synopsis string
-	arity          int      // words after the name
-	flags          []string // beside -state-dir
+	// arity is the number of words after the name. With more, it is the least.
+	arity int
+	more  bool
+	// program is true if the words are a program and its arguments, among which no flag is ours.
+	program bool
+	// remote is true if the command never asks a driver, and so has no -state-dir.
+	remote         bool
+	flags          []flagDef
 	summary, about string
 	run            func(*invocation) error
 }
 
 func commands() []command {
 	return []command{{
-		name: "status", synopsis: "[-cluster] [-json] [-watch]", flags: []string{"cluster", "json", "watch"}, run: status,
+		name: "status", synopsis: "[-cluster] [-json] [-watch]", flags: []flagDef{clusterFlag, jsonFlag, watchFlag}, run: status,
 		summary: "Show cards, tasks, the queue and verdicts",
 		about: "Shows each card with its use, the tasks that hold shares and any memory that is\n" +
 			"not theirs; then who waits and why, and the latest stops and reruns.\n" +
 			"With -cluster it shows every node, and the jobs that wait in Nomad. That needs\n" +
 			"no root, only NOMAD_ADDR, NOMAD_TOKEN and the TLS variables, as `nomad` does.",
 	}, {
-		name: "usage", synopsis: "[-since 7d] [-by job] [-json|-csv]", flags: []string{"since", "by", "json", "csv"}, run: showUsage,
+		name: "usage", synopsis: "[-since 7d] [-by job] [-json|-csv]", flags: []flagDef{usageFlags, jsonFlag}, run: showUsage,
 		summary: "Show who booked and used what",
 		about: "Sums up the runs on this node, also those that Nomad has forgotten: GiB-hours\n" +
 			"booked and used, peaks, waits and how they ended. It then names the tasks that\n" +
 			"book far more than they use, and what to write. It needs no running driver.",
 	}, {
-		name: "set", synopsis: "[-pool P] runs-per-card N", arity: 2, flags: []string{"pool"}, run: setRuns,
+		name: "set", synopsis: "[-pool P] runs-per-card N", arity: 2, flags: []flagDef{poolFlag}, run: setRuns,
 		summary: "Make the default share 1/N of a card",
 		about: "Makes the pool's default share 1/N of a card, at once. Running tasks keep their\n" +
 			"shares. It survives restarts, until `gpushare unset` or until runs_per_card\n" +
 			"changes in the agent's config.",
 	}, {
-		name: "unset", synopsis: "[-pool P] runs-per-card", arity: 1, flags: []string{"pool"}, run: unsetRuns,
+		name: "unset", synopsis: "[-pool P] runs-per-card", arity: 1, flags: []flagDef{poolFlag}, run: unsetRuns,
 		summary: "Return to the agent's config",
 		about:   "Undoes `gpushare set`: the pool takes runs_per_card from the agent's config.",
 	}, {
@@ -55,13 +60,13 @@ func commands() []command {
 			"from being reset. Until `gpushare undrain`, and for two minutes at most, no\n" +
 			"card is watched or takes a new task. Running tasks go on.",
 	}, {
-		name: "sleep", synopsis: "JOB|-all", arity: 1, flags: []string{"all"}, run: sleep,
+		name: "sleep", synopsis: "JOB|-all", arity: 1, flags: []flagDef{allFlag}, run: sleep,
 		summary: "Put services to sleep now",
 		about: "Has a job's services on this node sleep as soon as their requests are answered,\n" +
 			"and waits for that. The next request wakes them. JOB is an id, a name or\n" +
 			"NAMESPACE/JOB. Ctrl-C stops only the waiting.",
 	}, {
-		name: "doctor", synopsis: "[-config PATH]", flags: []string{"config"}, run: doctor,
+		name: "doctor", synopsis: "[-config PATH]", flags: []flagDef{configFlag}, run: doctor,
 		summary: "Check this node and say what to mend",
 		about: "Checks root, cgroups, the agent's config, the plugin's files, NVML, device\n" +
 			"nodes, hard limits, reserved_memory and CDI, and says how to mend each. It\n" +
@@ -84,7 +89,7 @@ func printOverview(out *screen) {
 		rows = append(rows, row{plain("%s", c.usage()), plain("%s", c.summary)})
 	}
 	out.table(rows)
-	printFlags(out, nil)
+	command{}.printFlags(out)
 	out.line()
 	out.line(plain("Flags may come before or after the words. For more: gpushare COMMAND -help"))
 }
@@ -95,16 +100,16 @@ func (c command) printHelp(out *screen) {
 	for line := range strings.SplitSeq(c.about, "\n") {
 		out.line(plain("%s", line))
 	}
-	printFlags(out, c.flags)
+	c.printFlags(out)
 }
 
-func printFlags(out *screen, names []string) {
-	set := new(invocation).flagSet()
+func (c command) printFlags(out *screen) {
 	var rows []row
-	for _, name := range append(names, "state-dir") {
-		form, help, _ := strings.Cut(set.Lookup(name).Usage, ": ")
-		rows = append(rows, row{plain("%s", form), plain("%s", help)})
-	}
+	c.flagSet(new(invocation)).VisitAll(func(f *flag.Flag) {
+		if form, help, listed := strings.Cut(f.Usage, ": "); listed {
+			rows = append(rows, row{plain("%s", form), plain("%s", help)})
+		}
+	})
 	out.heading("Flags")
-	out.table(append(rows, row{{}, plain("(default $GPUSHARE_STATE_DIR, else %s)", control.DefaultStateDir)}))
+	out.table(rows)
 }

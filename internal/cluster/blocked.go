@@ -20,7 +20,7 @@ func (s *survey) addBlocked(ctx context.Context) {
 	summaries, errs := make([]*api.JobSummary, len(evals)), make([]error, len(evals))
 	each(evals, func(i int, e *api.Evaluation) {
 		summaries[i], errs[i] = ask(ctx, s.callLimit, api.QueryOptions{Namespace: e.Namespace}, func(q *api.QueryOptions) (*api.JobSummary, *api.QueryMeta, error) {
-			return s.nomad.Jobs().Summary(e.JobID, q)
+			return s.API.Jobs().Summary(e.JobID, q)
 		})
 	})
 	s.noteUnreadJobs(errs)
@@ -36,7 +36,7 @@ func (s *survey) addBlocked(ctx context.Context) {
 			d.nodeID = e.NodeID
 			b := Blocked{
 				Namespace: e.Namespace, Job: e.JobID, Group: *group.Name, Count: summaries[i].Summary[*group.Name].Queued,
-				Since: time.Unix(0, e.CreateTime), Requests: []Request{}, Reason: schedulersReason(e.FailedTGAllocs[*group.Name]),
+				Since: time.Unix(0, e.CreateTime), Requests: []Request{}, Reason: SchedulersReason(e.FailedTGAllocs[*group.Name]),
 			}
 			for _, device := range d.devices {
 				b.Requests = append(b.Requests, Request{device.Name, countOf(device)})
@@ -70,7 +70,7 @@ func (s *survey) blockedGPUJobs(ctx context.Context) []*api.Evaluation {
 		if job := [2]string{e.Namespace, e.JobID}; !seen[job] {
 			seen[job], evals = true, append(evals, e)
 			sources = append(sources, jobSource{e.ID, e.Namespace, func(q *api.QueryOptions) (*api.Job, *api.QueryMeta, error) {
-				return s.nomad.Jobs().Info(e.JobID, q)
+				return s.API.Jobs().Info(e.JobID, q)
 			}})
 		}
 	}
@@ -109,14 +109,15 @@ func (s *survey) readHosts(ctx context.Context, demands []demand) (hosts []host)
 		each(hosts, func(i int, h host) {
 			// Without an answer, the fit is unknown.
 			hosts[i].full, _ = ask(ctx, s.callLimit, api.QueryOptions{}, func(q *api.QueryOptions) (*api.Node, *api.QueryMeta, error) {
-				return s.nomad.Nodes().Info(h.ID, q)
+				return s.API.Nodes().Info(h.ID, q)
 			})
 		})
 	}
 	return hosts
 }
 
-func schedulersReason(m *api.AllocationMetric) string {
+// SchedulersReason says why Nomad found no node for a group.
+func SchedulersReason(m *api.AllocationMetric) string {
 	if m == nil {
 		return ""
 	}

@@ -18,21 +18,24 @@ func statusCode(err error) int {
 	return reply.StatusCode()
 }
 
-func denied(err error) bool {
+// Denied reports whether Nomad refused the token.
+func Denied(err error) bool {
 	return statusCode(err) == http.StatusForbidden || err.Error() == api.PermissionDeniedErrorContent
 }
 
-func notFound(err error) bool { return statusCode(err) == http.StatusNotFound }
+// NotFound reports whether Nomad does not know the job, allocation or path.
+func NotFound(err error) bool { return statusCode(err) == http.StatusNotFound }
 
-func noSuchFile(err error) bool { return strings.Contains(err.Error(), "no such file") }
+// NoSuchFile reports whether an allocation lacks the file that was asked for.
+func NoSuchFile(err error) bool { return strings.Contains(err.Error(), "no such file") }
 
 func timedOut(err error) bool {
 	failure, ok := errors.AsType[net.Error](err)
 	return ok && failure.Timeout()
 }
 
-// cause leaves out the URL, and most of a page that a proxy has sent.
-func cause(err error) string {
+// Cause leaves out the URL, and most of a page that a proxy has sent.
+func Cause(err error) string {
 	if reply, ok := errors.AsType[api.UnexpectedResponseError](err); ok {
 		return fmt.Sprintf("status %d, %.120q", reply.StatusCode(), strings.TrimSpace(reply.Body()))
 	}
@@ -61,13 +64,13 @@ func (r *Reader) errDenied() error {
 }
 
 // errUnreachable explains a list that failed for any reason but the token.
-func (r *Reader) errUnreachable(err error) error {
+func (n *Nomad) errUnreachable(err error) error {
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	_, notJSON := errors.AsType[*json.SyntaxError](err)
-	what, mend := cause(err), "Set NOMAD_ADDR to the address of an agent that is running"
+	what, mend := Cause(err), "Set NOMAD_ADDR to the address of an agent that is running"
 	switch {
 	case timedOut(err):
-		what, mend = fmt.Sprint("no answer within ", r.listLimit), "Check NOMAD_ADDR and the network, and that `nomad server members` shows a leader"
+		what, mend = fmt.Sprint("no answer within ", n.listLimit), "Check NOMAD_ADDR and the network, and that `nomad server members` shows a leader"
 	case untrusted:
 		mend = "Set NOMAD_CACERT to the cluster's CA, and NOMAD_TLS_SERVER_NAME if the certificate has another name"
 	case strings.Contains(what, "remote error: tls"):
@@ -76,10 +79,10 @@ func (r *Reader) errUnreachable(err error) error {
 		mend = "Start NOMAD_ADDR with http://"
 	case strings.Contains(what, "HTTP request to an HTTPS server"):
 		mend = "Start NOMAD_ADDR with https://"
-	case notJSON, notFound(err):
+	case notJSON, NotFound(err):
 		what = "what answers there is not Nomad's API"
 	case statusCode(err) >= http.StatusInternalServerError:
 		mend = "Check NOMAD_REGION, and that `nomad server members` shows a leader"
 	}
-	return fmt.Errorf("cannot read Nomad at %s: %s. %s", r.address, what, mend)
+	return fmt.Errorf("cannot read Nomad at %s: %s. %s", n.address, what, mend)
 }

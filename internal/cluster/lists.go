@@ -27,22 +27,22 @@ func (s *survey) readLists(ctx context.Context) error {
 	)
 	calls.Go(func() { token, tokenErr = ask(ctx, s.listLimit, api.QueryOptions{}, s.whoAmI) })
 	calls.Go(func() {
-		s.nodes, nodesErr = ask(ctx, s.listLimit, api.QueryOptions{Params: map[string]string{"resources": "true"}}, s.nomad.Nodes().List)
+		s.nodes, nodesErr = ask(ctx, s.listLimit, api.QueryOptions{Params: map[string]string{"resources": "true"}}, s.API.Nodes().List)
 	})
 	calls.Go(func() {
 		s.allocs, allocsErr = ask(ctx, s.listLimit, api.QueryOptions{
 			Namespace: api.AllNamespacesNamespace, Filter: liveAllocs, Params: map[string]string{"resources": "true"},
-		}, s.nomad.Allocations().List)
+		}, s.API.Allocations().List)
 	})
 	calls.Go(func() {
 		s.evals, evalsErr = ask(ctx, s.listLimit, api.QueryOptions{
 			Namespace: api.AllNamespacesNamespace, Params: map[string]string{"status": api.EvalStatusBlocked},
-		}, s.nomad.Evaluations().List)
+		}, s.API.Evaluations().List)
 	})
 	calls.Wait()
 
 	for _, err := range []error{nodesErr, allocsErr, evalsErr} {
-		if err != nil && !denied(err) {
+		if err != nil && !Denied(err) {
 			return s.errUnreachable(err)
 		}
 	}
@@ -64,7 +64,7 @@ func (s *survey) readLists(ctx context.Context) error {
 type identity struct{ AccessorID, Type string }
 
 func (r *Reader) whoAmI(q *api.QueryOptions) (token identity, meta *api.QueryMeta, err error) {
-	meta, err = r.nomad.Raw().Query("/v1/acl/token/self", &token, q)
+	meta, err = r.API.Raw().Query("/v1/acl/token/self", &token, q)
 	return token, meta, err
 }
 

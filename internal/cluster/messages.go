@@ -49,7 +49,7 @@ func nodeIsSilent(limit time.Duration) string {
 }
 
 func nodeIsUnreachable(err error) string {
-	return fmt.Sprintf("Nomad could not get a report from this node (%s). Check its Nomad agent.", cause(err))
+	return fmt.Sprintf("Nomad could not get a report from this node (%s). Check its Nomad agent.", Cause(err))
 }
 
 // Why a group is blocked, and whether it could fit.

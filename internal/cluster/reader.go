@@ -3,7 +3,6 @@ package cluster
 import (
 	"context"
 	"fmt"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -19,31 +18,20 @@ const parallel = 32
 
 // Reader keeps its connections and the jobs that it has read from one Read to the next.
 type Reader struct {
-	nomad *api.Client
-	// address has no password.
-	address  string
-	hasToken bool
-	// The limits are for one of the cluster's lists, for any other call, and for a whole Read.
-	listLimit, callLimit, readLimit time.Duration
+	*Nomad
+	// The limits are for any call but a list, and for a whole Read.
+	callLimit, readLimit time.Duration
 	// jobs are kept by evaluation, whose job never changes.
 	jobs map[string]*api.Job
 }
 
-// NewReader takes its address, token and TLS files from the same variables as `nomad`.
+// NewReader connects as Connect does.
 func NewReader() (*Reader, error) {
-	config := api.DefaultConfig()
-	address, err := url.Parse(config.Address)
-	if err != nil || !slices.Contains([]string{"http", "https", "unix"}, address.Scheme) {
-		return nil, errBadAddress
-	}
-	nomad, err := api.NewClient(config)
+	nomad, err := Connect()
 	if err != nil {
-		return nil, errTLSFiles(err)
+		return nil, err
 	}
-	return &Reader{
-		nomad: nomad, address: address.Redacted(), hasToken: config.SecretID != "",
-		listLimit: 10 * time.Second, callLimit: 5 * time.Second, readLimit: 30 * time.Second,
-	}, nil
+	return &Reader{Nomad: nomad, callLimit: 5 * time.Second, readLimit: 30 * time.Second}, nil
 }
 
 // survey is the work of one Read.
@@ -133,7 +121,7 @@ func (s *survey) loadJobs(ctx context.Context, sources []jobSource) {
 
 // noteUnreadJobs passes over jobs that were purged since they were listed.
 func (s *survey) noteUnreadJobs(errs []error) {
-	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil || notFound(err) }); len(errs) > 0 {
-		s.lacks(fmt.Sprintf("%s could not be read, so tasks may be missing: %s.", plural.Count(len(errs), "job"), cause(errs[0])))
+	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil || NotFound(err) }); len(errs) > 0 {
+		s.lacks(fmt.Sprintf("%s could not be read, so tasks may be missing: %s.", plural.Count(len(errs), "job"), Cause(errs[0])))
 	}
 }

@@ -1,18 +1,13 @@
 package cluster
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
 	"maps"
 	"path"
 	"slices"
 	"time"
-
-	"github.com/hashicorp/nomad/api"
 
 	"github.com/gpushare/gpushare/internal/control"
 )
@@ -62,27 +57,15 @@ func (s *survey) readReports(ctx context.Context, tasks []*found) {
 	s.explainUnread(ctx, slices.Concat(first, rest))
 }
 
-// readReport goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
 func (s *survey) readReport(ctx context.Context, t *found) error {
 	if t.folderTaken {
 		return errNoReport
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.callLimit)
 	defer cancel()
-	file := path.Join(control.ReportFolder, control.ReportName(t.Name)+".json")
-	options := api.QueryOptions{Namespace: t.Namespace, Params: map[string]string{"path": file}}
-	body, err := s.nomad.Raw().Response("/v1/client/fs/cat/"+t.Alloc, options.WithContext(ctx))
+	text, err := s.ReadJSON(ctx, t.Namespace, t.Alloc, path.Join(control.ReportFolder, control.ReportName(t.Name)+".json"), maxReport)
 	if err != nil {
 		return err
-	}
-	defer func() { _ = body.Close() }()
-	text, err := io.ReadAll(io.LimitReader(body, maxReport))
-	if err != nil {
-		return err
-	}
-	// This call has status 200 whatever happens, and Nomad's error in place of the file.
-	if !bytes.HasPrefix(text, []byte("{")) {
-		return fmt.Errorf("%.300s", bytes.TrimSpace(text))
 	}
 	var report struct{ Now *control.Now }
 	if json.Unmarshal(text, &report) != nil || report.Now == nil {
@@ -106,7 +89,7 @@ func (s *survey) explainUnread(ctx context.Context, tasks []*found) {
 	for _, t := range tasks {
 		switch err := t.unread; {
 		case err == nil:
-		case denied(err):
+		case Denied(err):
 			namespaces[t.Namespace] = true
 		case timedOut(err) && ctx.Err() != nil:
 			// The view's own note says that time ran out.
@@ -114,9 +97,9 @@ func (s *survey) explainUnread(ctx context.Context, tasks []*found) {
 			t.node.lacks(nodeIsSilent(s.callLimit))
 		case errors.Is(err, errStale):
 			t.node.lacks(reportsAreOld)
-		case noSuchFile(err) && time.Since(t.started) < firstReport:
+		case NoSuchFile(err) && time.Since(t.started) < firstReport:
 			t.State = starting
-		case errors.Is(err, errNoReport), noSuchFile(err):
+		case errors.Is(err, errNoReport), NoSuchFile(err):
 			t.node.lacks(reportIsMissing)
 		default:
 			t.node.lacks(nodeIsUnreachable(err))

@@ -71,7 +71,7 @@ func (s *survey) loadJobsOf(ctx context.Context, allocs []*api.AllocationListStu
 	var sources []jobSource
 	for _, a := range allocs {
 		sources = append(sources, jobSource{a.EvalID, a.Namespace, func(q *api.QueryOptions) (*api.Job, *api.QueryMeta, error) {
-			alloc, meta, err := s.nomad.Allocations().Info(a.ID, q)
+			alloc, meta, err := s.API.Allocations().Info(a.ID, q)
 			if err != nil {
 				return nil, nil, err
 			}

@@ -24,8 +24,8 @@ type Config struct {
 	// KitDir holds a simulated card that is already compiled, for a machine with no compiler.
 	KitDir        string
 	PreferredPort int
-	// ACL and DownAfter are as in devagent.ServerConfig.
-	ACL       bool
+	// ACL, TLS and DownAfter are as in devagent.ServerConfig.
+	ACL, TLS  bool
 	DownAfter time.Duration
 }
 
@@ -63,7 +63,7 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 	if err = os.Chmod(dir, 0o755); err == nil {
 		c.Server, err = devagent.StartServer(ctx, devagent.ServerConfig{
 			Nomad: config.Nomad, Dir: filepath.Join(dir, "server"), PreferredPort: config.PreferredPort,
-			ACL: config.ACL, DownAfter: config.DownAfter,
+			ACL: config.ACL, TLS: config.TLS, DownAfter: config.DownAfter,
 		})
 	}
 	if err != nil {

@@ -82,8 +82,8 @@ func (c *Client) configure(config ClientConfig) error {
 	if err != nil {
 		return err
 	}
-	c.Address = "http://" + loopback(p.http)
-	if c.api, err = api.NewClient(&api.Config{Address: c.Address, SecretID: c.server.Token}); err != nil {
+	c.Address = c.server.certificates.address(p.http)
+	if c.api, err = api.NewClient(&api.Config{Address: c.Address, SecretID: c.server.Token, TLSConfig: c.server.certificates.api()}); err != nil {
 		return err
 	}
 	if c.cgroups, err = leaseCgroups(); err != nil {
@@ -100,7 +100,7 @@ func (c *Client) configure(config ClientConfig) error {
 	if slices.Contains(config.Drivers, "raw_exec") {
 		role += rawExecHCL
 	}
-	return c.writeConfig(c.Name, p, role, fmt.Sprintf(aclHCL, c.server.Token != ""), config.HCL)
+	return c.writeConfig(c.Name, p, role, fmt.Sprintf(aclHCL, c.server.Token != ""), c.server.certificates.hcl("client"), config.HCL)
 }
 
 // linkPlugins leaves out the command line's link: before 1.10, Nomad starts

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -19,6 +20,8 @@ type ServerConfig struct {
 	PreferredPort int
 	// ACL turns ACLs on. The server's API and its clients then use a management token.
 	ACL bool
+	// TLS turns mutual TLS on, for the API and between the agents.
+	TLS bool
 	// DownAfter is about how long a client may be silent. The default of an hour keeps
 	// one that is slow or stopped on purpose from losing its allocations.
 	DownAfter time.Duration
@@ -31,6 +34,8 @@ type Server struct {
 	Address string // of the API and the web UI, as NOMAD_ADDR takes it
 	Token   string // a management token, if ACLs are on
 	rpc     string
+
+	certificates certificates
 }
 
 // StartServer returns once the server can take clients and jobs. The context
@@ -43,8 +48,14 @@ func StartServer(ctx context.Context, config ServerConfig) (*Server, error) {
 	if config.PreferredPort != 0 && isFree(config.PreferredPort) {
 		p.http = config.PreferredPort
 	}
-	s := &Server{Address: "http://" + loopback(p.http), rpc: loopback(p.rpc)}
-	if s.API, err = api.NewClient(&api.Config{Address: s.Address}); err != nil {
+	s := &Server{rpc: loopback(p.rpc)}
+	if config.TLS {
+		if s.certificates, err = makeCertificates(ctx, config.Nomad, filepath.Join(config.Dir, "tls")); err != nil {
+			return nil, err
+		}
+	}
+	s.Address = s.certificates.address(p.http)
+	if s.API, err = api.NewClient(&api.Config{Address: s.Address, TLSConfig: s.certificates.api()}); err != nil {
 		return nil, err
 	}
 	if s.agent, err = newAgent(config.Nomad, config.Dir); err != nil {
@@ -61,7 +72,7 @@ func (s *Server) start(ctx context.Context, p ports, config ServerConfig) error 
 	if config.DownAfter > 0 {
 		heartbeats = fmt.Sprintf("heartbeat_grace = %q\nmin_heartbeat_ttl = \"1s\"", config.DownAfter)
 	}
-	if err := s.writeConfig("server", p, fmt.Sprintf(serverHCL, heartbeats), fmt.Sprintf(aclHCL, config.ACL)); err != nil {
+	if err := s.writeConfig("server", p, fmt.Sprintf(serverHCL, heartbeats), fmt.Sprintf(aclHCL, config.ACL), s.certificates.hcl("server")); err != nil {
 		return err
 	}
 	if err := s.launch(nil, nil); err != nil {

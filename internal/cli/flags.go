@@ -1,0 +1,61 @@
+package cli
+
+import (
+	"flag"
+	"io"
+	"os"
+
+	"github.com/gpushare/gpushare/internal/control"
+)
+
+// flagDef adds flags to a command's set. A flag's usage is its two columns in the help, with ": " between them.
+type flagDef func(*invocation, *flag.FlagSet)
+
+func (c command) flagSet(in *invocation) *flag.FlagSet {
+	set := flag.NewFlagSet(c.name, flag.ContinueOnError)
+	set.SetOutput(io.Discard)
+	set.BoolVar(&in.help, "help", in.help, "")
+	set.BoolVar(&in.help, "h", in.help, "")
+	set.BoolVar(&in.version, "version", false, "")
+	if !c.remote {
+		set.StringVar(&in.stateDir, "state-dir", os.Getenv("GPUSHARE_STATE_DIR"),
+			"-state-dir DIR: The driver's state_dir (default $GPUSHARE_STATE_DIR, else "+control.DefaultStateDir+")")
+	}
+	for _, define := range c.flags {
+		define(in, set)
+	}
+	return set
+}
+
+func clusterFlag(in *invocation, set *flag.FlagSet) {
+	set.BoolVar(&in.cluster, "cluster", false, "-cluster: Show every node, through Nomad's API")
+}
+
+func jsonFlag(in *invocation, set *flag.FlagSet) {
+	set.BoolVar(&in.json, "json", false, "-json: Print JSON")
+}
+
+func watchFlag(in *invocation, set *flag.FlagSet) {
+	set.BoolVar(&in.watch, "watch", false, "-watch: Keep updating, until Ctrl-C; with -json, one line each")
+}
+
+func usageFlags(in *invocation, set *flag.FlagSet) {
+	set.StringVar(&in.since, "since", "7d", "-since TIME: How far back to count, such as 12h, 7d or 4w (default 7d)")
+	set.StringVar(&in.by, "by", "job", "-by WHAT: One row for each job, task, owner, namespace or card (default job)")
+	set.BoolVar(&in.csv, "csv", false, "-csv: Print CSV, for a spreadsheet")
+}
+
+func poolFlag(in *invocation, set *flag.FlagSet) {
+	set.StringVar(&in.pool, "pool", "default", `-pool P: The pool to change (default: the one named "default")`)
+}
+
+func allFlag(in *invocation, set *flag.FlagSet) {
+	set.BoolVar(&in.all, "all", false, "-all: Every service on this node, in place of JOB")
+}
+
+func configFlag(in *invocation, set *flag.FlagSet) {
+	set.Func("config", "-config PATH: Agent config file or folder; may repeat (default "+defaultConfig+")", func(path string) error {
+		in.configs = append(in.configs, path)
+		return nil
+	})
+}

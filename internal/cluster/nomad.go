@@ -1,0 +1,84 @@
+package cluster
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"net/url"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// Nomad is a connection to the cluster, as the user's variables describe it.
+type Nomad struct {
+	API *api.Client
+	// Namespace is $NOMAD_NAMESPACE, or Nomad's default.
+	Namespace string
+	// address has no password.
+	address  string
+	hasToken bool
+	// listLimit bounds a call that the servers answer.
+	listLimit time.Duration
+}
+
+// Connect takes its address, token, namespace and TLS files from the same variables as `nomad`. It makes no call.
+func Connect() (*Nomad, error) {
+	config := api.DefaultConfig()
+	address, err := url.Parse(config.Address)
+	if err != nil || !slices.Contains([]string{"http", "https", "unix"}, address.Scheme) {
+		return nil, errBadAddress
+	}
+	client, err := api.NewClient(config)
+	if err != nil {
+		return nil, errTLSFiles(err)
+	}
+	return &Nomad{
+		API: client, Namespace: cmp.Or(config.Namespace, api.DefaultNamespace),
+		address: address.Redacted(), hasToken: config.SecretID != "", listLimit: 10 * time.Second,
+	}, nil
+}
+
+// Plan asks the scheduler about a job, and changes nothing. It returns why each group that Nomad could not place now was not.
+// Unlike the list of nodes, a plan needs only the right to submit jobs.
+func (n *Nomad) Plan(ctx context.Context, job *api.Job) (map[string]*api.AllocationMetric, error) {
+	ctx, cancel := context.WithTimeout(ctx, n.listLimit)
+	defer cancel()
+	plan, _, err := n.API.Jobs().Plan(job, false, new(api.WriteOptions).WithContext(ctx))
+	if err != nil {
+		return nil, n.Explain(err)
+	}
+	return plan.FailedTGAllocs, nil
+}
+
+// Explain names the cause and the fix for a call that failed while it planned or submitted a job.
+func (n *Nomad) Explain(err error) error {
+	switch {
+	case Denied(err) && !n.hasToken:
+		return fmt.Errorf("Nomad at %s has ACLs on, and NOMAD_TOKEN is not set: set it to the secret ID of a token that may submit jobs", n.address)
+	case Denied(err):
+		return fmt.Errorf("Nomad at %s does not let NOMAD_TOKEN submit this job in namespace %q: set NOMAD_NAMESPACE to your own, "+
+			"and check that the token is valid and may mount the job's volumes", n.address, n.Namespace)
+	}
+	return n.errUnreachable(err)
+}
+
+// ReadJSON returns up to limit bytes of an allocation's file that holds a JSON object.
+// It goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
+func (n *Nomad) ReadJSON(ctx context.Context, namespace, alloc, file string, limit int64) ([]byte, error) {
+	options := api.QueryOptions{Namespace: namespace, Params: map[string]string{"path": file}}
+	body, err := n.API.Raw().Response("/v1/client/fs/cat/"+alloc, options.WithContext(ctx))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = body.Close() }()
+	text, err := io.ReadAll(io.LimitReader(body, limit))
+	// This call has status 200 whatever happens, and Nomad's error in place of the file.
+	if err == nil && !bytes.HasPrefix(text, []byte("{")) {
+		return nil, fmt.Errorf("%.300s", bytes.TrimSpace(text))
+	}
+	return text, err
+}
