@@ -72,7 +72,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -85,6 +85,9 @@ build: $(LIMITER) ## Write the binary, under its three names, to build/
 	GOWORK=off go build -tags $(TAGS) -ldflags '$(GO_LDFLAGS)' -o build/nomad-driver-gpushare .
 	@ln -sf nomad-driver-gpushare build/nomad-device-gpushare
 	@ln -sf nomad-driver-gpushare build/gpushare
+
+client: ## Write the command line alone, with no cgo, to build/client/ (GOOS, GOARCH)
+	GOWORK=off CGO_ENABLED=0 go build -o build/client/gpushare ./cmd/gpushare
 
 demo: build build/programs/demo $(NOMAD) ## Watch jobs share a card under Nomad (options: ARGS=-help)
 	@$(AGENT_ENV) exec $(AS_ROOT) build/programs/demo $(ARGS)
@@ -174,7 +177,7 @@ install: build ## Install on this machine (PLUGIN_DIR, PREFIX, DESTDIR)
 		packaging/install.sh build/nomad-driver-gpushare
 
 DIST = GOWORK=off NFPM=$(NFPM) TAGS='$(TAGS)' GO_LDFLAGS='$(GO_LDFLAGS)' scripts/dist.sh
-dist: $(NFPM) ## Write zip, deb and rpm packages for amd64 and arm64 to dist/
+dist: $(NFPM) ## Write zip, deb and rpm packages, and the clients, for amd64 and arm64 to dist/
 	$(DIST) amd64 arm64
 
 proto: .tools/buf/.ready $(GRPC_GEN) ## Regenerate the Go code of Nomad's plugin protocol

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: dist.sh ARCH...
-# Writes each architecture's zip, deb and rpm to dist/, with their checksums.
+# Writes each architecture's zip, deb and rpm, and its client for Linux and macOS, to dist/, with their checksums.
 # `make dist` runs it, and sets NFPM, TAGS and GO_LDFLAGS.
 set -euo pipefail
 umask 022
@@ -35,5 +35,11 @@ for ARCH; do
 	done
 	rm -r "$stage"
 	echo "gpushare $VERSION for $ARCH needs glibc $GLIBC or later"
+
+	for os in linux darwin; do
+		CGO_ENABLED=0 GOOS=$os GOARCH=$ARCH go build -trimpath -ldflags "-s -w" -o "$stage/gpushare" ./cmd/gpushare
+		zip --quiet --junk-paths "dist/gpushare-client_${VERSION}_${os}_$ARCH.zip" "$stage/gpushare" LICENSE
+		rm -r "$stage"
+	done
 done
 (cd dist && sha256sum gpushare* >SHA256SUMS)

@@ -11,8 +11,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -92,20 +90,6 @@ func (s *server) handle(conn *net.UnixConn) {
 func trusted(conn *net.UnixConn) bool {
 	peer, err := peerOf(conn)
 	return err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
-}
-
-// peerOf is the process at the other end.
-func peerOf(conn *net.UnixConn) (peer unix.Ucred, err error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return peer, err
-	}
-	var found *unix.Ucred
-	closed := raw.Control(func(fd uintptr) { found, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err = errors.Join(closed, err); err != nil {
-		return peer, err
-	}
-	return *found, nil
 }
 
 func (s *server) answer(req request) response {

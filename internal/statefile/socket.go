@@ -31,7 +31,7 @@ func Listen(network, dir, name string, mode os.FileMode) (*net.UnixListener, err
 
 // atSocket reaches the socket through its open folder, because an address holds only 107 bytes of path.
 func atSocket[T any](dir, name string, use func(*net.UnixAddr) (*T, error)) (*T, error) {
-	folder, err := os.OpenFile(dir, unix.O_PATH|unix.O_DIRECTORY, 0)
+	folder, err := os.OpenFile(dir, pathOnly|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
 	}

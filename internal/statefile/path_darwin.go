@@ -1,0 +1,4 @@
+package statefile
+
+// pathOnly has no counterpart on macOS, where no driver runs.
+const pathOnly = 0
