@@ -11,6 +11,7 @@ NVIDIA_CTK    := .tools/nvidia-ctk-1.20.2/nvidia-ctk
 NVIDIA_SMI    := .tools/nvidia-smi/nvidia-smi
 DOCKER        := .tools/docker
 CNI           := .tools/cni
+EXTRAUSERS    := .tools/extrausers
 HAPROXY       := .tools/haproxy
 CUDA          := .tools/cuda
 
@@ -50,9 +51,9 @@ TEST_TOOLS += .tools/rich/.ready .tools/old-glibc/.ready
 TEST_ENV   += GPUSHARE_TEST_RICH="$(CURDIR)/.tools/rich/bin/python" GPUSHARE_TEST_OLD_GLIBC="$(CURDIR)/.tools/old-glibc"
 endif
 ifneq ($(shell command -v apt-get),)
-TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready
+TEST_TOOLS += $(DOCKER)/.ready $(CNI)/.ready $(EXTRAUSERS)/.ready
 DOCKER_ENV := GPUSHARE_TEST_DOCKER="$(CURDIR)/$(DOCKER)"
-TEST_ENV   += $(DOCKER_ENV) GPUSHARE_TEST_CNI="$(CURDIR)/$(CNI)/usr/lib/cni"
+TEST_ENV   += $(DOCKER_ENV) GPUSHARE_TEST_CNI="$(CURDIR)/$(CNI)/usr/lib/cni" GPUSHARE_TEST_EXTRAUSERS="$(CURDIR)/$(EXTRAUSERS)"
 endif
 
 # Only the tests that run large programs need these.
@@ -230,6 +231,9 @@ $(DOCKER)/.ready:
 
 $(CNI)/.ready:
 	scripts/unpack-debs.sh $(@D) containernetworking-plugins && touch $@
+
+$(EXTRAUSERS)/.ready:
+	scripts/unpack-debs.sh $(@D) libnss-extrausers && touch $@
 
 # With the libraries that this machine lacks, whose names differ from one Debian to the next.
 $(HAPROXY)/.ready:

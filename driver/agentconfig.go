@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/inventory"
@@ -16,6 +17,7 @@ import (
 	"github.com/gpushare/gpushare/internal/launch"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/node"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
 )
@@ -40,6 +42,10 @@ type agentBlock struct {
 	MaxKeep          string   `json:"max_keep"`
 	Parking          bool     `json:"parking"`
 	CDISpecDirs      []string `json:"cdi_spec_dirs"`
+
+	Accounts         []account.Rule   `json:"account"`
+	OwnerIsNamespace bool             `json:"owner_is_namespace"`
+	MaxPriority      nomadplugin.Maps `json:"max_priority"`
 
 	sharingKeys
 	Pools []struct {
@@ -86,7 +92,9 @@ func (b agentBlock) read() (node.Config, error) {
 		DevRoot:          absolute(&r, "dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
 		IgnoredGPUs:      b.IgnoredGPUs,
 		Reserved:         r.Size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
-		AllowedUsers:     b.AllowedUsers,
+		Accounts:         b.readAccounts(&r),
+		OwnerIsNamespace: b.OwnerIsNamespace,
+		MaxPriority:      b.readMaxPriority(&r),
 		AllowHostNetwork: b.AllowHostNetwork == nil || *b.AllowHostNetwork,
 		MaxProcesses:     r.Whole("max_processes", b.MaxProcesses, 4096, 16, jobspec.MaxProcesses),
 		DefaultDisk:      r.PositiveSize("default_disk", b.DefaultDisk, 0),

@@ -170,7 +170,7 @@ func TestAJobsTasksShareTheirFilesWhoeverTheyAreInTheirImages(t *testing.T) {
 		}, succeedsWith("777")},
 		{"a volume of the host's root", rig.Job{
 			Group: groupVolume("closed"), Task: asRoot + volumeMount("closed", "/v", ""), Config: as("", "echo >/v/a"),
-		}, failsWith("May need access to a volume", "chown -R ")},
+		}, failsWith("May need access to a volume", "`user`", "`account`")},
 	})
 }
 

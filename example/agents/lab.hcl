@@ -39,6 +39,18 @@ plugin "nomad-driver-gpushare" {
     runs_per_card = 4
     host_paths    = ["/datasets", "/scratch:rw"] # every task sees these, so they must exist
 
+    # Each member of the group "lab" has a Nomad namespace named as their account. Only
+    # that namespace can set `user` to the account, and its tasks then have the real home.
+    account {
+      group      = "lab"
+      namespaces = ["$name"]
+      home       = true
+    }
+
+    # Nobody gets ahead by naming new owners, or by asking for a higher priority.
+    owner_is_namespace = true
+    max_priority       = { "*" = 50 }
+
     # Jobs ask for it with gpu { pool = "class" }.
     pool {
       name          = "class"

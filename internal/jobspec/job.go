@@ -15,6 +15,7 @@ import (
 const (
 	// DefaultPriority is Nomad's too.
 	DefaultPriority = 50
+	MaxPriority     = 100
 	// AnyCard is the Max of a task that may borrow a whole card.
 	AnyCard = 1024 * size.GiB
 )
@@ -59,7 +60,8 @@ type Job struct {
 	Limiter        bool          `json:"limiter,omitempty"`
 	AllocationWait time.Duration `json:"allocation_wait_ns,omitempty"`
 	// Owner is whose use this counts as, within the namespace. It is empty for the namespace itself.
-	Owner        string        `json:"owner"`
+	Owner string `json:"owner"`
+	// Priority is 0 where the job leaves it to the node.
 	Priority     int           `json:"priority"`
 	Preemptible  bool          `json:"preemptible"`
 	Park         bool          `json:"park,omitempty"`

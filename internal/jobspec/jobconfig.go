@@ -163,7 +163,7 @@ func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job,
 
 // readTurns reads when the task runs, and when it makes way.
 func (g gpuBlock) readTurns(r *Reader, j *Job) {
-	j.Priority, j.Owner = r.Whole("gpu.priority", g.Priority, DefaultPriority, 1, 100), strings.TrimSpace(g.Owner)
+	j.Priority, j.Owner = r.Whole("gpu.priority", g.Priority, 0, 1, MaxPriority), strings.TrimSpace(g.Owner)
 	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible, g.Park, g.YieldSignal
 	j.YieldTimeout = r.Duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
 	if g.Keep != "" {

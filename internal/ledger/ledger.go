@@ -14,7 +14,10 @@ import (
 // entry is a claim, and what the ledger has made of it.
 type entry struct {
 	Claim
+	// account is the one that turns and limits go by.
 	account *account
+	// member is its owner's account within its namespace's. It is nil unless turns go by namespace.
+	member  *account
 	order   Order
 	booking Grant
 	// serial tells holders that came before an earmark lapsed from later ones.
@@ -63,8 +66,10 @@ func (e *entry) yielding() bool { return e.Yielding || e.order.Verb == Yield }
 
 // Ledger is one node's bookings and queue.
 type Ledger struct {
-	// HalfLife, MaxKeep and Trace may be set before the first call.
+	// HalfLife, MaxKeep, ByNamespace and Trace may be set before the first call.
 	HalfLife, MaxKeep time.Duration
+	// ByNamespace makes turns and limits go by namespace. An owner then only divides its namespace's turn.
+	ByNamespace bool
 	// Trace gets each call that changes the ledger, and each order. The same calls always lead to the same orders.
 	Trace func(call string, args ...any)
 
@@ -149,9 +154,10 @@ func (l *Ledger) set(c Claim, now time.Time) {
 			defer l.dropOverbookedKeeps(c.Grant.Cards)
 		}
 		l.remove(l.entries[keptID(c.ID)], now) // a guest keeps its id when it is restarted
-		e = &entry{account: l.account(c.Owner)}
+		e = &entry{}
+		l.openAccounts(e, c.Owner)
 		l.entries[c.ID] = e
-		if e.account.entries++; c.Sleeps {
+		if c.Sleeps {
 			l.sleepers = append(l.sleepers, e)
 		}
 	case e.State == c.State && e.Attempt == c.Attempt:
@@ -216,7 +222,9 @@ func (l *Ledger) remove(e *entry, now time.Time) {
 		e.successor.disown()
 	}
 	l.queue, l.rest, l.sleepers = without(l.queue, e), without(l.rest, e), without(l.sleepers, e)
-	e.account.entries--
+	for _, a := range e.accounts() {
+		a.entries--
+	}
 	delete(l.entries, e.ID)
 }
 
@@ -235,10 +243,12 @@ func (l *Ledger) unbook(e *entry, now time.Time) {
 
 // count adds a booking to its cards and its owner, or with -1 takes it away.
 func (l *Ledger) count(e *entry, sign int, now time.Time) {
-	if l.pass > 0 { // a new driver charges its restored bookings from when the accounts were saved
-		e.account.settle(now, l.HalfLife)
+	for _, a := range e.accounts() {
+		if l.pass > 0 { // a new driver charges its restored bookings from when the accounts were saved
+			a.settle(now, l.HalfLife)
+		}
+		a.booked += size.MiB(sign*len(e.booking.Cards)) * e.booking.Share
 	}
-	e.account.booked += size.MiB(sign*len(e.booking.Cards)) * e.booking.Share
 	if e.State != Kept {
 		if l.holding[e.Task.Alloc] += sign; l.holding[e.Task.Alloc] == 0 {
 			delete(l.holding, e.Task.Alloc)

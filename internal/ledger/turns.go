@@ -48,6 +48,24 @@ func (l *Ledger) account(o Owner) *account {
 	return l.accounts[o]
 }
 
+// openAccounts gives a new entry its accounts. A whole namespace's account has no Name.
+func (l *Ledger) openAccounts(e *entry, o Owner) {
+	e.account = l.account(o)
+	if l.ByNamespace && o.Name != "" {
+		e.account, e.member = l.account(Owner{Pool: o.Pool, Namespace: o.Namespace}), e.account
+	}
+	for _, a := range e.accounts() {
+		a.entries++
+	}
+}
+
+func (e *entry) accounts() []*account {
+	if e.member == nil {
+		return []*account{e.account}
+	}
+	return []*account{e.account, e.member}
+}
+
 // settle brings the account up to now. Use halves in each half-life, while bookings add to it.
 func (a *account) settle(now time.Time, halfLife time.Duration) {
 	if !a.At.IsZero() && now.After(a.At) {
@@ -98,7 +116,7 @@ const (
 // place is a waiter's standing in one pass. Less goes first.
 type place struct {
 	claim, promisedIn, priority, notOverdue, notDevice int
-	use                                                float64
+	use, memberUse                                     float64
 }
 
 func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
@@ -115,11 +133,18 @@ func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
 		// Or a row of new owners, or of devices, could keep it waiting for ever.
 		return place{priority: -e.Priority}
 	}
-	a := e.account
+	return place{priority: -e.Priority, notOverdue: 1, notDevice: one(e.Request.Cards == nil), use: l.charged(e.account, now), memberUse: l.charged(e.member, now)}
+}
+
+// charged is the use that counts against an account's turn.
+func (l *Ledger) charged(a *account, now time.Time) float64 {
+	if a == nil {
+		return 0
+	}
 	if now.After(a.At) {
 		a.settle(now, l.HalfLife)
 	}
-	return place{priority: -e.Priority, notOverdue: 1, notDevice: one(e.Request.Cards == nil), use: a.Amount + float64(a.booked)*advance.Seconds()}
+	return a.Amount + float64(a.booked)*advance.Seconds()
 }
 
 // compare also says which rule decided.
@@ -133,8 +158,8 @@ func compare(p, q place) (int, Rule) {
 		return p.notOverdue - q.notOverdue, ByLongWait
 	case p.notDevice != q.notDevice:
 		return p.notDevice - q.notDevice, ByDevice
-	case p.use != q.use:
-		return cmp.Compare(p.use, q.use), ByUse
+	case p.use != q.use || p.memberUse != q.memberUse:
+		return cmp.Or(cmp.Compare(p.use, q.use), cmp.Compare(p.memberUse, q.memberUse)), ByUse
 	}
 	return 0, ByArrival
 }

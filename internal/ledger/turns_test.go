@@ -123,3 +123,20 @@ func TestAWaiterThatItsOwnersLaterTasksOvertakeIsOverdueAllTheSame(t *testing.T)
 	must.Eq(t, "heavy0", ids[0])
 	must.Eq(t, ByLongWait, rules[len(rules)-1])
 }
+
+func TestNewOwnersDoNotGiveANamespaceMoreTurns(t *testing.T) {
+	n := newNode("A")
+	n.ByNamespace = true
+	// An id is the namespace, the owner and a number.
+	for _, id := range []string{"ax1", "ax2", "ay1", "az1", "bx1", "bx2", "bx3"} {
+		n.join(id, whole, func(c *Claim) { c.Owner = Owner{Namespace: id[:1], Name: id[1:2]} })
+	}
+	var turns []string
+	for len(n.running) > 0 {
+		turns = append(turns, n.only())
+		n.pass(time.Minute)
+		n.end(n.only(), 0)
+		n.pass(time.Millisecond)
+	}
+	must.Eq(t, []string{"ax1", "bx1", "ay1", "bx2", "az1", "bx3", "ax2"}, turns)
+}

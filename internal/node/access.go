@@ -1,8 +1,11 @@
 package node
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
@@ -27,6 +30,15 @@ func (c Config) underPoolRules(namespace string, j Job) (Job, error) {
 		j.Auto, j.BooksMax = false, true
 	}
 	return j, nil
+}
+
+// priorityOf refuses a priority above max_priority. A job that asks for none gets the default, or the limit if that is lower.
+func (c Config) priorityOf(namespace string, asked int) (int, error) {
+	limit := cmp.Or(c.MaxPriority[namespace], c.MaxPriority["*"], jobspec.MaxPriority)
+	if asked > limit {
+		return 0, errAboveNodeLimit("gpu.priority", asked, fmt.Sprintf("max_priority for the namespace %q", namespace), limit)
+	}
+	return cmp.Or(asked, min(jobspec.DefaultPriority, limit)), nil
 }
 
 // checkOwnersLimit refuses a request that alone passes max_per_owner, even on its smallest card. A default share may yet shrink.

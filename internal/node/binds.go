@@ -22,6 +22,11 @@ func (t *Task) mounts() []sandbox.Mount {
 			Follow: m.Propagation == "host-to-task" || m.Propagation == "bidirectional",
 		})
 	}
+	if u := t.User; u.HasRealHome() {
+		// The home goes over a read-only mount of all homes, and under a mount that is inside it.
+		mounts = append([]sandbox.Mount{{Source: u.Home, Target: u.Home}}, mounts...)
+		slices.SortStableFunc(mounts, func(a, b sandbox.Mount) int { return len(a.Target) - len(b.Target) })
+	}
 	return mounts
 }
 

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
+	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/model"
@@ -17,7 +18,7 @@ type Config struct {
 	IgnoredGPUs                    []string
 	Reserved                       size.MiB
 	HostPaths                      []sandbox.Mount
-	AllowedUsers                   []string
+	Accounts                       account.Policy
 	AllowHostNetwork               bool
 	MaxProcesses                   int
 	// DefaultDisk and MaxDisk are 0 for no limit.
@@ -26,7 +27,10 @@ type Config struct {
 	UsageRetention                time.Duration
 	FairHalfLife, MaxYieldTimeout time.Duration
 	// MaxKeep is the longest that a share is kept.
-	MaxKeep time.Duration
+	MaxKeep          time.Duration
+	OwnerIsNamespace bool
+	// MaxPriority goes by namespace, with "*" for all others.
+	MaxPriority map[string]int
 	// Pools starts with the default pool.
 	Pools    []model.Pool
 	Watchdog enforcer.Config

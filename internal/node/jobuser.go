@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -66,10 +67,14 @@ func (n *Node) claimBlock(owner string, candidates []int) (int, error) {
 	link := func(first int) string { return filepath.Join(dir, strconv.Itoa(first)) }
 	best, bestUsed := 0, time.Now()
 	for _, first := range candidates {
-		switch holder, err := os.Readlink(link(first)); {
-		case holder == owner:
+		holder, err := os.Readlink(link(first))
+		if holder == owner {
 			return first, unix.Lutimes(link(first), nil)
-		case !unclaimed(first) || n.runsBlock(first):
+		}
+		switch unclaimed, unknown := account.Unclaimed(first); {
+		case unknown != nil:
+			return 0, unknown
+		case !unclaimed || n.runsBlock(first):
 		case errors.Is(err, fs.ErrNotExist):
 			// No link is ever left out, so the owner has none further on.
 			return first, os.Symlink(owner, link(first))

@@ -97,6 +97,9 @@ func (t *Task) env() map[string]string {
 			env[name] = value
 		}
 	}
+	if user.HasRealHome() {
+		env["HOME"], env["SHELL"] = user.Home, user.Shell
+	}
 	maps.Copy(env, fingerprint.OwnEnv(t.Task))
 	return env
 }

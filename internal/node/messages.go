@@ -66,16 +66,12 @@ func errTooMuch(asked, most ledger.Request) error {
 
 func clampedTo(asked, most ledger.Request) string { return "Clamped: " + shortfall(asked, most) + "." }
 
-func errUserNotAllowed(name string, allowed []string) error {
-	return fmt.Errorf("user = %q is not in this node's allowed_users %q: remove `user` from the task, or ask the operator to allow it", name, allowed)
+func openAccounts(names []string) string {
+	return fmt.Sprintf("every namespace may run as the allowed_users %q and open their files: give each an `account` block with its namespaces, or with [\"*\"] if that is meant", names)
 }
 
-func errNoSuchUser(name string, cause error) error {
-	return fmt.Errorf("user = %q has no account on this node (%w): create it, or remove `user` from the task", name, cause)
-}
-
-func errNotInImage(name string) error {
-	return fmt.Errorf("user = %q is not an account of the image, nor in this node's allowed_users: write one of the image's, or ids such as \"1000:1000\"", name)
+func errNotInImage(name string, onHost error) error {
+	return fmt.Errorf("user = %q is not an account of the image: write one of the image's, or ids such as \"1000:1000\". On the host, %w", name, onHost)
 }
 
 func errNoUserNamespace(name string, cause error) error {
@@ -282,7 +278,7 @@ const mayNeedRoot = "May need root: the task was refused something, and it is no
 
 func mayNeedVolume(uid int) string {
 	return fmt.Sprintf("May need access to a volume: the task was refused something, and on the node it is uid %d, whatever it is in its image. "+
-		"Have the operator run `chown -R %[1]d:%[1]d` on the volume's folder, or use a dynamic host volume.", uid)
+		"Set the task's `user` to the account that owns the files, which the operator allows with an `account` block. For the job's own files, use a dynamic host volume.", uid)
 }
 
 func portIsForwarded(port sandbox.Forward) string {

@@ -96,6 +96,7 @@ func newNode(ctx context.Context, config Config, host Host, log hclog.Logger) *N
 	}
 	n.watchdog, n.metrics = enforcer.New(ctx, config.Watchdog, host.Cards, n.observe), metrics.New(n.Status)
 	n.ledger.HalfLife, n.ledger.MaxKeep = cmp.Or(config.FairHalfLife, n.ledger.HalfLife), cmp.Or(config.MaxKeep, n.ledger.MaxKeep)
+	n.ledger.ByNamespace = config.OwnerIsNamespace
 	if host.TraceLedger != nil {
 		n.ledger.Trace = host.TraceLedger
 	}

@@ -118,6 +118,9 @@ func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
 	if r.Job, err = n.config.underPoolRules(nomadTask.Namespace, job); err != nil {
 		return r, err
 	}
+	if r.Job.Priority, err = n.config.priorityOf(nomadTask.Namespace, job.Priority); err != nil {
+		return r, err
+	}
 	r.Job.Disk = cmp.Or(job.Disk, n.config.DefaultDisk, n.config.MaxDisk)
 	if r.User, err = n.userOf(nomadTask, job); err != nil {
 		n.inventory.CheckStateDir()

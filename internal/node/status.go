@@ -60,6 +60,9 @@ func (n *Node) snapshot() control.Status {
 	if n.unfit != nil {
 		s.Notes = append(s.Notes, n.unfit.Error())
 	}
+	if names := n.config.Accounts.Unbound(); len(names) > 0 {
+		s.Notes = append(s.Notes, openAccounts(names))
+	}
 	if lacking := n.tasksLackingLimiter(); lacking > 0 && layout.LimiterState != control.LimiterFailed {
 		s.Notes = append(s.Notes, tasksUnderCaps(lacking))
 	}

@@ -4,11 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os/user"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -19,73 +20,63 @@ const (
 	firstFreeID = 1000
 )
 
-// unclaimed reports whether an id is nobody's on this host, as a user or as a group.
-func unclaimed(id int) bool {
-	_, noUser := user.LookupId(strconv.Itoa(id))
-	_, noGroup := user.LookupGroupId(strconv.Itoa(id))
-	return id >= firstFreeID && id < 1<<31 && errors.As(noUser, new(user.UnknownUserIdError)) && errors.As(noGroup, new(user.UnknownGroupIdError))
-}
-
 // madeUpID reads a name such as those of Nomad's dynamic users. A job can type one too, so it must be no real account's id, nor another job's.
-func madeUpID(name string) (int, bool) {
+func (c Config) madeUpID(name string) (int, bool) {
 	digits, madeUp := strings.CutPrefix(name, madeUpPrefix)
 	id, err := strconv.Atoi(digits)
-	return id, madeUp && err == nil && free(id)
+	return id, madeUp && err == nil && c.free(id)
 }
 
-// free reports whether any job may choose this id.
-func free(id int) bool { return id < sandbox.FirstJobID && unclaimed(id) }
+// free reports whether any job may choose this id. None may on a node that binds accounts:
+// while a directory is down, NSS calls the ids of all its accounts unknown.
+func (c Config) free(id int) bool {
+	if len(c.Accounts.Rules) > 0 || id < firstFreeID || id >= sandbox.FirstJobID {
+		return false
+	}
+	unclaimed, _ := account.Unclaimed(id) // false without an answer
+	return unclaimed
+}
 
 func madeUpUser(id int) sandbox.User {
 	return sandbox.User{Name: fmt.Sprint(madeUpPrefix, id), UID: id, GID: id, Home: sandbox.Home}
 }
 
-// namesHostUser is false where the job's `user` is one of the image's.
-func (c Config) namesHostUser(name string) bool {
-	return name == sandbox.Nobody.Name || slices.Contains(c.AllowedUsers, name)
-}
-
 // userOf picks the task's user on the host. Nomad itself would let a job name root.
 func (n *Node) userOf(t nomadplugin.Task, job Job) (sandbox.User, error) {
+	c := n.config
 	own, err := n.jobUser(t, job)
 	u := own
-	id, madeUp := madeUpID(t.User)
+	id, madeUp := c.madeUpID(t.User)
 	switch earlier, ran := sandbox.HomeOwner(t.Dir()); {
 	case err != nil:
-	case t.User == sandbox.Nobody.Name:
-		u = sandbox.Nobody
-	case n.config.namesHostUser(t.User):
-		u, err = hostUser(t.User)
 	case madeUp:
 		u = madeUpUser(id)
-	case t.User != "" && job.Image == "":
-		err = errUserNotAllowed(t.User, n.config.AllowedUsers)
-	case ran && free(earlier):
+	case t.User != "":
+		u, err = c.hostUser(t.User, t.Namespace)
+		if job.Image != "" && errors.As(err, new(account.Refusal)) {
+			u, err = own, nil // it may be one of the image's
+		}
+	case ran && c.free(earlier):
 		// The task first ran as a dynamic user, under an earlier release, and its files are still that user's.
 		u = madeUpUser(earlier)
+	}
+	if errors.Is(err, account.ErrNoAnswer) {
+		err = nomadplugin.Recoverable(err)
 	}
 	u.FirstID = own.FirstID
 	return u, err
 }
 
-func hostUser(name string) (sandbox.User, error) {
-	account, err := user.Lookup(name)
-	if err != nil {
-		return sandbox.User{}, errNoSuchUser(name, err)
+// hostUser is the only way to an account of the host's.
+func (c Config) hostUser(name, namespace string) (sandbox.User, error) {
+	if name == sandbox.Nobody.Name {
+		return sandbox.Nobody, nil
 	}
-	groups, err := account.GroupIds()
-	if err != nil {
-		return sandbox.User{}, fmt.Errorf("listing the groups of user %q: %w", name, err)
-	}
-	var ids []int
-	for _, text := range append([]string{account.Uid, account.Gid}, groups...) {
-		id, err := strconv.Atoi(text)
-		if err != nil {
-			return sandbox.User{}, err
-		}
-		ids = append(ids, id)
-	}
-	return sandbox.User{Name: name, UID: ids[0], GID: ids[1], Groups: ids[2:], Home: sandbox.Home}, nil
+	a, err := c.Accounts.Open(name, namespace)
+	return sandbox.User{
+		Name: a.Name, UID: a.UID, GID: a.GID, Groups: slices.Sorted(maps.Keys(a.Groups)), GroupNames: a.Groups,
+		Home: cmp.Or(a.Home, sandbox.Home), Shell: a.Shell,
+	}, err
 }
 
 // imageUser settles who the task is in its image: the job's `user`, or else the image's USER.
@@ -93,22 +84,33 @@ func hostUser(name string) (sandbox.User, error) {
 func (t *Task) imageUser() (sandbox.User, error) {
 	host, c := t.User, t.node.config
 	asked := t.Task.User
-	if _, madeUp := madeUpID(asked); madeUp {
+	if _, madeUp := c.madeUpID(asked); madeUp {
 		asked = ""
 	}
-	if c.namesHostUser(asked) && asked != "root" {
-		return host, nil
+	var refusal error
+	if asked != "" {
+		// Asked again, since the rules may have changed during the pull.
+		named, err := c.hostUser(asked, t.Task.Namespace)
+		if err == nil && (asked != "root" || named.HasRealHome()) {
+			named.FirstID = host.FirstID
+			return named.InImage(t.image.Rootfs), nil
+		}
+		// Only an account of the host's has groups, and the task must not keep one that it has lost.
+		if err != nil && (host.Groups != nil || !errors.As(err, new(account.Refusal))) {
+			return host, err
+		}
+		refusal = err
 	}
 	inside, err := sandbox.ImageUser(t.image.Rootfs, cmp.Or(asked, t.image.Config.User))
 	if asked == "root" && err != nil {
 		inside, err = sandbox.ImageUser(t.image.Rootfs, "0") // an image need not have accounts
 	}
 	if err != nil && asked != "" {
-		return host, errNotInImage(asked)
+		return host, errNotInImage(asked, refusal)
 	} else if err != nil {
 		return host, nil
 	}
-	same, known := c.sameOnHost(inside, host.FirstID)
+	same, known := c.sameOnHost(inside, t.Task.Namespace, host.FirstID)
 	if known {
 		host = same
 	}
@@ -132,14 +134,15 @@ func (t *Task) imageUser() (sandbox.User, error) {
 }
 
 // sameOnHost gives an image's user its own id on the host too, where a job could have that. Volumes are often prepared for it.
-func (c Config) sameOnHost(u sandbox.User, firstID int) (_ sandbox.User, may bool) {
+func (c Config) sameOnHost(u sandbox.User, namespace string, firstID int) (_ sandbox.User, may bool) {
 	u.Groups, u.FirstID = nil, firstID
-	if account, err := user.LookupId(strconv.Itoa(u.UID)); err == nil && slices.Contains(c.AllowedUsers, account.Username) {
-		u.GID, _ = strconv.Atoi(account.Gid) // always digits on Linux
-		return u, true
+	if name, _ := account.NameOf(u.UID); name != "" {
+		a, err := c.Accounts.Open(name, namespace)
+		u.GID = a.GID
+		return u, err == nil
 	}
-	if !free(u.GID) {
+	if !c.free(u.GID) {
 		u.GID = u.UID
 	}
-	return u, free(u.UID)
+	return u, c.free(u.UID)
 }

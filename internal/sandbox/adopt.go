@@ -4,14 +4,13 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"os/user"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/model"
 )
 
@@ -96,8 +95,8 @@ func isNamedUser(uid int) bool {
 	if uid == 0 || uid == nobodyID || uid >= FirstJobID {
 		return false
 	}
-	_, err := user.LookupId(strconv.Itoa(uid))
-	return !errors.As(err, new(user.UnknownUserIdError))
+	name, err := account.NameOf(uid)
+	return name != "" || err != nil
 }
 
 // adopt makes a file the task's, and reports whether it is.

@@ -42,6 +42,43 @@ func ImageUser(image, spec string) (User, error) {
 	return found, nil
 }
 
+// HasRealHome reports whether Home is the account's folder on the host.
+func (u User) HasRealHome() bool { return u.Shell != "" }
+
+// InImage gives an account of the host's a shell that the image has.
+func (u User) InImage(image string) User {
+	for _, shell := range []string{u.Shell, "/bin/bash", "/bin/sh"} {
+		if path, err := securejoin.SecureJoin(image, shell); err == nil && u.HasRealHome() {
+			if _, err := os.Stat(path); err == nil {
+				u.Shell = shell
+				break
+			}
+		}
+	}
+	return u
+}
+
+// groupFile puts the user's groups before those of the image or the host, in place of any with the same name.
+func (u User) groupFile(others string) string {
+	var file strings.Builder
+	own := map[string]bool{}
+	for _, gid := range u.Groups {
+		if name := u.GroupNames[gid]; name != "" {
+			own[name] = true
+			fmt.Fprintf(&file, "%s:x:%d:%s\n", name, gid, u.Name)
+		}
+	}
+	for line := range strings.SplitSeq(strings.TrimSpace(others), "\n") {
+		if name, _, _ := strings.Cut(line, ":"); !own[name] {
+			fmt.Fprintln(&file, line)
+		}
+	}
+	if u.GroupNames[u.GID] == "" {
+		fmt.Fprintf(&file, "%s:x:%d:\n", u.Name, u.GID)
+	}
+	return file.String()
+}
+
 // readEtc returns a small regular file from the /etc of an image or of the host, or nothing.
 func readEtc(image, name string) string {
 	path, err := securejoin.SecureJoin(cmp.Or(image, "/"), "/etc/"+name)
@@ -67,10 +104,10 @@ func (a *attempt) etcFiles() ([]Mount, error) {
 	if name := a.Network.Hostname; name != "" && a.Image != "" {
 		files["hostname"] = name + "\n"
 	}
-	if u := a.User.Seen(); u.Home == Home && !a.User.IsRootInside() {
+	if u := a.User.Seen(); (u.Home == Home || u.HasRealHome()) && !a.User.IsRootInside() {
 		// Lookups take the first match.
-		files["passwd"] = fmt.Sprintf("%s:x:%d:%d::%s:/bin/sh\n%s", u.Name, u.UID, u.GID, Home, readEtc(a.Image, "passwd"))
-		files["group"] = fmt.Sprintf("%s\n%s:x:%d:\n", strings.TrimSpace(readEtc(a.Image, "group")), u.Name, u.GID)
+		files["passwd"] = fmt.Sprintf("%s:x:%d:%d::%s:%s\n%s", u.Name, u.UID, u.GID, u.Home, cmp.Or(u.Shell, "/bin/sh"), readEtc(a.Image, "passwd"))
+		files["group"] = u.groupFile(readEtc(a.Image, "group"))
 	}
 	var (
 		mounts []Mount

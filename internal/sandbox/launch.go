@@ -89,6 +89,10 @@ type User struct {
 	GID    int    `json:"gid"`
 	Groups []int  `json:"groups"`
 	Home   string `json:"home"`
+	// Shell is set only for an account that has its real home.
+	Shell string `json:"shell,omitempty"`
+	// GroupNames are the host's, by id. The task may be unable to reach the directory that they come from.
+	GroupNames map[int]string `json:"group_names,omitempty"`
 	// Inside is who it is in a user namespace of its own, and nil without one. All
 	// other ids there are the host's from FirstID on. An old supervisor ignores both.
 	Inside  *User `json:"inside,omitempty"`

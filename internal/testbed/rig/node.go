@@ -33,6 +33,9 @@ type NodeConfig struct {
 	// Drivers are Nomad's own that may run too.
 	Drivers   []string
 	PluginDir string
+	// Env and BeforeStart are as in devagent.ClientConfig.
+	Env         []string
+	BeforeStart func() error
 	// NoTelemetry leaves publish_allocation_metrics off, as Nomad does.
 	NoTelemetry bool
 	// Docker is the folder of an unpacked Docker engine. The node gets one of its own, and Nomad's
@@ -91,7 +94,7 @@ func (n *Node) start(ctx context.Context, name string, config NodeConfig) (err e
 	n.Client, err = n.Cluster.StartClient(ctx, devagent.ClientConfig{
 		Name: name, Dir: filepath.Join(n.Dir, "agent"), PluginDir: cmp.Or(config.PluginDir, n.Cluster.PluginDir),
 		Drivers: append([]string{"gpushare"}, config.Drivers...), HCL: n.pluginBlocks(config), ClientHCL: config.Client,
-		Docker: n.Docker, DockerHCL: config.DockerPlugin, NoTelemetry: config.NoTelemetry,
+		Docker: n.Docker, DockerHCL: config.DockerPlugin, NoTelemetry: config.NoTelemetry, Env: config.Env, BeforeStart: config.BeforeStart,
 	})
 	if err == nil && n.Docker != nil {
 		err = n.WaitDriver(ctx, "docker")

@@ -28,6 +28,9 @@ type ClientConfig struct {
 	ClientHCL string   // more lines for the client block
 	Env       []string // more KEY=value for the agent and its plugins
 
+	// BeforeStart runs before each start, on the thread whose namespaces the agent inherits.
+	BeforeStart func() error
+
 	NoTelemetry bool // leaves publish_allocation_metrics off
 
 	Docker    *Docker // the engine for Nomad's docker driver; without one, the driver reaches none
@@ -44,6 +47,7 @@ type Client struct {
 	server  *Server
 	api     *api.Client
 	env     []string
+	before  func() error
 	family  *family
 	cgroups *cgroupLease
 }
@@ -65,7 +69,7 @@ func (s *Server) StartClient(ctx context.Context, config ClientConfig) (*Client,
 	if config.Docker != nil {
 		a.dockerEndpoint, a.dockerHCL = config.Docker.Endpoint(), config.DockerHCL
 	}
-	c := &Client{agent: a, Name: config.Name, server: s, env: config.Env, family: new(family)}
+	c := &Client{agent: a, Name: config.Name, server: s, env: config.Env, before: config.BeforeStart, family: new(family)}
 	if err = c.configure(config); err == nil {
 		err = c.Start(ctx)
 	}
@@ -127,7 +131,11 @@ func linkPlugins(from, to string) error {
 
 // Start brings back a stopped client, with the same data and ports.
 func (c *Client) Start(ctx context.Context) error {
-	if err := c.launch(c.env, c.family.join); err != nil {
+	prepare := c.family.join
+	if c.before != nil {
+		prepare = func() error { return errors.Join(c.family.join(), c.before()) }
+	}
+	if err := c.launch(c.env, prepare); err != nil {
 		return err
 	}
 	return c.await(ctx, func() error {
