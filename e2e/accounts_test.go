@@ -68,7 +68,7 @@ alias-a:x:21001:21004::HOMES/acct-a:/bin/bash
 alias-s:x:21003:21004::HOMES/service:/bin/bash
 homeless:x:21005:21100::HOMES/none:/bin/bash
 `
-	const group = "acct-a:x:21001:\nservice:x:21003:\nopen:x:21004:\nlab:x:21100:acct-a\ndata:x:21200:acct-a,service\n"
+	const group = "acct-a:x:21001:\nservice:x:21003:\nopen:x:21004:\nlab:x:21100:acct-a,root\ndata:x:21200:acct-a,service\n"
 	var homes, directory string
 	n := startNode(t, rig.NodeConfig{
 		Plugin: `allowed_users = ["acct-a", "open", "alias-a", "alias-s"]
@@ -127,6 +127,7 @@ homeless:x:21005:21100::HOMES/none:/bin/bash
 		{"a missing home", job("acct-admins", "homeless", "true"), failsWith(homes+"/none", "remove `home`")},
 
 		{"another's name", job("acct-b", "acct-a", "true"), kept},
+		{"root, through a group", job("acct-admins", "root", "true"), kept},
 		{"another's name in an image", inImage(v1.Config{}, job("acct-b", "acct-a", "true")), kept},
 		{"an alias of a group's member", job("acct-b", "alias-a", "true"), kept},
 		{"an alias, in the namespace of its name", job("alias-a", "alias-a", "true"), kept},

@@ -25,7 +25,7 @@ var RefusedKeys = map[string]string{
 	"cpu_hard_limit":            useResources + "use `cores` there for a hard limit",
 	"cpuset_cpus":               useResources + "use `cores` there",
 	"devices":                   noPrivileges + "ask for cards with a `gpu` block, and for other devices with a `device` block",
-	"group_add":                 "it would open the host's files of that group: add the user to the group in the image, or name an account of the agent's allowed_users in `user`",
+	"group_add":                 "it would open the host's files of that group: add the user to the group in the image, or name an account of the host in `user`, if the agent allows it",
 	"healthchecks":              "an image's HEALTHCHECK is never run: remove it, and use a `check` in the `service` block",
 	"interactive":               "a task has no standard input: remove it, and use `nomad alloc exec`",
 	"ipc_mode":                  ownNamespace + "remove it, and set `shm_size` if half the task's RAM is too little shared memory",
