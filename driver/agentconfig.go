@@ -76,6 +76,7 @@ type agentBlock struct {
 type sharingKeys struct {
 	RunsPerCard string `json:"runs_per_card"`
 	Unit        string `json:"unit"`
+	Spare       string `json:"spare"`
 	Placement   string `json:"placement"`
 
 	Namespaces  []string `json:"namespaces"`
@@ -163,12 +164,19 @@ func absolute(r *jobspec.Reader, key, path string) string {
 	return filepath.Clean(path)
 }
 
+// maxSpare bounds the instances that Nomad stores for each card.
+const maxSpare = 16
+
 var poolName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 
 func (b agentBlock) readPools(r *jobspec.Reader) []model.Pool {
 	defaults := b.over(r, "", model.Pool{Name: model.DefaultPool, RunsPerCard: 4, Unit: model.UnitGiB, Placement: "spread"})
 	pools := []model.Pool{defaults}
+	if defaults.Unit == model.UnitNVIDIA {
+		defaults.Unit = model.UnitShare // nvidia/gpu names no pool, so unchanged jobs would stray into a named one
+	}
 	for _, block := range b.Pools {
+		block.Spare = cmp.Or(block.Spare, b.Spare)
 		pool := block.over(r, "pool.", defaults)
 		pool.Name, pool.Cards = block.Name, block.Cards
 		switch {
@@ -187,10 +195,13 @@ func (b agentBlock) readPools(r *jobspec.Reader) []model.Pool {
 // over applies the keys that are set to a pool.
 func (k sharingKeys) over(r *jobspec.Reader, prefix string, pool model.Pool) model.Pool {
 	pool.RunsPerCard = r.Whole(prefix+"runs_per_card", k.RunsPerCard, pool.RunsPerCard, 1, inventory.MaxRunsPerCard)
-	pool.Unit = r.Choice(prefix+"unit", k.Unit, pool.Unit, model.UnitGiB, model.UnitShare)
+	pool.Unit = r.Choice(prefix+"unit", k.Unit, pool.Unit, model.UnitGiB, model.UnitShare, model.UnitNVIDIA)
 	pool.Placement = r.Choice(prefix+"placement", k.Placement, pool.Placement, "spread", "pack")
 	pool.MaxPerOwner = r.Size(prefix+"max_per_owner", k.MaxPerOwner, pool.MaxPerOwner)
 	pool.DevicesOnly, pool.NoLending = *cmp.Or(k.DevicesOnly, &pool.DevicesOnly), !*cmp.Or(k.Lending, new(!pool.NoLending))
+	if pool.Spare = r.Number(prefix+"spare", k.Spare, 1, maxSpare); pool.DevicesOnly && k.Spare == "" {
+		pool.Spare = 0
+	}
 	if slices.Contains(k.Namespaces, "*") {
 		pool.Namespaces = nil
 	} else if k.Namespaces != nil {

@@ -45,10 +45,13 @@ func (p *plugin) start(t nomadplugin.Task, config nomadplugin.Config) error {
 		return err
 	}
 	job, err := jobspec.Read(config, t, devices)
-	if err != nil {
-		return err
+	if err == nil {
+		err = n.Start(t, job)
 	}
-	return n.Start(t, job)
+	if err != nil {
+		n.Refused(t)
+	}
+	return err
 }
 
 func (p *plugin) Recover(id string) error {

@@ -30,8 +30,8 @@ func twoPools(t *testing.T) Node {
 
 func TestCardsJoinAPoolByUUIDInAnyCase(t *testing.T) {
 	n := twoPools(t)
-	must.Eq(t, "gib", n.Cards[0].DeviceType())
-	must.Eq(t, "class-share", n.Cards[1].DeviceType())
+	must.Eq(t, "gib", n.Cards[0].Device(false).Type)
+	must.Eq(t, "class-share", n.Cards[1].Device(false).Type)
 	must.Eq(t, 15360-450-256, n.Cards[0].Usable)
 }
 
@@ -53,7 +53,7 @@ func TestEveryCardOffersAnInstanceAndAnExclusiveCardOneShare(t *testing.T) {
 func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
 	n, env := twoPools(t), map[string]string{}
 	for mib, ids := range map[string][]string{"2048": {"GPU-a/4", "GPU-a/3"}, "16000": {"GPU-b/0", "GPU-b/2"}} {
-		block, _, err := n.reserve(ids)
+		block, _, err := n.reserve(ids, nil, false)
 		must.NoError(t, err)
 		must.Eq(t, mib, block["GPUSHARE_MEMORY_MIB"])
 		maps.Copy(env, block)
@@ -61,27 +61,27 @@ func TestReservationsKeepTheirSizesThroughOneEnvironment(t *testing.T) {
 	got, err := Reservations(env)
 	must.NoError(t, err)
 	must.Eq(t, []Reservation{
-		{Card: "GPU-a", Pool: model.DefaultPool, Type: "gib", Instance: "GPU-a/3", Count: 2, Memory: 2048},
-		{Card: "GPU-b", Pool: "class", Type: "class-share", Instance: "GPU-b/0", Count: 2, Fraction: 2.0 / 3},
+		{Card: "GPU-a", Pool: model.DefaultPool, Type: "gib", Instance: "GPU-a/3", Count: 2, Memory: 2048, Instances: []string{"GPU-a/3", "GPU-a/4"}},
+		{Card: "GPU-b", Pool: "class", Type: "class-share", Instance: "GPU-b/0", Count: 2, Fraction: 2.0 / 3, Instances: []string{"GPU-b/0", "GPU-b/2"}},
 	}, got)
 }
 
 func TestSharesPlacedBeforeALoweringAreAtMostTheCard(t *testing.T) {
-	env, _, err := twoPools(t).reserve([]string{"GPU-b/0", "GPU-b/1", "GPU-b/2", "GPU-b/7"})
+	env, _, err := twoPools(t).reserve([]string{"GPU-b/0", "GPU-b/1", "GPU-b/2", "GPU-b/7"}, nil, false)
 	must.NoError(t, err)
 	must.Eq(t, "24000", env["GPUSHARE_MEMORY_MIB"])
 }
 
 func TestInstancesOfNoOneCardAreRefused(t *testing.T) {
 	for _, ids := range [][]string{nil, {"GPU-gone/0"}, {"GPU-a/0", "GPU-b/0"}} {
-		_, _, err := twoPools(t).reserve(ids)
+		_, _, err := twoPools(t).reserve(ids, nil, false)
 		must.ErrorContains(t, err, "not all on one")
 	}
 }
 
 func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	dir, n := t.TempDir(), twoPools(t)
-	plugin, sent := &devicePlugin{pluginConfig{StateDir: dir}}, make(chan []nomadplugin.DeviceGroup)
+	plugin, sent := &devicePlugin{config: pluginConfig{StateDir: dir}}, make(chan []nomadplugin.DeviceGroup)
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan struct{})
 	go func() {
@@ -96,16 +96,16 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	must.Eq[any](t, size.MiB(8000), before.Attributes["instance_memory"])
 
 	must.NoError(t, os.WriteFile(filepath.Join(dir, inventoryName), []byte("{"), 0o600))
-	_, err := plugin.Reserve(before.Instances)
+	_, err := plugin.Reserve(idsOf(before))
 	must.Error(t, err)
 
 	n.Cards[1].Drained = true
 	must.NoError(t, n.Publish(dir))
 	after := (<-sent)[1]
 	must.Eq(t, 0, after.Attributes["healthy_count"])
-	must.StrContains(t, after.Problem, "drained")
+	must.StrContains(t, after.Instances[0].Problem, "drained")
 	must.Eq(t, before.Name, after.Name)
-	must.Eq(t, before.Instances, after.Instances)
+	must.Eq(t, idsOf(before), idsOf(after))
 	cancel()
 	<-done
 }
@@ -113,7 +113,7 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 func TestReservingInstancesAgainVoidsTheirToken(t *testing.T) {
 	dir := t.TempDir()
 	must.NoError(t, twoPools(t).Publish(dir))
-	plugin := &devicePlugin{pluginConfig{StateDir: dir}}
+	plugin := &devicePlugin{config: pluginConfig{StateDir: dir}}
 	var envs []map[string]string
 	for _, ids := range [][]string{{"GPU-a/0", "GPU-a/1"}, {"GPU-a/2"}, {"GPU-a/1", "GPU-a/3", "GPU-a/4"}} {
 		env, err := plugin.Reserve(ids)
@@ -132,7 +132,7 @@ func TestReservationsCarryCapsForOtherDriversOnly(t *testing.T) {
 	n.ContextAllowance = new(size.MiB(1024))
 	must.NoError(t, n.Publish(dir))
 	ids := []string{"GPU-a/0", "GPU-a/1", "GPU-a/2"}
-	reserved, err := (&devicePlugin{pluginConfig{StateDir: dir, FrameworkCaps: true}}).Reserve(ids)
+	reserved, err := (&devicePlugin{config: pluginConfig{StateDir: dir, FrameworkCaps: true}}).Reserve(ids)
 	must.NoError(t, err)
 	must.Eq(t, "2147483648", reserved["CUPY_GPU_MEMORY_LIMIT"])
 
@@ -144,7 +144,7 @@ func TestReservationsCarryCapsForOtherDriversOnly(t *testing.T) {
 	must.SliceContainsAll(t, append(always, "CUPY_GPU_MEMORY_LIMIT", "OWN"), slices.Collect(maps.Keys(own)))
 	must.Eq(t, "10%", own["CUPY_GPU_MEMORY_LIMIT"])
 
-	reserved, err = (&devicePlugin{pluginConfig{StateDir: dir}}).Reserve(ids)
+	reserved, err = (&devicePlugin{config: pluginConfig{StateDir: dir}}).Reserve(ids)
 	must.NoError(t, err)
 	must.MapLen(t, len(always)+1, reserved)
 }

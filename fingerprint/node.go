@@ -24,6 +24,8 @@ type Node struct {
 	ContextAllowance *size.MiB
 	// Limiter is true unless the limiter is off, or has failed its try.
 	Limiter bool
+	// Held are the instances that tasks have in pools with max_per_owner, and Stranded are those whose tasks that limit keeps waiting.
+	Held, Stranded []string `json:",omitempty"`
 }
 
 // Names reports whether an operator who typed this index or UUID meant the card.
@@ -60,6 +62,13 @@ func Assign(cards []model.Hardware, pools []model.Pool, reserved size.MiB) ([]mo
 				return nil, fmt.Errorf("card %d is in pools %q and %q: keep it in one; this node's cards are %s", cards[i].Index, other, pool.Name, List(cards))
 			}
 			assigned[i].Pool = pool
+		}
+	}
+	for i, c := range assigned {
+		for _, other := range assigned[:i] {
+			if c.Pool.Unit == model.UnitNVIDIA && other.Pool.Unit == model.UnitNVIDIA && c.Model == other.Model && c.Pool.Name != other.Pool.Name {
+				return nil, fmt.Errorf(`pools %q and %q both offer the model %q as nvidia/gpu, so no job could choose between them: give one of them unit = "share"`, other.Pool.Name, c.Pool.Name, c.Model)
+			}
 		}
 	}
 	return assigned, nil

@@ -3,9 +3,9 @@ package fingerprint
 import (
 	"context"
 	"fmt"
-	"maps"
 	"path/filepath"
 	"reflect"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -26,11 +26,15 @@ type pluginConfig struct {
 }
 
 // devicePlugin relays what the driver writes to state_dir. It never loads NVML.
-type devicePlugin struct{ config pluginConfig }
+type devicePlugin struct {
+	config pluginConfig
+	// choosing lets each reservation count the one before it.
+	choosing sync.Mutex
+}
 
 // NewDevicePlugin returns the plugin that lets Nomad's scheduler count shares.
 func NewDevicePlugin() nomadplugin.DevicePlugin {
-	return &devicePlugin{pluginConfig{StateDir: control.DefaultStateDir}}
+	return &devicePlugin{config: pluginConfig{StateDir: control.DefaultStateDir}}
 }
 
 func (*devicePlugin) Schema() nomadplugin.Schema { return nomadplugin.SchemaOf[pluginConfig]() }
@@ -48,39 +52,59 @@ func (p *devicePlugin) Configure(config nomadplugin.Config, _ nomadplugin.Host) 
 func (p *devicePlugin) node() (Node, error) { return Published(p.config.StateDir) }
 
 func (p *devicePlugin) Fingerprint(ctx context.Context, send func([]nomadplugin.DeviceGroup) error) error {
-	var sent *Node
+	var sent []nomadplugin.DeviceGroup
+	var read Node
+	first := true
 	return nomadplugin.Every(ctx, inventoryPoll, func() error {
 		// Until the driver has written an inventory, the list is empty.
 		node, err := p.node()
-		if sent != nil && (err != nil || reflect.DeepEqual(*sent, node)) {
+		if !first && (err != nil || reflect.DeepEqual(read, node)) {
 			return nil
 		}
-		sent = &node
-		var groups []nomadplugin.DeviceGroup
-		for _, c := range node.Cards {
-			groups = append(groups, node.group(c))
+		groups := node.groups(sent)
+		if read = node; !first && reflect.DeepEqual(sent, groups) {
+			return nil
 		}
+		first, sent = false, groups
 		return send(groups)
 	})
 }
 
 func (p *devicePlugin) Reserve(ids []string) (map[string]string, error) {
+	env, entries, err := p.record(ids)
+	for _, e := range entries {
+		// Nomad starts the task when this returns. With no driver, the guard takes loans back as the task needs them.
+		_ = control.Client{StateDir: p.config.StateDir}.MakeRoom(e.Token)
+	}
+	return env, err
+}
+
+func (p *devicePlugin) record(ids []string) (map[string]string, []reservation.Entry, error) {
+	p.choosing.Lock()
+	defer p.choosing.Unlock()
 	node, err := p.node()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	env, entry, err := node.reserve(ids)
-	if err != nil {
-		return nil, err
+	env, entries, err := node.reserve(ids, p.taken, p.config.FrameworkCaps)
+	for _, e := range entries {
+		if err := reservation.In(p.config.StateDir).Add(e); err != nil {
+			// An error would fail the allocation, and our own tasks need no entry.
+			hclog.Default().Warn("a task of another driver will not be booked", "error", err)
+		}
 	}
-	maps.Copy(env, node.capsOf(entry, p.config.FrameworkCaps))
-	if err := reservation.In(p.config.StateDir).Add(entry); err != nil {
-		// An error would fail the allocation, and our own tasks need no entry.
-		hclog.Default().Warn("a task of another driver will not be booked", "error", err)
+	return env, entries, err
+}
+
+// taken counts the ordinary devices in use on each card. With no driver to ask, Nomad's choice of cards stands.
+func (p *devicePlugin) taken() map[string]int {
+	driver, taken := control.Client{StateDir: p.config.StateDir}, map[string]int{}
+	_ = driver.MakeRoom("") // it returns once the driver has seen every reservation
+	status, _ := driver.Status()
+	for _, c := range status.Cards {
+		taken[c.UUID] = c.DevicesInUse - c.ExtraDevices
 	}
-	// Nomad starts the task when this returns. With no driver, the guard takes loans back as the task needs them.
-	_ = control.Client{StateDir: p.config.StateDir}.MakeRoom(entry.Token)
-	return env, nil
+	return taken
 }
 
 func (p *devicePlugin) Stats(ctx context.Context, interval time.Duration, send func([]nomadplugin.DeviceUsage) error) error {

@@ -33,6 +33,12 @@ type pluginConfig struct {
 	Ignored     []string `hcl:"ignored_gpu_ids"`
 	CDISpecDirs []string `hcl:"cdi_spec_dirs"`
 	HostPaths   []string `hcl:"host_paths"`
+	Unit        string   `hcl:"unit"`
+	Pools       []struct {
+		Unit string `hcl:"unit"`
+	} `hcl:"pool"`
+	// Enabled is nomad-device-nvidia's.
+	Enabled *bool `hcl:"enabled"`
 }
 
 // readAgentConfig reads files, and the .hcl and .json files in folders, in order.

@@ -74,6 +74,7 @@ func doctor(in *invocation) error {
 		e.settle()
 		e.followLibraryPath(in.client())
 		e.checkPlugins()
+		e.checkNVIDIAPlugin()
 		e.checkCards()
 	}
 	return printFindings(in.out, e.findings)

@@ -145,20 +145,33 @@ func TestDoctorFindsEachFaultWithoutADriver(t *testing.T) {
 			m.remove("data/plugins/" + devicePlugin)
 			m.write("data/plugins/"+devicePlugin, "")
 		}, `warn +plugins .*not a link`},
-		"no library":              {func(m machine) { must.NoError(m.t, m.Uninstall()) }, `FAIL +NVML .*install the NVIDIA driver`},
-		"only MIG":                {func(m machine) { m.Card(0).Set(simcard.MIG) }, `FAIL +NVML .*\n.*\nwarn +NVML .*MIG`},
-		"all ignored":             {func(m machine) { m.configure(`ignored_gpu_ids = ["` + m.Card(0).UUID + `"]`) }, `FAIL +NVML .*no card`},
-		"ignored in lower case":   {func(m machine) { m.configure(`ignored_gpu_ids = ["` + strings.ToLower(m.Card(0).UUID) + `"]`) }, `FAIL +NVML .*no card`},
-		"no nvidia-uvm":           {func(m machine) { must.NoError(m.t, os.Remove(m.DevRoot()+"/nvidia-uvm")) }, `FAIL +device nodes .*lacks nvidia-uvm\n.*nvidia-modprobe`},
-		"a small reserve":         {func(m machine) { m.configure(`reserved_memory = "64MiB"`) }, `warn +reserved_memory .*100 MiB.*\n.*"256MiB"`},
-		"no CDI spec":             {func(m machine) { m.remove("cdi/nvidia.json") }, `ok +CDI +no spec .*beside NVML`},
-		"a CDI spec by index":     {func(m machine) { m.writeCDISpec("0", m.Library()) }, `FAIL +CDI .*does not name card 0 by its UUID.*\n.*nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`},
-		"a stale CDI spec":        {func(m machine) { m.writeCDISpec(m.Card(0).UUID, m.path("gone")) }, `warn +CDI .*out of date.*gone`},
-		"no libcuda":              {func(m machine) { must.NoError(m.t, os.Remove(m.libcuda())) }, `FAIL +CUDA .*libcuda.so.1: cannot open shared object file`},
-		"a libcuda for root only": {func(m machine) { must.NoError(m.t, os.Chmod(m.libcuda(), 0o700)) }, `FAIL +CUDA .*does not start in a sandbox`},
-		"a torn libcuda":          {func(m machine) { must.NoError(m.t, os.Truncate(m.libcuda(), 10)) }, `FAIL +CUDA .*file too short`},
-		"WSL2":                    {func(m machine) { must.NoError(m.t, os.Rename(m.DevRoot()+"/nvidiactl", m.DevRoot()+"/dxg")) }, `FAIL +WSL2 +WSL2 is not supported`},
-		"a torn CDI spec":         {func(m machine) { m.write("cdi/nvidia.json", "{") }, `warn +CDI .*nvidia.json is unusable`},
+		"no library": {func(m machine) { must.NoError(m.t, m.Uninstall()) }, `FAIL +NVML .*install the NVIDIA driver`},
+		"only MIG":   {func(m machine) { m.Card(0).Set(simcard.MIG) }, `FAIL +NVML .*\n.*\nwarn +NVML .*MIG`},
+		"two plugins offer nvidia/gpu": {func(m machine) {
+			m.configure(`pool { name = "old", cards = ["0"], unit = "nvidia" }`)
+			m.write("etc/c.hcl", `plugin "nomad-device-nvidia" { config { enabled = true } }`)
+		}, `FAIL +nvidia/gpu .*clashes with nomad-device-nvidia`},
+		"the other has only a file": {func(m machine) {
+			m.configure(`unit = "nvidia"`)
+			m.write("data/plugins/"+nvidiaPlugin, "")
+		}, `FAIL +nvidia/gpu .*clashes with nomad-device-nvidia`},
+		"the other is switched off": {func(m machine) {
+			m.configure(`unit = "nvidia"`)
+			m.write("etc/c.hcl", `plugin "nomad-device-nvidia" { config { enabled = false } }`)
+		}, `ok +nvidia/gpu .*only gpushare`},
+		"the other has the same cards": {func(m machine) { m.write("etc/c.hcl", `plugin "nomad-device-nvidia" {}`) }, `warn +nvidia/gpu .*hands out whole`},
+		"all ignored":                  {func(m machine) { m.configure(`ignored_gpu_ids = ["` + m.Card(0).UUID + `"]`) }, `FAIL +NVML .*no card`},
+		"ignored in lower case":        {func(m machine) { m.configure(`ignored_gpu_ids = ["` + strings.ToLower(m.Card(0).UUID) + `"]`) }, `FAIL +NVML .*no card`},
+		"no nvidia-uvm":                {func(m machine) { must.NoError(m.t, os.Remove(m.DevRoot()+"/nvidia-uvm")) }, `FAIL +device nodes .*lacks nvidia-uvm\n.*nvidia-modprobe`},
+		"a small reserve":              {func(m machine) { m.configure(`reserved_memory = "64MiB"`) }, `warn +reserved_memory .*100 MiB.*\n.*"256MiB"`},
+		"no CDI spec":                  {func(m machine) { m.remove("cdi/nvidia.json") }, `ok +CDI +no spec .*beside NVML`},
+		"a CDI spec by index":          {func(m machine) { m.writeCDISpec("0", m.Library()) }, `FAIL +CDI .*does not name card 0 by its UUID.*\n.*nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`},
+		"a stale CDI spec":             {func(m machine) { m.writeCDISpec(m.Card(0).UUID, m.path("gone")) }, `warn +CDI .*out of date.*gone`},
+		"no libcuda":                   {func(m machine) { must.NoError(m.t, os.Remove(m.libcuda())) }, `FAIL +CUDA .*libcuda.so.1: cannot open shared object file`},
+		"a libcuda for root only":      {func(m machine) { must.NoError(m.t, os.Chmod(m.libcuda(), 0o700)) }, `FAIL +CUDA .*does not start in a sandbox`},
+		"a torn libcuda":               {func(m machine) { must.NoError(m.t, os.Truncate(m.libcuda(), 10)) }, `FAIL +CUDA .*file too short`},
+		"WSL2":                         {func(m machine) { must.NoError(m.t, os.Rename(m.DevRoot()+"/nvidiactl", m.DevRoot()+"/dxg")) }, `FAIL +WSL2 +WSL2 is not supported`},
+		"a torn CDI spec":              {func(m machine) { m.write("cdi/nvidia.json", "{") }, `warn +CDI .*nvidia.json is unusable`},
 	} {
 		t.Run(name, func(t *testing.T) {
 			card := simcard.RTX4090

@@ -166,8 +166,15 @@ func printCard(out *screen, c control.Card) {
 	out.table([]row{used, {
 		plain("booked"), out.bar(normal, c.Booked, c.Usable, 24), plain("%s of %s", figure(c.Booked), c.Usable), plain("room for %s", c.Room),
 	}})
-	if c.Device != "" {
-		out.line(plain("  device  %s: %d of %d in use", c.Device, c.DevicesInUse, c.Devices))
+	for _, d := range []*control.DeviceCount{&c.DeviceCount, c.Spare} {
+		if d == nil || d.Device == "" {
+			continue
+		}
+		line := []span{plain("  device  %s: %d of %d in use", d.Device, d.DevicesInUse, d.Devices)}
+		if d.ExtraDevices > 0 {
+			line = append(line, plain(", %d by tasks that wait for max_per_owner", d.ExtraDevices))
+		}
+		out.line(line...)
 	}
 }
 

@@ -18,6 +18,6 @@ type Driver interface {
 	Release(card string) error
 	// Sleep asks a job's services, or all for "", to sleep once their requests are answered. It returns them at once.
 	Sleep(job string) ([]Task, error)
-	// MakeRoom returns when no loan is in the way of a reservation that the device plugin has just made.
+	// MakeRoom returns when no loan or spare task is in the way of a reservation that the device plugin has just made.
 	MakeRoom(token string)
 }

@@ -96,10 +96,9 @@ type Card struct {
 	// Utilization is in percent, and nil where the card does not report it.
 	Utilization *int `json:"utilization_percent"`
 
-	// Device is the name that jobs ask the scheduler for, such as "gpushare/gib".
-	Device       string `json:"device"`
-	Devices      int    `json:"devices"`
-	DevicesInUse int    `json:"devices_in_use"`
+	DeviceCount
+	// Spare is nil if the card has no spare devices.
+	Spare *DeviceCount `json:"spare"`
 
 	Holders []Holder `json:"holders"`
 	// Kept shares are part of Booked. The sleepers' are not.
@@ -160,6 +159,17 @@ type Waiter struct {
 	Owner    string `json:"owner"`
 	// Parked is as in Now.
 	Parked bool `json:"parked"`
+}
+
+// DeviceCount is one of the devices as which a card is offered.
+type DeviceCount struct {
+	// Device is the name that jobs ask the scheduler for, such as "gpushare/gib".
+	Device  string `json:"device"`
+	Devices int    `json:"devices"`
+	// DevicesInUse are those that Nomad has given to tasks, which may be waiting or asleep.
+	DevicesInUse int `json:"devices_in_use"`
+	// ExtraDevices is the part of Devices that makes up for those of tasks that max_per_owner keeps waiting.
+	ExtraDevices int `json:"extra_devices"`
 }
 
 // VerdictKind says what the driver decided about a task. Metrics use it as a label.

@@ -156,7 +156,7 @@ func (s *session) probe(index int) (*device, error) {
 		return nil, failure("finding it", ret)
 	}
 	d := &device{session: s, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
-	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeProcesses, d.probeLimits} {
+	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeRatings, d.probeProcesses, d.probeLimits} {
 		if err := step(handle); err != nil {
 			return nil, err
 		}

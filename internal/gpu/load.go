@@ -31,7 +31,7 @@ var required = []string{
 // features says which optional functions the library has.
 type features struct {
 	cudaVersion, capability, pci, computeMode, mig bool
-	memoryV2, graphicsList, mpsList                bool
+	memoryV2, graphicsList, mpsList, ratings       bool
 	utilization, activity, events, limits, fields  bool
 }
 
@@ -100,6 +100,8 @@ func featuresOf(file *dl.DynamicLibrary) features {
 		events:       has("nvmlEventSetCreate") && has("nvmlDeviceRegisterEvents") && has("nvmlEventSetWait") && has("nvmlEventSetFree"),
 		fields:       has("nvmlDeviceGetFieldValues"),
 		limits:       has("nvmlDeviceSetMemoryLimits_v1") && has("nvmlDeviceGetMemoryLimits_v1"),
+		ratings: has("nvmlDeviceGetBAR1MemoryInfo") && has("nvmlDeviceGetPowerManagementLimit") && has("nvmlDeviceGetMaxClockInfo") && has("nvmlDeviceGetDisplayMode") &&
+			has("nvmlDeviceGetMaxPcieLinkWidth") && has("nvmlDeviceGetMaxPcieLinkGeneration") && has("nvmlDeviceGetPersistenceMode"),
 	}
 }
 

@@ -75,6 +75,9 @@ type Job struct {
 	Sleep    *proxy.Config `json:"sleep"`
 }
 
+// ByModel is true of a job with nvidia/gpu. Nomad counts those by model, and their count is a number of cards.
+func (j Job) ByModel() bool { return len(j.Devices) > 0 && j.Devices[0].Type == model.NVIDIAType }
+
 // Auth is a login to an image's registry.
 type Auth struct {
 	Username string `json:"username"`

@@ -164,7 +164,7 @@ func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job,
 // readTurns reads when the task runs, and when it makes way.
 func (g gpuBlock) readTurns(r *Reader, j *Job) {
 	j.Priority, j.Owner = r.Whole("gpu.priority", g.Priority, 0, 1, MaxPriority), strings.TrimSpace(g.Owner)
-	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible, g.Park, g.YieldSignal
+	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible || j.Request.Spare, g.Park, g.YieldSignal
 	j.YieldTimeout = r.Duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
 	if g.Keep != "" {
 		j.Keep = new(r.Duration("gpu.keep", g.Keep, 0))
@@ -212,15 +212,17 @@ func (g gpuBlock) request(r *Reader) ledger.Request {
 
 // besideDevices makes the request from what Nomad's scheduler reserved.
 func (g gpuBlock) besideDevices(r *Reader, devices []fingerprint.Reservation) ledger.Request {
-	if g.Fraction+g.Memory+g.Count+g.Pool != "" || g.Clamp {
+	first := devices[0]
+	spare := model.IsSpare(first.Type)
+	learns := spare && g.auto()
+	if g.Fraction+g.Count+g.Pool != "" || g.Memory != "" && !learns || g.Clamp {
 		r.Failf("the `device` block already gives the share: remove fraction, memory, count, pool and clamp from the `gpu` block")
 	}
-	first := devices[0]
-	request := ledger.Request{Pool: first.Pool, Count: len(devices), Memory: first.Memory, Fraction: first.Fraction}
+	request := ledger.Request{Pool: first.Pool, Count: len(devices), Memory: first.Memory, Fraction: first.Fraction, Spare: spare}
 	for _, d := range devices {
 		if d.Count != first.Count || d.Type != first.Type {
-			r.Failf("the `device` blocks ask for %d of gpushare/%s and %d of gpushare/%s: make them equal, as a task has the same share on each card",
-				first.Count, first.Type, d.Count, d.Type)
+			r.Failf("the `device` blocks ask for %d of %s and %d of %s: make them equal, as a task has the same share on each card",
+				first.Count, model.DeviceName(first.Type), d.Count, model.DeviceName(d.Type))
 			break
 		}
 		// The same count can be the whole of a small card and part of a large one.
@@ -231,6 +233,9 @@ func (g gpuBlock) besideDevices(r *Reader, devices []fingerprint.Reservation) le
 		if !slices.Contains(request.Cards, d.Card) {
 			request.Cards = append(request.Cards, d.Card)
 		}
+	}
+	if learns {
+		request.Memory, request.Fraction = 0, 0
 	}
 	return request
 }

@@ -83,6 +83,18 @@ func (r *Reader) Whole(key, text string, absent, least, most int) int {
 	return value
 }
 
+// Number reads one from 0 to most.
+func (r *Reader) Number(key, text string, absent, most float64) float64 {
+	if text == "" {
+		return absent
+	}
+	if value, err := strconv.ParseFloat(strings.TrimSpace(text), 64); err == nil && value >= 0 && value <= most {
+		return value
+	}
+	r.Failf("%s = %s must be a number from 0 to %g", key, shown(text), most)
+	return absent
+}
+
 func (r *Reader) Choice(key, text, absent string, choices ...string) string {
 	if text == "" {
 		return absent

@@ -22,6 +22,8 @@ type Request struct {
 	StandIns []string `json:"spares,omitempty"`
 	// Pinned are the cards of an attempt that parks. They replace all of the above.
 	Pinned []string `json:"pinned,omitempty"`
+	// Spare is true of a task that has spare devices.
+	Spare bool `json:"spare_devices,omitempty"`
 	// MinCard rules out cards with less usable memory than this.
 	MinCard size.MiB `json:"min_card_mib,omitempty"`
 }

@@ -39,7 +39,7 @@ const (
 	Sleepers Obstacle = 10
 	// Excess is what running tasks use beyond their shares, such as loans.
 	Excess Obstacle = 11
-	// Reservation is a Reserved claim. It holds only against loans, and shares that the ledger chooses.
+	// Reservation is a Reserved claim. It holds only against loans, spare tasks, and shares that the ledger chooses.
 	Reservation Obstacle = 12
 )
 
@@ -155,7 +155,7 @@ type home struct {
 
 // binds reports whether e must leave the sleeper its room. Any other task gives way to a wake, or the wake waits for it.
 func (e *entry) binds(sleeper *entry) bool {
-	return !e.Sleeps && !e.Preemptible && e.Priority <= sleeper.Priority
+	return !e.Sleeps && !e.Preemptible && e.rank() <= sleeper.rank()
 }
 
 // findHomes gives each service that has run the roomiest cards on which it could wake, so that sleepers share as few cards as they can.
@@ -170,7 +170,7 @@ func (l *Ledger) findHomes() {
 }
 
 func (l *Ledger) findHome(s *entry, had Grant) {
-	stays := func(e *entry) bool { return !e.Sleeps && (!e.Preemptible || e.Priority > s.Priority) }
+	stays := func(e *entry) bool { return !e.Sleeps && (!e.Preemptible || e.rank() > s.rank()) }
 	cards := make([]*card, 0, 16)
 	for _, c := range l.cards {
 		if c.open() && c.serves(&s.Request) && c.roomBeside(stays) >= had.Share {

@@ -37,7 +37,7 @@ func (c *card) empty() size.MiB { return c.Usable - c.spill(c.Steady) }
 
 // counts reports whether a hold is in e's way.
 func (e *entry) counts(h *hold) bool {
-	return (h.entry == nil || h.entry != e.own || h.outside) && (h.kind != Reservation || e.chosen())
+	return (h.entry == nil || h.entry != e.own || h.outside) && (h.kind != Reservation || e.chosen() || e.Request.Spare && !h.Request.Spare)
 }
 
 func (l *Ledger) lack(e *entry, d demand, c *card) lack {

@@ -150,7 +150,7 @@ func (l *Ledger) set(c Claim, now time.Time) {
 	e := l.entries[c.ID]
 	switch {
 	case e == nil:
-		if c.State == Running {
+		if c.State == Running && !c.Request.Spare {
 			defer l.dropOverbookedKeeps(c.Grant.Cards)
 		}
 		l.remove(l.entries[keptID(c.ID)], now) // a guest keeps its id when it is restarted

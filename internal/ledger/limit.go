@@ -27,6 +27,12 @@ func (l *Ledger) overLimit(e *entry, d demand) bool {
 	return over || a.atLimit
 }
 
+// AtOwnersLimit reports whether max_per_owner held a waiter back in the last pass.
+func (l *Ledger) AtOwnersLimit(id string) bool {
+	e := l.entries[id]
+	return e != nil && e.waits() && e.limited
+}
+
 // lastingOf is what an owner has booked for good. Nobody yields for max_per_owner.
 func (l *Ledger) lastingOf(a *account) (booked size.MiB) {
 	for _, c := range l.cards {

@@ -20,6 +20,8 @@ type Owner struct {
 	Pool      string `json:"pool"`
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
+	// Spare tasks have an account of their own, so that they never keep their owner's other tasks waiting.
+	Spare bool `json:"spare,omitempty"`
 }
 
 // Use is an owner's recent use at one time, in MiB-seconds.
@@ -52,7 +54,7 @@ func (l *Ledger) account(o Owner) *account {
 func (l *Ledger) openAccounts(e *entry, o Owner) {
 	e.account = l.account(o)
 	if l.ByNamespace && o.Name != "" {
-		e.account, e.member = l.account(Owner{Pool: o.Pool, Namespace: o.Namespace}), e.account
+		e.account, e.member = l.account(Owner{Pool: o.Pool, Namespace: o.Namespace, Spare: o.Spare}), e.account
 	}
 	for _, a := range e.accounts() {
 		a.entries++
@@ -103,6 +105,8 @@ type Rule int
 const (
 	// ByArrival is the last resort.
 	ByArrival Rule = iota
+	// BySpare: a spare task goes after all others.
+	BySpare
 	// ByClaim: a victim, then a task for which memory was freed or kept, then a service that wakes.
 	ByClaim
 	ByPriority
@@ -115,8 +119,8 @@ const (
 
 // place is a waiter's standing in one pass. Less goes first.
 type place struct {
-	claim, promisedIn, priority, notOverdue, notDevice int
-	use, memberUse                                     float64
+	spare, claim, promisedIn, priority, notOverdue, notDevice int
+	use, memberUse                                            float64
 }
 
 func (l *Ledger) placeOf(e *entry, now, overdue time.Time) place {
@@ -150,6 +154,8 @@ func (l *Ledger) charged(a *account, now time.Time) float64 {
 // compare also says which rule decided.
 func compare(p, q place) (int, Rule) {
 	switch {
+	case p.spare != q.spare:
+		return p.spare - q.spare, BySpare
 	case p.claim != q.claim || p.promisedIn != q.promisedIn:
 		return cmp.Or(p.claim-q.claim, p.promisedIn-q.promisedIn), ByClaim
 	case p.priority != q.priority:
@@ -172,6 +178,7 @@ func (l *Ledger) inOrder(pass int) (line []*entry) {
 	for _, e := range l.queue {
 		if e.considered != pass || pass == 0 {
 			e.place = l.placeOf(e, l.now, overdue)
+			e.place.spare = one(e.Request.Spare)
 			group := groups[e.place]
 			if group == nil {
 				group = new([]*entry)

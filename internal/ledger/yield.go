@@ -53,14 +53,14 @@ type offer struct {
 }
 
 func preempts(waiter, holder *entry) bool {
-	return holder.Preemptible && holder.Priority < waiter.Priority
+	return holder.Preemptible && holder.rank() < waiter.rank()
 }
 
 // pushesOut reports whether a task would yield to a service that wakes. One of the same priority does
 // only if the service's share, and the task's unless it holds that, would not fit with all other services asleep.
 func (c *card) pushesOut(service, task *entry, shares size.MiB) bool {
 	return preempts(service, task) ||
-		task.Preemptible && !task.Sleeps && task.Priority == service.Priority && shares > c.roomBeside(neverSleeps)
+		task.Preemptible && !task.Sleeps && task.rank() == service.rank() && shares > c.roomBeside(neverSleeps)
 }
 
 func (l *Ledger) isIdle(h *entry) bool {
@@ -85,7 +85,7 @@ func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
 	case k.needs > k.share && (!preempts(e, h) || e.Attempt >= borrowingTries):
 		// No share is given up so that the waiter can borrow. A loan goes only to a higher priority, to a batch task from a service, or else to the older task, so none take turns for ever.
 		o.cause, o.givesShare = Loan, false
-		return o, recalls && cmp.Or(h.Priority-e.Priority, one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
+		return o, recalls && cmp.Or(h.rank()-e.rank(), one(e.Lifespan == Stays)-one(h.Lifespan == Stays), byArrival(e, h)) < 0
 	// A service that could push the waiter out again would take turns with it for ever.
 	case l.isIdle(h) && (e.Sleeps || !k.pushesOut(h, e, h.booking.Share+k.share)):
 		o.cause = Idle
@@ -93,6 +93,8 @@ func (l *Ledger) givesWay(h, e *entry, k *lack) (o offer, does bool) {
 		o.cause, o.givesShare = Loan, preempts(e, h) || e.Sleeps && k.pushesOut(e, h, k.share)
 	case preempts(e, h):
 		o.cause = Priority
+	case e.Request.Spare && !h.Request.Spare:
+		return o, false
 	case h.Sleeps && (e.Sleeps || e.amongWakes) && (e.Wakes || !s.Unasked) && !s.TurnEnds.IsZero() && !l.now.Before(s.TurnEnds):
 		o.cause = Turn
 	case e.Sleeps && k.pushesOut(e, h, k.share):
@@ -116,7 +118,7 @@ func sooner(a, b offer) int {
 	case Turn:
 		return a.Service.TurnEnds.Compare(b.Service.TurnEnds)
 	}
-	return cmp.Or(cmp.Compare(a.Priority, b.Priority), b.Since.Compare(a.Since))
+	return cmp.Or(cmp.Compare(a.rank(), b.rank()), b.Since.Compare(a.Since))
 }
 
 // isAmong reports whether the hold goes with one of the offers. On paper, a borrower's guaranteed share stays.
@@ -155,18 +157,23 @@ func (l *Ledger) whoYields(e *entry, k *lack) []offer {
 		return nil
 	}
 	slices.SortStableFunc(offers, sooner)
-	// Spare each, from the last to be asked to the first, if the rest are enough.
-	for i := len(offers) - 1; i >= 0; i-- {
-		if rest := slices.Concat(offers[:i], offers[i+1:]); k.fitsWithout(e, rest) {
-			offers = rest
-		}
-	}
+	offers = fewest(offers, func(rest []offer) bool { return k.fitsWithout(e, rest) })
 	// A task that is preempted only for the waiter's loan would come back, and recall it.
 	forShare := *k
 	forShare.needs = min(k.needs, k.share)
 	for i, o := range offers {
 		if o.cause == Priority && forShare.fitsWithout(e, slices.Concat(offers[:i], offers[i+1:])) {
 			return nil
+		}
+	}
+	return offers
+}
+
+// fewest drops each offer, from the last to be asked to the first, if the rest are enough.
+func fewest(offers []offer, enough func([]offer) bool) []offer {
+	for i := len(offers) - 1; i >= 0; i-- {
+		if rest := slices.Concat(offers[:i], offers[i+1:]); enough(rest) {
+			offers = rest
 		}
 	}
 	return offers
@@ -248,6 +255,7 @@ func (l *Ledger) ask(o offer, waiter model.Task) {
 // relieve has holders yield for those that cannot queue: a task of another driver, a foreign program, and a borrower that runs.
 func (l *Ledger) relieve() {
 	for _, c := range l.cards {
+		l.clearSpares(c)
 		var loans, idle, starved []offer
 		var leaving size.MiB
 		for _, h := range c.holders {
@@ -293,7 +301,7 @@ func (c *card) roomForReservations() size.MiB {
 	})
 }
 
-// MakingWay reports whether a reservation lacks the memory of borrowers that yield, or of tasks that have ended.
+// MakingWay reports whether a reservation lacks the memory of borrowers or spare tasks that yield, or of tasks that have ended.
 // It does not wait for memory whose share is kept, which might lapse meanwhile.
 func (l *Ledger) MakingWay(id string) bool {
 	e := l.entries[id]
@@ -302,6 +310,6 @@ func (l *Ledger) MakingWay(id string) bool {
 	}
 	c := l.card(e.Grant.Cards[0])
 	kept := c.Usable - c.room(func(h *hold) bool { return h.kind == KeptShare })
-	e.promised = e.promised || c.working() && c.Lingering > kept || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && h.outside })
+	e.promised = e.promised || c.working() && c.Lingering > kept || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && (h.outside || h.Request.Spare) })
 	return e.promised && c.room(func(h *hold) bool { return h.kind != KeptShare }) < min(0, c.roomForReservations()-Drift)
 }

@@ -22,4 +22,14 @@ type Hardware struct {
 	Reserve           size.MiB // the part of Total that the NVIDIA driver keeps
 	Exclusive         bool     // only one process at a time can use the card
 	HardLimit         bool     // the card and its driver offer SetLimit
+	Ratings           Ratings
+}
+
+// Ratings are for jobs' constraints on nvidia/gpu. They are maximums and never readings, since each change is a write to the cluster.
+// Each is zero if NVML does not say.
+type Ratings struct {
+	BAR1                                       size.MiB
+	Watts, CoresMHz, MemoryMHz, PCIMBPerSecond int
+	// Display and Persistence are "0" or "1".
+	Display, Persistence string
 }

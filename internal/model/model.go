@@ -15,6 +15,8 @@ const DefaultPool = "default"
 const (
 	UnitGiB   = "gib"
 	UnitShare = "share"
+	// UnitNVIDIA offers default shares as nvidia/gpu.
+	UnitNVIDIA = "nvidia"
 )
 
 // Limit is what holds a task to its share, beside the watchdog.
@@ -35,6 +37,8 @@ type Pool struct {
 	Cards       []string
 	RunsPerCard int
 	Unit        string
+	// Spare is how many spare devices a card has, as a multiple of its ordinary ones.
+	Spare float64
 	// Placement is "spread", or "pack" to fill one card before the next.
 	Placement string
 
@@ -88,34 +92,6 @@ func (c Card) State() string {
 		return "drained"
 	}
 	return "healthy"
-}
-
-// DeviceType is what follows "gpushare/" in a job. A named pool has its own, so no job strays into it.
-func (c Card) DeviceType() string {
-	if c.Pool.Name == DefaultPool {
-		return c.Pool.Unit
-	}
-	return c.Pool.Name + "-" + c.Pool.Unit
-}
-
-// Instances is how many devices the card offers.
-func (c Card) Instances() int {
-	switch {
-	case c.Pool.Unit == UnitGiB:
-		return max(1, int(c.Usable/size.GiB))
-	case c.Exclusive:
-		return 1
-	default:
-		return c.Pool.RunsPerCard
-	}
-}
-
-// InstanceMemory is what one of the card's devices is worth.
-func (c Card) InstanceMemory() size.MiB {
-	if c.Pool.Unit == UnitGiB {
-		return min(size.GiB, c.Usable)
-	}
-	return c.Usable / size.MiB(c.Instances())
 }
 
 // Task names a Nomad task, and stays the same when Nomad restarts it. Every field but Alloc is text that a user chose.

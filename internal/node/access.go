@@ -24,7 +24,7 @@ func (c Config) underPoolRules(namespace string, j Job) (Job, error) {
 	switch {
 	case pool.Namespaces != nil && !slices.Contains(pool.Namespaces, namespace):
 		return j, errPoolRule(pool, "namespaces", errOtherNamespace(namespace))
-	case pool.DevicesOnly && (r.Cards == nil || r.Max > 0):
+	case pool.DevicesOnly && (r.Cards == nil || r.Max > 0 && !r.Spare):
 		return j, errPoolRule(pool, "devices_only", errNeedsDevice(pool))
 	case pool.NoLending && r.Max > 0:
 		j.Auto, j.BooksMax = false, true
@@ -49,23 +49,18 @@ func checkOwnersLimit(pool model.Pool, r ledger.Request, smallest size.MiB) erro
 	return nil
 }
 
-// standInsFor lists the cards that can stand in where Nomad has put two `device` blocks on one: those
-// of the same pool that no constraint but one on the index or the UUID could tell from it.
+// standInsFor lists the cards that can stand in for those that Nomad chose: where it has put two `device` blocks
+// on one card, and for any nvidia/gpu, since Nomad counts those by model.
 func (n *Node) standInsFor(j Job) (standIns []string, err error) {
-	r := j.Request
+	r, byModel := j.Request, j.ByModel()
 	var pool []model.Card
 	for _, c := range n.layout.Load().Cards {
 		if c.Pool.Name == r.Pool {
 			pool = append(pool, c)
 		}
 	}
-	alike := func(c model.Card) bool {
-		return !c.Pool.DevicesOnly && !slices.ContainsFunc(pool, func(given model.Card) bool {
-			return slices.Contains(r.Cards, given.UUID) && (given.UUID == c.UUID || given.Model != c.Model || given.Total != c.Total)
-		})
-	}
 	for _, c := range pool {
-		if alike(c) {
+		if (byModel || !c.Pool.DevicesOnly) && !slices.ContainsFunc(n.cards(r.Cards), func(given model.Card) bool { return given.UUID == c.UUID || !given.IsLike(c) }) {
 			standIns = append(standIns, c.UUID)
 		}
 	}

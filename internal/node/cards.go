@@ -53,8 +53,8 @@ func (n *Node) refresh() {
 			n.inventory.CheckStateDir()
 		}
 		n.adjustGuard()
-		if !reflect.DeepEqual(published, &layout.Node) && layout.Publish(n.config.StateDir) == nil {
-			published = &layout.Node
+		if offer := n.offer(layout.Node); !reflect.DeepEqual(published, &offer) && offer.Publish(n.config.StateDir) == nil {
+			published = &offer
 		}
 		if now := n.deviceUsage(); !slices.Equal(usage, now) && fingerprint.PublishUsage(n.config.StateDir, now) == nil {
 			usage = now

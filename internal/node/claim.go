@@ -60,7 +60,7 @@ func (n *Node) claim(t *tenant) (changed bool) {
 	for _, grant := range v.grants() {
 		c := n.claimOf(t, v)
 		if c.Grant = grant; t.driver != "" {
-			c.ID, c.Role, c.Owner = t.key+"/"+grant.Cards[0], t.key, ledger.Owner{}
+			c.ID, c.Role, c.Owner = guestClaim(t.key, grant), t.key, ledger.Owner{}
 		}
 		if v.Phase != ended {
 			changed = n.ledger.Set(c, now) || changed
@@ -83,6 +83,7 @@ func (n *Node) claimOf(t *tenant, v *state) ledger.Claim {
 		Auto: j.Auto, Wants: v.Wants, Needs: v.Needs, Refused: v.Refused, StarvedUntil: v.starvedUntil,
 		Wakes: v.Phase == waiting && (v.Slept || v.wanted), Service: v.service, Yielding: v.Yield != nil, MadeWayFor: v.MadeWayFor, Exclusions: v.allExclusions(),
 	}
+	c.Owner.Spare = j.Request.Spare
 	if v.MayPark {
 		c.Request.Pinned = v.Grant.Cards
 	}

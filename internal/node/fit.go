@@ -33,7 +33,7 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 // fitKnownCards needs n.mu.
 func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error) {
 	r = j.Request
-	if r.Cards != nil && len(r.Cards) < r.Count && len(n.ledger.Sizes(r)) >= len(r.Cards) {
+	if r.Cards != nil && (len(r.Cards) < r.Count || j.ByModel()) && len(n.ledger.Sizes(r)) >= len(r.Cards) {
 		if r.StandIns, err = n.standInsFor(j); err != nil {
 			return r, "", err
 		}

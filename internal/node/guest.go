@@ -8,9 +8,11 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
-	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/guest"
+	"github.com/gpushare/gpushare/internal/jobspec"
+	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/reservation"
@@ -66,7 +68,11 @@ func (n *Node) newGuest(r guestRecord) *Guest {
 	}
 	for _, e := range r.Reservations {
 		g.Task.DeviceEnv[e.Token] = e.Card
-		g.Job.Devices = append(g.Job.Devices, fingerprint.Reservation{Card: e.Card, Type: e.Type, Instance: e.First(), Count: len(e.Instances)})
+		g.Job.Devices = append(g.Job.Devices, deviceOf(e))
+		// A spare guest makes way by being killed, so it counts as ordinary on a node that kills none.
+		if w := n.config.Watchdog; model.IsSpare(e.Type) && !w.ReportOnly && !w.ReportGuests {
+			g.Job.Request.Spare, g.Job.Preemptible, g.Job.Priority, g.Job.Keep = true, true, jobspec.DefaultPriority, nil
+		}
 	}
 	for _, grant := range grantsOf(r.Reservations) {
 		if g.Job.Request.Count++; grant.Share > g.Grant.Share {
@@ -112,7 +118,7 @@ func (g *Guest) run() {
 		if g.seenAt = time.Now(); g.seenAt.Sub(saved) >= untilNextSave(saved.Sub(g.Since)) {
 			g.save()
 		}
-		if g.Order != nil {
+		if g.takeYield(); g.Order != nil || g.Yield != nil {
 			// The last driver may have died between the order and the kill, or a fork may have outrun it.
 			g.killProcesses()
 		}
@@ -123,6 +129,20 @@ func (g *Guest) run() {
 			return
 		}
 		g.takeNotices(g.onNotice)
+	}
+}
+
+// guestClaim names a guest's claim on one of its cards.
+func guestClaim(key string, grant ledger.Grant) string { return key + "/" + grant.Cards[0] }
+
+// takeYield notes the ledger's order to make way, on any of its cards.
+func (g *Guest) takeYield() {
+	g.node.mu.Lock()
+	defer g.node.mu.Unlock()
+	for _, grant := range g.grants() {
+		if o := g.node.ledger.Order(guestClaim(g.key, grant)); o.Verb == ledger.Yield && !g.node.isGuard {
+			g.Yield = &yield{Cause: o.Cause, For: o.For}
+		}
 	}
 }
 
@@ -145,6 +165,9 @@ func (g *Guest) end() {
 	if g.Outcome = usage.Ended; g.Order != nil {
 		g.Outcome, g.Exit.Code = usage.ShareExceeded, 128+int(syscall.SIGKILL)
 		g.verdict(control.ShareExceeded, *g.Order)
+	} else if g.Yield != nil {
+		g.Yields, g.Exit.Code = 1, 128+int(syscall.SIGKILL)
+		g.tellVerdict(control.Yield, guestMadeWay(*g.Yield, g.Task.Namespace), "")
 	}
 	g.report.Ended(time.Now(), g.Exit.Code)
 	g.report.Finish(control.Now{State: control.Ended, Time: time.Now()})
@@ -158,11 +181,15 @@ func (g *Guest) end() {
 	g.node.adjustGuard()
 }
 
-// verdict goes to the allocation's files in place of an event, which only the task's own driver can send.
 func (g *Guest) verdict(kind control.VerdictKind, n enforcer.Notice) {
 	_, grant := g.usage(n.Card)
-	what := news{Time: time.Now(), Verdict: kind, Message: guestExceeded(g.node.card(n.Card), n, grant.Share)}
-	g.report.Verdict(what.Time, kind, what.Message, g.node.ceilingOn(grant.Cards).mendForDevices(g.devicesOn(n.Card), grant.Share, n.Used))
+	g.tellVerdict(kind, guestExceeded(g.node.card(n.Card), n, grant.Share, g.Job), g.node.ceilingOn(grant.Cards).mendForDevices(g.Job, g.devicesOn(n.Card), grant.Share, n.Used))
+}
+
+// tellVerdict writes to the allocation's files in place of an event, which only the task's own driver can send.
+func (g *Guest) tellVerdict(kind control.VerdictKind, message, fix string) {
+	what := news{Time: time.Now(), Verdict: kind, Message: message}
+	g.report.Verdict(what.Time, kind, message, fix)
 	if g.node.isGuard {
 		g.PendingEvents = append(g.PendingEvents, what)
 	} else {

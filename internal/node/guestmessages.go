@@ -9,15 +9,24 @@ import (
 )
 
 // guestExceeded stands alone in the allocation's files, as Nomad shows a guest's owner only an exit code.
-func guestExceeded(card model.Card, n enforcer.Notice, share size.MiB) string {
+func guestExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job) string {
 	outcome := "gpushare killed it (exit code 137)."
 	if !n.Stopped {
 		outcome = "This node only reports, so the task runs on."
 	}
-	advice := "Use less, or raise the count in the `device` block."
+	advice := "Use less, or " + moreOfDevices(j) + "."
 	if n.Used > card.Usable {
 		advice = fmt.Sprintf("The most this card can give is %s: use less, or a larger card.", card.Usable)
 	}
 	return fmt.Sprintf("GPU share exceeded: the task used %s of %s, and its share is %s, so it took memory that is booked for others. %s %s",
 		n.Used, cardName(card), share, outcome, advice)
+}
+
+func guestMadeWay(y yield, namespace string) string {
+	waiter := "another task"
+	if y.For.Alloc != "" {
+		waiter = describeTask(y.For, namespace)
+	}
+	return fmt.Sprintf("Yielding: %s needs the memory, and this task has only spare devices. A task of another driver cannot wait, so gpushare killed it (exit code 137). "+
+		"Under the gpushare driver it would run again in this allocation.", waiter)
 }

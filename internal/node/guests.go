@@ -188,11 +188,11 @@ func (n *Node) findGuests() {
 	}
 }
 
-// findReservations returns those that no running guest has. It drops those of our own tasks, which are booked as they start.
+// findReservations returns those that no running guest has. It drops those of our own tasks, once those are in the queue.
 func (n *Node) findReservations() []reservation.Entry {
 	folder, tasks, guests := reservation.In(n.config.StateDir), n.allTasks(), n.allGuests()
 	open := slices.DeleteFunc(folder.All(), func(e reservation.Entry) bool {
-		if slices.ContainsFunc(tasks, func(t *Task) bool { return t.view.Load().has(e) }) {
+		if slices.ContainsFunc(tasks, func(t *Task) bool { return t.view.Load().uses(e) }) {
 			_ = folder.Remove(e.Token) // the next look tries again
 			return true
 		}

@@ -56,7 +56,7 @@ func (c ceiling) mend(j Job, limit, needed size.MiB) string {
 	case j.Request.Max > 0:
 		return moreMemoryMax(typed(c.most))
 	case len(j.Devices) > 0:
-		return c.mendForDevices(j.Devices[0].Count, limit, needed)
+		return c.mendForDevices(j, j.Devices[0].Count, limit, needed)
 	case j.Sleep == nil && !c.pool.NoLending && roomy < c.most:
 		return moreMemory(typed(roomy)) + orBorrow(typed(c.most))
 	case doubled == c.most && c.wholeCard:
@@ -66,10 +66,10 @@ func (c ceiling) mend(j Job, limit, needed size.MiB) string {
 }
 
 // mendForDevices is for a task that has this many, which make up its share.
-func (c ceiling) mendForDevices(devices int, share, needed size.MiB) string {
+func (c ceiling) mendForDevices(j Job, devices int, share, needed size.MiB) string {
 	each := share / size.MiB(devices)
 	more := min((max(needed+needed/4, 2*share)+each-1)/each, c.most/each)
-	if more*each < needed || int(more) <= devices {
+	if j.ByModel() || more*each < needed || int(more) <= devices {
 		return ""
 	}
 	return moreDevices(int(more))

@@ -183,7 +183,7 @@ func shareExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job, wh
 	case j.Request.Max > 0:
 		message += " That includes all that it may borrow: use less, or raise gpu.memory_max."
 	case len(j.Devices) > 0:
-		message += " Use less, or raise the count in the `device` block."
+		message += " Use less, or " + moreOfDevices(j) + "."
 	default:
 		message += " Use less, or ask for more."
 	}
@@ -232,9 +232,16 @@ func wayToMore(g ledger.Grant, j Job) string {
 	case j.Request.Max > 0:
 		return "raise gpu.memory_max"
 	case len(j.Devices) > 0:
-		return "raise the count in the `device` block"
+		return moreOfDevices(j)
 	}
 	return "raise gpu.memory or gpu.fraction"
+}
+
+func moreOfDevices(j Job) string {
+	if j.ByModel() {
+		return "ask the node's operator for a larger share, as each nvidia/gpu is 1 / runs_per_card of a card"
+	}
+	return "raise the count in the `device` block"
 }
 
 func outOfRetries(blame string, retries int) string {

@@ -26,8 +26,8 @@ func errOtherNamespace(namespace string) error {
 }
 
 func errNeedsDevice(pool model.Pool) error {
-	return fmt.Errorf("so takes only what Nomad has counted: ask with device \"gpushare/%s\" in `resources`, and with no size or memory_max in the `gpu` block",
-		model.Card{Pool: pool}.DeviceType())
+	return fmt.Errorf("so takes only what Nomad has counted: ask with device %q in `resources`, and with no size or memory_max in the `gpu` block",
+		model.DeviceName(model.Card{Pool: pool}.Device(false).Type))
 }
 
 func errAboveOwnersLimit(needs, limit size.MiB) error {
@@ -53,13 +53,16 @@ func constraint(attribute, operator string, value int) string {
 
 // Events.
 
-func yieldingTo(y yield, namespace string, order sandbox.Yield) string {
+func yieldingTo(y yield, spare bool, namespace string, order sandbox.Yield) string {
 	why := map[ledger.Cause]string{
 		ledger.Priority:  "has a higher priority",
 		ledger.Loan:      "needs the memory that this task had borrowed",
 		ledger.Wake:      "is a service that wakes, and this task had its room",
 		ledger.Stalemate: "and this task each keep asking for memory that the other has borrowed",
 	}[y.Cause]
+	if spare && y.Cause == ledger.Priority {
+		why = "needs the memory, and this task has only spare devices"
+	}
 	if y.Park != nil {
 		return fmt.Sprintf("Yielding: %s %s. This task is parked in RAM, and goes on where it was when its card has room.", yieldsTo(y, namespace), why)
 	}
@@ -111,6 +114,7 @@ func mayBorrow(limit size.MiB) string { return fmt.Sprintf("It may borrow up to 
 
 var rules = map[ledger.Rule]string{
 	ledger.ByArrival:  "that came earlier",
+	ledger.BySpare:    "that are not on spare devices",
 	ledger.ByClaim:    "that are being rerun, restarted or woken",
 	ledger.ByPriority: "of a higher priority",
 	ledger.ByLongWait: "whose owners have had no turn for long",

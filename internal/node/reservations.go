@@ -2,13 +2,17 @@ package node
 
 import (
 	"slices"
+	"strings"
 	"time"
 
+	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 )
 
-// A task of another driver cannot be made to wait once it runs. So loans make way while the device plugin reserves for it.
+// A task of another driver cannot be made to wait once it runs. So loans and spare tasks make way while the device plugin reserves for it.
 
 const (
 	// reservedFor is how long a reservation keeps loans away. Nomad does not say when its task has failed to start.
@@ -19,7 +23,7 @@ const (
 	roomEvery = 20 * time.Millisecond
 )
 
-// MakeRoom returns when no loan is in the way of a new reservation.
+// MakeRoom returns when no loan or spare task is in the way of a new reservation.
 func (n *Node) MakeRoom(token string) {
 	n.awaitLook(lookStuckAfter)
 	for makingWay := true; makingWay && n.ctx.Err() == nil; {
@@ -40,12 +44,16 @@ func (n *Node) claimReservations(open []reservation.Entry) {
 		for _, t := range n.tenants() {
 			if v := t.view.Load(); v.has(e) && t.driver != "" && v.Phase == ended {
 				c.Attempt, until = 1, v.Meter.At.Add(restartWithin)
-			} else if v.has(e) {
+			} else if v.uses(e) {
 				until = now
 			}
 		}
-		if now.Before(until) {
-			n.reserved = append(n.reserved, e)
+		if !now.Before(until) {
+			continue
+		}
+		n.reserved, c.Request.Spare = append(n.reserved, e), model.IsSpare(e.Type)
+		// No loan is recalled for a spare task that the shares leave no room for.
+		if !c.Request.Spare || n.ledger.Claims(e.Card).Booked+e.Share <= n.card(e.Card).Usable {
 			n.ledger.Set(c, now)
 		}
 	}
@@ -57,6 +65,18 @@ func (n *Node) claimReservations(open []reservation.Entry) {
 }
 
 func (r *record) has(e reservation.Entry) bool { return r.Task.DeviceEnv[e.Token] != "" }
+
+// uses is false during a pull, so that a spare task which has made way does not return only to yield again.
+func (r *record) uses(e reservation.Entry) bool { return r.has(e) && r.Phase != pulling }
+
+// Refused frees the reservations of a task that will not start.
+func (n *Node) Refused(task nomadplugin.Task) {
+	for name := range task.DeviceEnv {
+		if strings.HasPrefix(name, fingerprint.ReservationPrefix) {
+			_ = reservation.In(n.config.StateDir).Remove(name) // or it lapses
+		}
+	}
+}
 
 // grantsOf adds up the reservations on each card.
 func grantsOf(reservations []reservation.Entry) (grants []ledger.Grant) {

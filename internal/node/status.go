@@ -76,8 +76,9 @@ func (n *Node) snapshot() control.Status {
 	for _, p := range layout.Pools {
 		s.Pools = append(s.Pools, control.Pool{Name: p.Name, RunsPerCard: p.RunsPerCard, Overridden: layout.Overridden(p.Name), Unit: p.Unit, Placement: p.Placement})
 	}
+	held := n.heldDevices()
 	for _, c := range layout.Cards {
-		s.Cards = append(s.Cards, n.cardStatus(c))
+		s.Cards = append(s.Cards, n.cardStatus(c, held))
 	}
 	for _, w := range n.waits(everyone) {
 		s.Queue = append(s.Queue, control.Waiter{
@@ -89,15 +90,18 @@ func (n *Node) snapshot() control.Status {
 }
 
 // cardStatus needs n.mu.
-func (n *Node) cardStatus(c model.Card) control.Card {
+func (n *Node) cardStatus(c model.Card, held []heldDevice) control.Card {
 	reading, read := n.readings[c.UUID]
 	claims := n.ledger.Claims(c.UUID)
 	s := control.Card{
 		Index: c.Index, UUID: c.UUID, Model: c.Model, Pool: c.Pool.Name, Healthy: c.Problem == "", Problem: c.Problem, Drained: c.Drained,
 		Total: c.Total, Usable: c.Usable, Booked: claims.Booked, Room: claims.Open,
 		Readable: read && !reading.Pressure.Unreadable, Used: reading.Used, Unowned: reading.Unowned, Lingering: reading.Pressure.Lingering,
-		Device: "gpushare/" + c.DeviceType(), Devices: c.Instances(), Holders: []control.Holder{}, Foreign: []control.Process{},
+		DeviceCount: countDevices(c, false, held), Holders: []control.Holder{}, Foreign: []control.Process{},
 		Kept: []control.Absent{}, Asleep: []control.Absent{},
+	}
+	if spare := countDevices(c, true, held); spare.Devices+spare.DevicesInUse > 0 {
+		s.Spare = &spare
 	}
 	for _, f := range reading.Foreign {
 		s.Foreign = append(s.Foreign, control.Process(f))
@@ -109,8 +113,7 @@ func (n *Node) cardStatus(c model.Card) control.Card {
 		case h.State == ledger.Kept:
 			s.Kept = append(s.Kept, absent)
 		case h.IsTenants():
-			t := n.tenant(h.ID)
-			s.Holders, s.DevicesInUse = append(s.Holders, t.asHolder(h)), s.DevicesInUse+t.view.Load().devicesOn(c.UUID)
+			s.Holders = append(s.Holders, n.tenant(h.ID).asHolder(h))
 		}
 	}
 	return s
@@ -140,9 +143,10 @@ func (n *Node) deviceUsage() []nomadplugin.DeviceUsage {
 	var all []nomadplugin.DeviceUsage
 	for _, t := range n.allTenants() {
 		v := t.view.Load()
-		for _, d := range v.Job.Devices {
+		for _, d := range t.devicesNow(v) {
 			if u, grant := v.usage(d.Card); u.Current && v.Phase == running {
-				all = append(all, nomadplugin.DeviceUsage{Type: d.Type, Name: d.Card, Instance: d.Instance, Used: u.Used, Peak: u.Peak, Share: grant.Share})
+				device := n.card(d.Card).Device(model.IsSpare(d.Type))
+				all = append(all, nomadplugin.DeviceUsage{Vendor: device.Vendor, Type: device.Type, Name: device.Group, Instance: d.Instance, Used: u.Used, Peak: u.Peak, Share: grant.Share})
 			}
 		}
 	}

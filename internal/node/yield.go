@@ -37,6 +37,9 @@ func (y yield) isSleep() bool {
 	return y.Cause == ledger.Idle || y.Cause == ledger.Turn || y.Cause == ledger.Outsider || y.Cause == ledger.Asked
 }
 
+// isForReservation is true when a spare task makes way for a task that is not in the queue.
+func (y yield) isForReservation() bool { return y.Cause == ledger.Priority && y.For.Alloc == "" }
+
 // beginYield is for a running attempt.
 func (t *Task) beginYield(cause ledger.Cause, waiter model.Task) {
 	if t.Yield != nil {
@@ -46,12 +49,12 @@ func (t *Task) beginYield(cause ledger.Cause, waiter model.Task) {
 	t.save()
 	t.askToYield()
 	if t.Yield != nil && !t.Yield.isSleep() && !t.putsOffFirstStart() {
-		t.tell(news{Verdict: control.Yield, Message: yieldingTo(*t.Yield, t.Task.Namespace, t.yieldOrder()), Event: true})
+		t.tell(news{Verdict: control.Yield, Message: yieldingTo(*t.Yield, t.Job.Request.Spare, t.Task.Namespace, t.yieldOrder()), Event: true})
 	}
 }
 
 func (t *Task) putsOffFirstStart() bool {
-	return t.Job.Sleep != nil && !t.hasServed() && t.MadeWayFor.Alloc != ""
+	return t.Job.Sleep != nil && !t.hasServed() && (t.MadeWayFor.Alloc != "" || t.Yield != nil && t.Yield.isForReservation())
 }
 
 func (t *Task) yieldOrder() sandbox.Yield {
@@ -94,6 +97,8 @@ func (t *Task) weighYield() (wanted, patient bool) {
 	switch {
 	case t.Yield.Cause == ledger.Asked:
 		return !use.Answering, use.Answering
+	case t.Yield.isForReservation():
+		return true, false
 	case t.Yield.For.Alloc == "":
 		return !use.Busy, true
 	}

@@ -25,18 +25,24 @@ type DevicePlugin interface {
 
 // DeviceGroup is a set of like instances. One request is met from one group.
 type DeviceGroup struct {
-	Type, Name string
-	Instances  []string
-	// Problem makes every instance unhealthy.
-	Problem    string
-	PCIBusID   string
-	Attributes map[string]Attribute
+	Vendor, Type, Name string
+	Instances          []DeviceInstance
+	Attributes         map[string]Attribute
+}
+
+// DeviceInstance is unhealthy if it has a Problem.
+type DeviceInstance struct{ ID, Problem, PCIBusID string }
+
+// Quantity is an Attribute with one of Nomad's units.
+type Quantity struct {
+	Value int
+	Unit  string
 }
 
 // DeviceUsage is the memory in use behind one instance.
 type DeviceUsage struct {
-	Type, Name, Instance string
-	Used, Peak, Share    size.MiB
+	Vendor, Type, Name, Instance string
+	Used, Peak, Share            size.MiB
 }
 
 type deviceServer struct {
@@ -48,11 +54,11 @@ func (s *deviceServer) Fingerprint(_ *emptypb.Empty, out grpc.ServerStreamingSer
 	return s.plugin.Fingerprint(out.Context(), func(groups []DeviceGroup) error {
 		reply := &pb.DeviceGroups{}
 		for _, g := range groups {
-			group := &pb.DeviceGroups_Group{Vendor: name, Type: g.Type, Name: g.Name, Attributes: attributes(g.Attributes)}
-			for _, id := range g.Instances {
+			group := &pb.DeviceGroups_Group{Vendor: g.Vendor, Type: g.Type, Name: g.Name, Attributes: attributes(g.Attributes)}
+			for _, i := range g.Instances {
 				group.Instances = append(group.Instances, &pb.DeviceGroups_Instance{
-					Id: id, Healthy: g.Problem == "", Description: wireText(g.Problem),
-					Locality: &pb.DeviceGroups_Locality{PciBusId: g.PCIBusID},
+					Id: i.ID, Healthy: i.Problem == "", Description: wireText(i.Problem),
+					Locality: &pb.DeviceGroups_Locality{PciBusId: i.PCIBusID},
 				})
 			}
 			reply.Groups = append(reply.Groups, group)
@@ -71,9 +77,10 @@ func (s *deviceServer) Stats(r *pb.DeviceStatsRequest, out grpc.ServerStreamingS
 		reply := &pb.DeviceStats{}
 		groups := map[string]*pb.DeviceStats_Group{}
 		for _, u := range usage {
-			if groups[u.Name] == nil {
-				groups[u.Name] = &pb.DeviceStats_Group{Vendor: name, Type: u.Type, Name: u.Name, Instances: map[string]*pb.DeviceStats_Instance{}}
-				reply.Groups = append(reply.Groups, groups[u.Name])
+			key := u.Type + "/" + u.Name
+			if groups[key] == nil {
+				groups[key] = &pb.DeviceStats_Group{Vendor: u.Vendor, Type: u.Type, Name: u.Name, Instances: map[string]*pb.DeviceStats_Instance{}}
+				reply.Groups = append(reply.Groups, groups[key])
 			}
 			ofShare := func(m size.MiB, description string) *pb.DeviceStats_Value {
 				return &pb.DeviceStats_Value{
@@ -82,7 +89,7 @@ func (s *deviceServer) Stats(r *pb.DeviceStatsRequest, out grpc.ServerStreamingS
 				}
 			}
 			used := ofShare(u.Used, "GPU memory in use, of the share")
-			groups[u.Name].Instances[u.Instance] = &pb.DeviceStats_Instance{
+			groups[key].Instances[u.Instance] = &pb.DeviceStats_Instance{
 				Summary: used,
 				Details: &pb.DeviceStats_Object{Values: map[string]*pb.DeviceStats_Value{
 					"Memory": used, "Peak memory": ofShare(u.Peak, "Most GPU memory used so far, of the share"),

@@ -130,6 +130,8 @@ func attributes(in map[string]Attribute) map[string]*pb.Attribute {
 			out[key] = &pb.Attribute{Value: &pb.Attribute_Int{Int: int64(v)}}
 		case size.MiB:
 			out[key] = &pb.Attribute{Value: &pb.Attribute_Int{Int: int64(v)}, Unit: "MiB"}
+		case Quantity:
+			out[key] = &pb.Attribute{Value: &pb.Attribute_Int{Int: int64(v.Value)}, Unit: v.Unit}
 		case bool:
 			out[key] = &pb.Attribute{Value: &pb.Attribute_Flag{Flag: v}}
 		case string:

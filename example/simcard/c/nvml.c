@@ -275,6 +275,26 @@ API status nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) 
 	return has(d, MIG) ? SUCCESS : NOT_SUPPORTED;
 }
 
+// Every card has the ratings of an RTX 4090.
+#define RATING(name, value) \
+	API status name(device d, unsigned *out) { *out = value; return reach(d); }
+RATING(nvmlDeviceGetPowerManagementLimit, 450000)
+RATING(nvmlDeviceGetMaxPcieLinkWidth, 16)
+RATING(nvmlDeviceGetMaxPcieLinkGeneration, 4)
+RATING(nvmlDeviceGetDisplayMode, 0)
+RATING(nvmlDeviceGetPersistenceMode, 1)
+
+API status nvmlDeviceGetMaxClockInfo(device d, int clock, unsigned *mhz) {
+	enum { MEMORY_CLOCK = 2 };
+	*mhz = clock == MEMORY_CLOCK ? 10501 : 3120;
+	return reach(d);
+}
+
+API status nvmlDeviceGetBAR1MemoryInfo(device d, struct memory_v1 *out) {
+	*out = (struct memory_v1){.total = to_bytes(256), .free = to_bytes(256)};
+	return reach(d);
+}
+
 struct utilization { unsigned gpu, memory; };
 
 API status nvmlDeviceGetUtilizationRates(device d, struct utilization *out) {

@@ -129,10 +129,20 @@ func (n *Node) pluginBlocks(config NodeConfig) string {
 func (n *Node) WaitDevices(ctx context.Context, cards int) error {
 	return Poll(ctx, func() error {
 		node, err := n.Node(ctx)
-		if err == nil && len(node.NodeResources.Devices) != cards {
-			return fmt.Errorf("the node has %d device groups", len(node.NodeResources.Devices))
+		if err != nil {
+			return err
 		}
-		return err
+		known := map[string]bool{}
+		for _, group := range node.NodeResources.Devices {
+			for _, instance := range group.Instances {
+				uuid, _, _ := strings.Cut(instance.ID, "/")
+				known[uuid] = true
+			}
+		}
+		if len(known) != cards {
+			return fmt.Errorf("the node has the devices of %d cards", len(known))
+		}
+		return nil
 	})
 }
 
