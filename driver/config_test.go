@@ -24,7 +24,7 @@ func TestAnEmptyAgentBlockIsAWorkingSetUp(t *testing.T) {
 	must.Eq(t, "/var/lib/gpushare", c.StateDir)
 	must.Eq(t, 256, c.Reserved)
 	must.True(t, c.AllowHostNetwork)
-	must.Eq(t, []model.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Placement: "spread"}}, c.Pools)
+	must.Eq(t, []model.Pool{{Name: "default", RunsPerCard: 4, Unit: "gib", Spare: 1, Placement: "spread"}}, c.Pools)
 	must.Eq(t, 10*time.Minute, c.MaxKeep)
 	must.Eq(t, 12*time.Second, c.Watchdog.UnreadableAfter)
 	must.Eq(t, 15*time.Minute, c.Watchdog.BlockedAfter)
@@ -35,7 +35,7 @@ func TestPoolsInheritAndHostPathsAreReadOnlyUnlessMarked(t *testing.T) {
 	c, err := typed[agentBlock](t, `{"unit": "Share", "pool": [{"name": "class", "cards": ["1"], "runs_per_card": "1"}],
 		"host_paths": ["/opt/envs/", "/data:ro", "/scratch:rw"]}`).read()
 	must.NoError(t, err)
-	must.Eq(t, model.Pool{Name: "class", Cards: []string{"1"}, RunsPerCard: 1, Unit: "share", Placement: "spread"}, c.Pools[1])
+	must.Eq(t, model.Pool{Name: "class", Cards: []string{"1"}, RunsPerCard: 1, Unit: "share", Spare: 1, Placement: "spread"}, c.Pools[1])
 	must.Eq(t, []sandbox.Mount{
 		{Source: "/opt/envs", Target: "/opt/envs", ReadOnly: true}, {Source: "/data", Target: "/data", ReadOnly: true}, {Source: "/scratch", Target: "/scratch"},
 	}, c.HostPaths)

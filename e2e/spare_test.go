@@ -52,7 +52,7 @@ func TestFleetSpareDevices(t *testing.T) {
 			r.stop()
 		}
 		for _, n := range nodes {
-			n.in(t).awaitLoad(0, 0)
+			n.in(t).awaitStatus(func(s control.Status) bool { return s.Cards[0].Room == s.Cards[0].Usable })
 		}
 	})
 

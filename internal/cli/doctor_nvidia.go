@@ -1,6 +1,9 @@
+//go:build linux && cgo
+
 package cli
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,7 +20,7 @@ func (e *exam) checkNVIDIAPlugin() {
 	ours := e.config.plugins[driverPlugin]
 	units := []string{ours.Unit}
 	for _, p := range ours.Pools {
-		units = append(units, p.Unit)
+		units = append(units, fmt.Sprint(p["unit"]))
 	}
 	if e.driver != nil {
 		for _, p := range e.driver.Pools {

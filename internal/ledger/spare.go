@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gpushare/gpushare/internal/model"
@@ -41,8 +42,10 @@ func (l *Ledger) clearSpares(c *card) {
 		return
 	}
 	if slices.SortStableFunc(offers, sooner); !awaited {
-		// The newest goes first, since it may be the one that has overbooked the card.
-		slices.SortStableFunc(offers, func(a, b offer) int { return b.Since.Compare(a.Since) })
+		// Kept shares go first, and then the newest task, since it may be the one that has overbooked the card.
+		slices.SortStableFunc(offers, func(a, b offer) int {
+			return cmp.Or(one(a.State == Running)-one(b.State == Running), b.Since.Compare(a.Since))
+		})
 	}
 	for _, o := range fewest(offers, enough) {
 		if o.order.Verb == 0 { // one that has yet to take its grant is asked once it has
