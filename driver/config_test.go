@@ -2,6 +2,7 @@ package driver
 
 import (
 	"encoding/json"
+	"fmt"
 	"testing"
 	"time"
 
@@ -41,11 +42,28 @@ func TestPoolsInheritAndHostPathsAreReadOnlyUnlessMarked(t *testing.T) {
 	}, c.HostPaths)
 }
 
+func TestSpareFollowsDevicesOnlyUnlessSetAndNamedPoolsAreNotNVIDIA(t *testing.T) {
+	const pools = `"pool": [{"name": "a", "cards": ["1"], "devices_only": false}, {"name": "b", "cards": ["2"], "spare": "0.5", "unit": "nvidia"}]`
+	for top, want := range map[string][]string{
+		`"devices_only": true`:               {"gib 0", "gib 1", "nvidia 0.5"},
+		`"devices_only": true, "spare": "2"`: {"gib 2", "gib 2", "nvidia 0.5"},
+		`"unit": "nvidia"`:                   {"nvidia 1", "share 1", "nvidia 0.5"},
+	} {
+		c, err := typed[agentBlock](t, "{"+top+", "+pools+"}").read()
+		must.NoError(t, err)
+		for i, p := range c.Pools {
+			must.Eq(t, want[i], fmt.Sprint(p.Unit, " ", p.Spare))
+		}
+	}
+}
+
 func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
 	for text, want := range map[string]string{
 		`{"state_dir": "state"}`:                                `state_dir = "state" must be an absolute path`,
 		`{"runs_per_card": "0"}`:                                "runs_per_card = 0 must be a whole number from 1 to 256",
 		`{"reserved_memory": "256"}`:                            `reserved_memory = "256" has no unit`,
+		`{"spare": "-1"}`:                                       "spare = -1 must be a number from 0 to 16",
+		`{"spare": "NaN"}`:                                      "must be a number from 0 to 16",
 		`{"placement": "binpack"}`:                              `placement = "binpack" must be "spread" or "pack"`,
 		`{"host_paths": ["/a:/b"]}`:                             "must be one folder",
 		`{"usage_retention": "90"}`:                             "usage_retention = 90 is not a length of time",
