@@ -11,7 +11,7 @@ chmod 755 "$work"
 
 (cd "$checkout/dist" && sha256sum --check SHA256SUMS)
 unzip -q "$checkout"/dist/gpushare-client_*_linux_"$(go env GOARCH)".zip -d "$work/client"
-"$work/client/gpushare" version
+"$work/client/gpushare" check -offline "$checkout"/example/jobs/*.hcl
 dpkg-deb --extract "$checkout"/dist/gpushare_*_"$(go env GOARCH)".deb "$work/deb"
 "$work/deb/usr/bin/gpushare" version
 GPUSHARE_PLUGIN_DIR=$work/deb/opt/nomad/data/plugins "$checkout/scripts/as-root.sh" "$@"

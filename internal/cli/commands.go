@@ -65,7 +65,7 @@ func commands() []command {
 		about: "Has a job's services on this node sleep as soon as their requests are answered,\n" +
 			"and waits for that. The next request wakes them. JOB is an id, a name or\n" +
 			"NAMESPACE/JOB. Ctrl-C stops only the waiting.",
-	}, {
+	}, checkCommand(), {
 		name: "doctor", synopsis: "[-config PATH]", flags: []flagDef{configFlag}, run: doctor,
 		summary: "Check this node and say what to mend",
 		about: "Checks root, cgroups, the agent's config, the plugin's files, NVML, device\n" +

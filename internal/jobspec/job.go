@@ -18,6 +18,8 @@ const (
 	MaxPriority     = 100
 	// AnyCard is the Max of a task that may borrow a whole card.
 	AnyCard = 1024 * size.GiB
+	// AskForLess is the fix for a request that no card can meet.
+	AskForLess = "ask for less, or set gpu.clamp = true to take the most there is"
 )
 
 // Job is a task's config, checked and with its defaults. It is part of the task's record.

@@ -166,6 +166,9 @@ func (g gpuBlock) readTurns(r *Reader, j *Job) {
 	j.Priority, j.Owner = r.Whole("gpu.priority", g.Priority, 0, 1, MaxPriority), strings.TrimSpace(g.Owner)
 	j.Preemptible, j.Park, j.YieldSignal = g.Preemptible || j.Request.Spare, g.Park, g.YieldSignal
 	j.YieldTimeout = r.Duration("gpu.yield_timeout", g.YieldTimeout, 10*time.Second)
+	if _, err := ParseSignal(cmp.Or(g.YieldSignal, "SIGTERM")); err != nil {
+		r.Failf("gpu.yield_signal = %v", err)
+	}
 	if g.Keep != "" {
 		j.Keep = new(r.Duration("gpu.keep", g.Keep, 0))
 	}

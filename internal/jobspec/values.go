@@ -1,7 +1,6 @@
 package jobspec
 
 import (
-	"errors"
 	"fmt"
 	"math/big"
 	"regexp"
@@ -16,7 +15,12 @@ import (
 
 // Reader turns config values, as people type them, into Go values. It collects
 // the mistakes, so that one run shows them all. An empty value is an absent one.
-type Reader struct{ mistakes []string }
+type Reader struct{ mistakes Mistakes }
+
+// Mistakes are messages. Each names its key before any other, by which `gpushare check` finds its line.
+type Mistakes []string
+
+func (m Mistakes) Error() string { return strings.Join(m, ". ") }
 
 func (r *Reader) Failf(format string, args ...any) {
 	r.mistakes = append(r.mistakes, fmt.Sprintf(format, args...))
@@ -26,7 +30,7 @@ func (r *Reader) Err() error {
 	if len(r.mistakes) == 0 {
 		return nil
 	}
-	return errors.New(strings.Join(r.mistakes, ". "))
+	return r.mistakes
 }
 
 func (r *Reader) Size(key, text string, absent size.MiB) size.MiB {

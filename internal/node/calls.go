@@ -1,17 +1,12 @@
 package node
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
-	"strings"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -54,7 +49,7 @@ func (t *Task) Usage() sandbox.Usage { return t.cgroup().Usage() }
 
 // Signal succeeds for a task that is not running yet: Nomad kills a task whose template's signal fails.
 func (t *Task) Signal(name string) error {
-	signal, err := parseSignal(name)
+	signal, err := jobspec.ParseSignal(name)
 	if err != nil {
 		return err
 	}
@@ -97,23 +92,4 @@ func complain(e nomadplugin.Exec, message string) (err error) {
 		_, err = fmt.Fprintln(e.Stderr, message)
 	}
 	return err
-}
-
-// parseSignal reads "SIGHUP", "hup", "1" or "SIGRTMIN+3".
-func parseSignal(name string) (syscall.Signal, error) {
-	const firstRealTime, lastSignal = 34, 64 // as Docker and glibc count
-	if number, err := strconv.Atoi(name); err == nil && number > 0 && number <= lastSignal {
-		return syscall.Signal(number), nil
-	}
-	short := strings.TrimPrefix(strings.ToUpper(name), "SIG")
-	if signal := unix.SignalNum("SIG" + short); signal != 0 {
-		return signal, nil
-	}
-	for prefix, base := range map[string]int{"RTMIN": firstRealTime, "RTMAX": lastSignal} {
-		offset, found := strings.CutPrefix(short, prefix)
-		if n, err := strconv.Atoi(cmp.Or(offset, "0")); found && err == nil && base+n >= firstRealTime && base+n <= lastSignal {
-			return syscall.Signal(base + n), nil
-		}
-	}
-	return 0, errNoSuchSignal(name)
 }

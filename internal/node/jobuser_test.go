@@ -8,6 +8,7 @@ import (
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
 
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -49,7 +50,7 @@ func TestAFullTableReusesTheBlockThatHasBeenIdleLongest(t *testing.T) {
 
 func TestRealTimeSignalsAreRead(t *testing.T) {
 	for name, want := range map[string]syscall.Signal{"SIGRTMIN+3": 37, "rtmin": 34, "SIGRTMAX-2": 62, "RTMAX": 64, "SIGRTMIN-1": 0, "SIGRTMAX+1": 0} {
-		got, _ := parseSignal(name)
+		got, _ := jobspec.ParseSignal(name)
 		must.Eq(t, want, got, must.Sprint(name))
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/caps"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
@@ -181,6 +182,6 @@ func (t *Task) signalToStop() syscall.Signal {
 	if t.Job.Image == "" {
 		return syscall.SIGINT
 	}
-	own, _ := parseSignal(t.image.Config.StopSignal)
+	own, _ := jobspec.ParseSignal(t.image.Config.StopSignal)
 	return cmp.Or(own, syscall.SIGTERM)
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/inventory"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/plural"
@@ -61,7 +62,7 @@ func shortfall(asked, most ledger.Request) string {
 }
 
 func errTooMuch(asked, most ledger.Request) error {
-	return fmt.Errorf("%s: ask for less, or set gpu.clamp = true to take the most there is", shortfall(asked, most))
+	return fmt.Errorf("%s: %s", shortfall(asked, most), jobspec.AskForLess)
 }
 
 func clampedTo(asked, most ledger.Request) string { return "Clamped: " + shortfall(asked, most) + "." }
@@ -80,10 +81,6 @@ func errNoUserNamespace(name string, cause error) error {
 
 func errAboveNodeLimit(key string, asked any, limitKey string, limit any) error {
 	return fmt.Errorf("%s is %v, but this node's %s is %v: ask for less, or ask the operator to raise it", key, asked, limitKey, limit)
-}
-
-func errNoSuchSignal(name string) error {
-	return fmt.Errorf(`%q is not a signal: write a name such as "SIGTERM"`, name)
 }
 
 // Events.

@@ -112,9 +112,6 @@ func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
 	case job.Processes > c.MaxProcesses:
 		return r, errAboveNodeLimit("pids_limit", job.Processes, "max_processes", c.MaxProcesses)
 	}
-	if _, err := parseSignal(cmp.Or(job.YieldSignal, "SIGTERM")); err != nil {
-		return r, fmt.Errorf("gpu.yield_signal = %w", err)
-	}
 	if r.Job, err = n.config.underPoolRules(nomadTask.Namespace, job); err != nil {
 		return r, err
 	}

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"time"
+
+	"github.com/gpushare/gpushare/internal/jobspec"
 )
 
 const (
@@ -20,7 +22,7 @@ const (
 
 // Stop signals the task, and kills it after the timeout. With no name it sends the task's default signal.
 func (t *Task) Stop(ctx context.Context, signalName string, timeout time.Duration) error {
-	signal, err := parseSignal(signalName)
+	signal, err := jobspec.ParseSignal(signalName)
 	if err != nil && signalName != "" {
 		// A task must stop even if its kill_signal is misspelt.
 		t.event(unknownKillSignal(err))

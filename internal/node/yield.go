@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -58,7 +59,7 @@ func (t *Task) putsOffFirstStart() bool {
 }
 
 func (t *Task) yieldOrder() sandbox.Yield {
-	signal, _ := parseSignal(t.Job.YieldSignal) // checked at the start
+	signal, _ := jobspec.ParseSignal(t.Job.YieldSignal) // checked at the start
 	return sandbox.Yield{Attempt: t.Attempt, Signal: cmp.Or(signal, syscall.SIGTERM), Timeout: min(t.Job.YieldTimeout, t.node.config.MaxYieldTimeout)}
 }
 
