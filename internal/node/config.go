@@ -26,6 +26,8 @@ type Config struct {
 	MetricsAddress                string
 	UsageRetention                time.Duration
 	FairHalfLife, MaxYieldTimeout time.Duration
+	// UsageReaders are the namespaces that see all usage.
+	UsageReaders []string
 	// MaxKeep is the longest that a share is kept.
 	MaxKeep          time.Duration
 	OwnerIsNamespace bool

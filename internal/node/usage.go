@@ -2,10 +2,14 @@ package node
 
 import (
 	"cmp"
+	"context"
+	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/usage"
 )
@@ -14,20 +18,30 @@ import (
 // the task was doing then. So usage needs to know nothing of how a task moves between its phases.
 
 // Usage is `gpushare usage`.
-func (n *Node) Usage(q usage.Query) (usage.Report, error) {
-	report, err := n.usage.Report(q)
-	for _, c := range n.layout.Load().Cards {
-		for i := range report.Rows {
-			if report.Rows[i].Card == c.UUID {
-				report.Rows[i].CardIndex = &c.Index
-			}
-		}
+func (n *Node) Usage(q usage.Query) (usage.Report, error) { return n.usage.Report(q) }
+
+// AnswerUsage is this node's part of `gpushare usage -cluster`. It leaves the answer in the task's allocation.
+func (n *Node) AnswerUsage(ctx context.Context, t nomadplugin.Task, q usage.Query) error {
+	readers := n.config.UsageReaders
+	answer, err := n.usage.Answer(ctx, q, t.Namespace, slices.Contains(readers, t.Namespace) || slices.Contains(readers, "*"))
+	if err != nil {
+		return err
 	}
-	return report, err
+	return report.Leave(t.AllocDir, usage.AnswerFile, answer)
 }
 
 func (n *Node) newUsageStore() *usage.Store {
-	return usage.New(usage.Options{StateDir: n.config.StateDir, Retention: n.config.UsageRetention, Live: n.liveRuns, Note: n.inventory.Note})
+	return usage.New(usage.Options{
+		StateDir: n.config.StateDir, Retention: n.config.UsageRetention, Live: n.liveRuns, CardIndexes: n.cardIndexes, Note: n.inventory.Note,
+	})
+}
+
+func (n *Node) cardIndexes() map[string]int {
+	indexes := map[string]int{}
+	for _, c := range n.layout.Load().Cards {
+		indexes[c.UUID] = c.Index
+	}
+	return indexes
 }
 
 func (n *Node) liveRuns() (runs []usage.Record) {

@@ -49,6 +49,11 @@ func (f files) inFolder(create bool, use func(folder) error) error {
 	return use(folder(fd))
 }
 
+// Leave puts another file beside an allocation's reports.
+func Leave(allocDir, name string, data []byte) error {
+	return files{allocDir: allocDir}.inFolder(true, func(d folder) error { return d.replace(name, data) })
+}
+
 // folder is an open folder's descriptor. An os.Root would take twice as many system calls for each write.
 type folder int
 

@@ -1,7 +1,6 @@
 package usage
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -31,28 +30,33 @@ type Advice struct {
 
 // habit is how one task books and uses its cards.
 type habit struct {
-	need
-	diligence diligence
-	// proven is true once a run has gone far enough to judge by.
-	proven bool
-	// booked is in GiB-hours, and perMiB is what each MiB of share added to that.
-	booked, perMiB float64
-	// share and devices are those of the latest run, so that a job that has been mended gets no advice.
-	latest  time.Time
-	share   size.MiB
-	devices int
+	Need      need
+	Diligence diligence
+	// Proven is true once a run has gone far enough to judge by.
+	Proven bool
+	// Booked is in GiB-hours, and PerMiB is what each MiB of share added to that.
+	Booked, PerMiB float64
+	// Latest is the start of the latest run, in Unix nanoseconds.
+	Latest int64
+	// Share and Devices are those of the latest run, so that a job that has been mended gets no advice.
+	Share   size.MiB
+	Devices int
 }
 
-func (h *habit) add(r *Record, p part) {
-	if r.Share == 0 {
-		return
+// habitOf is for a run that has had a share.
+func habitOf(r *Record, p part) habit {
+	return habit{
+		Need: needOf(r), Diligence: diligenceOf(r, p), Proven: r.Peak != nil && (r.Outcome == Succeeded || r.held() >= settled),
+		Booked: p.booked, PerMiB: p.booked / float64(r.Share), Latest: r.Key.started().UnixNano(), Share: r.Share, Devices: r.Devices,
 	}
-	h.need.add(r)
-	h.diligence.add(r, p)
-	h.proven = h.proven || r.Peak != nil && (r.Outcome == Succeeded || r.held() >= settled)
-	h.booked, h.perMiB = h.booked+p.booked, h.perMiB+p.booked/float64(r.Share)
-	if started := r.Key.started(); started.After(h.latest) {
-		h.latest, h.share, h.devices = started, r.Share, r.Devices
+}
+
+func (h *habit) add(more *habit) {
+	h.Need.add(more.Need)
+	h.Diligence.add(more.Diligence)
+	h.Proven, h.Booked, h.PerMiB = h.Proven || more.Proven, h.Booked+more.Booked, h.PerMiB+more.PerMiB
+	if more.Latest > h.Latest {
+		h.Latest, h.Share, h.Devices = more.Latest, more.Share, more.Devices
 	}
 }
 
@@ -60,22 +64,22 @@ func (h *habit) add(r *Record, p part) {
 func advise(tasks map[taskName]*habit) []Advice {
 	all := []Advice{}
 	for name, h := range tasks {
-		if !h.proven || !h.known() {
+		if !h.Proven || !h.Need.known() {
 			continue
 		}
-		a := Advice{Group: Group{Namespace: name.namespace, Job: name.job, Task: name.task}, Share: h.share, Peak: h.peak, Enough: h.enough}
+		a := Advice{Group: name.group(), Share: h.Share, Peak: h.Need.Peak, Enough: h.Need.Enough}
 		a.Block, a.Write = "gpu", fmt.Sprintf(`memory = "%gGiB"`, float64(a.Enough)/float64(size.GiB))
-		if h.devices > 0 {
-			each := max(1, h.share/size.MiB(h.devices))
+		if h.Devices > 0 {
+			each := max(1, h.Share/size.MiB(h.Devices))
 			a.Enough = a.Enough.RoundUp(each)
 			a.Block, a.Write = "device", fmt.Sprintf("count = %d", a.Enough/each)
 		}
 		// Less than a third of the share, or than 1 GiB, is not worth an edit.
 		if spare := a.Share - a.Enough; spare >= max(a.Share/3, size.GiB) {
-			a.Saves = max(0, h.booked-h.perMiB*float64(a.Enough))
+			a.Saves = max(0, h.Booked-h.PerMiB*float64(a.Enough))
 			all = append(all, a)
 		}
 	}
-	slices.SortFunc(all, func(a, b Advice) int { return cmp.Or(cmp.Compare(b.Saves, a.Saves), a.compare(b.Group)) })
+	slices.SortFunc(all, func(a, b Advice) int { return a.after(a.Saves, b.Group, b.Saves) })
 	return all[:min(len(all), maxAdvice)]
 }

@@ -56,7 +56,7 @@ func BenchmarkMillionRuns(b *testing.B) {
 				must.NoError(b, err)
 				b.ReportMetric(float64(size.FromBytes(uint64(info.Size()))), "file-MiB")
 			})
-			for _, q := range []Query{{7 * day, "job"}, {90 * day, "job"}, {90 * day, "owner"}, {90 * day, "card"}} {
+			for _, q := range []Query{{Since: 7 * day, By: "job"}, {Since: 90 * day, By: "job"}, {Since: 90 * day, By: "owner"}, {Since: 90 * day, By: "card"}} {
 				b.Run(fmt.Sprintf("%dd by %s", q.Since/day, q.By), func(b *testing.B) {
 					withPeakRAM(b, func() {
 						report, err := s.Report(q)

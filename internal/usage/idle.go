@@ -1,7 +1,6 @@
 package usage
 
 import (
-	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -62,28 +61,31 @@ type Idler struct {
 
 // diligence is how one task uses its time on the cards.
 type diligence struct {
-	// worked and held are in seconds, and booked in GiB-hours.
-	worked, held, booked float64
-	pause                time.Duration
-	// latestBusy is that of the latest run, so that a job that has been mended is not named.
-	latest     time.Time
-	latestBusy int
+	// Worked and Held are in seconds, and Booked in GiB-hours.
+	Worked, Held, Booked float64
+	Pause                time.Duration
+	// Latest is the start of the latest measured run, in Unix nanoseconds.
+	Latest int64
+	// LatestBusy is that run's, so that a job that has been mended is not named.
+	LatestBusy int
 }
 
-func (d *diligence) add(r *Record, p part) {
-	if r.Busy == nil {
-		return
-	}
+func diligenceOf(r *Record, p part) diligence {
 	// A brief run may have ended before its work began, or between two readings.
-	if r.held() < settled && *r.Busy < idleBelow {
-		return
+	if r.Busy == nil || r.held() < settled && *r.Busy < idleBelow {
+		return diligence{}
 	}
-	d.worked, d.held, d.booked = d.worked+p.held*float64(*r.Busy)/100, d.held+p.held, d.booked+p.booked
+	d := diligence{Worked: p.held * float64(*r.Busy) / 100, Held: p.held, Booked: p.booked, Latest: r.Key.started().UnixNano(), LatestBusy: *r.Busy}
 	if r.Outcome == Running && r.Pause >= longPause {
-		d.pause = max(d.pause, r.Pause)
+		d.Pause = r.Pause
 	}
-	if started := r.Key.started(); started.After(d.latest) {
-		d.latest, d.latestBusy = started, *r.Busy
+	return d
+}
+
+func (d *diligence) add(more diligence) {
+	d.Worked, d.Held, d.Booked, d.Pause = d.Worked+more.Worked, d.Held+more.Held, d.Booked+more.Booked, max(d.Pause, more.Pause)
+	if more.Latest > d.Latest {
+		d.Latest, d.LatestBusy = more.Latest, more.LatestBusy
 	}
 }
 
@@ -91,14 +93,14 @@ func (d *diligence) add(r *Record, p part) {
 func idlers(tasks map[taskName]*habit) []Idler {
 	all := []Idler{}
 	for name, h := range tasks {
-		d := h.diligence
-		if d.held == 0 {
+		d := h.Diligence
+		if d.Held == 0 {
 			continue
 		}
-		if busy := int(math.Round(100 * d.worked / d.held)); d.pause > 0 || max(busy, d.latestBusy) < idleBelow {
-			all = append(all, Idler{Group{Namespace: name.namespace, Job: name.job, Task: name.task}, busy, d.booked, d.pause.Seconds()})
+		if busy := int(math.Round(100 * d.Worked / d.Held)); d.Pause > 0 || max(busy, d.LatestBusy) < idleBelow {
+			all = append(all, Idler{name.group(), busy, d.Booked, d.Pause.Seconds()})
 		}
 	}
-	slices.SortFunc(all, func(a, b Idler) int { return cmp.Or(cmp.Compare(b.Booked, a.Booked), a.compare(b.Group)) })
+	slices.SortFunc(all, func(a, b Idler) int { return a.after(a.Booked, b.Group, b.Booked) })
 	return all[:min(len(all), maxAdvice)]
 }

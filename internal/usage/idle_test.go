@@ -47,6 +47,6 @@ func TestTasksThatHoldMemoryAndDoNothingAreNamed(t *testing.T) {
 		"not measured":      {[]Record{run(0, nil, Running, 0)}, []Idler{}},
 		"too brief to tell": {[]Record{brief}, []Idler{}},
 	} {
-		must.Eq(t, c.want, reportOf(t, Query{day, "job"}, c.runs...).Idle, must.Sprint(name))
+		must.Eq(t, c.want, reportOf(t, Query{Since: day, By: "job"}, c.runs...).Idle, must.Sprint(name))
 	}
 }

@@ -68,7 +68,7 @@ func TestAWindowSeesTheRecentPartOfAMonthOldService(t *testing.T) {
 	must.Len(t, maxSpans, m.Spans)
 	service := Record{Key: KeyOf("s", began), Until: m.At, Spans: m.Spans, Peak: &r.Used}
 	for window, used := range map[time.Duration]float64{time.Hour: 6, day: 6 * 24, 7 * day: 6*48 + 5*24, 60 * day: 6*48 + 28*24} {
-		total := reportOf(t, Query{window, "job"}, service).Total
+		total := reportOf(t, Query{Since: window, By: "job"}, service).Total
 		must.InDelta(t, 8*min(window, 30*day).Hours(), total.Booked, 0.01)
 		must.InDelta(t, used, *total.Used, 0.01)
 	}
@@ -81,7 +81,7 @@ func TestARunThatYieldsAllDayKeepsItsSumsInASmallRecord(t *testing.T) {
 		m = m.Advance(m.At.Add(time.Minute), holding(Reading{}))
 	}
 	must.Len(t, maxSpans, m.Spans)
-	total := reportOf(t, Query{2 * day, "job"}, Record{Until: m.At, Spans: m.Spans}).Total
+	total := reportOf(t, Query{Since: 2 * day, By: "job"}, Record{Until: m.At, Spans: m.Spans}).Total
 	must.InDelta(t, 500*60, total.Waited, 1e-6)
 	must.InDelta(t, 8*500.0/60, total.Booked, 1e-6)
 	must.Nil(t, total.Used)

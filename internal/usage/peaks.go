@@ -33,7 +33,9 @@ func (s *Store) RecentPeaks(namespace, job, task string) (all []size.MiB) {
 	return all
 }
 
-type taskName struct{ namespace, job, task string }
+type taskName struct{ Namespace, Job, Task string }
+
+func (n taskName) group() Group { return Group{Namespace: n.Namespace, Job: n.Job, Task: n.Task} }
 
 type peak struct {
 	run Key

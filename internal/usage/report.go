@@ -1,33 +1,10 @@
 package usage
 
 import (
-	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/size"
 )
-
-// Groupings are the values of Query.By.
-var Groupings = []string{"job", "task", "owner", "namespace", "card"}
-
-// Query asks about a window that ends now.
-type Query struct {
-	Since time.Duration `json:"since_ns"`
-	By    string        `json:"by"`
-}
-
-// Check says what is wrong with the query, in the words of the command line.
-func (q Query) Check() error {
-	switch {
-	case !slices.Contains(Groupings, q.By):
-		return fmt.Errorf("-by is %q: give one of %s", q.By, strings.Join(Groupings, ", "))
-	case q.Since <= 0:
-		return fmt.Errorf("-since is %s: give a length of time above zero, such as 12h or 7d", q.Since)
-	}
-	return nil
-}
 
 // Report is what `gpushare usage -json` prints, so its JSON names are a promise.
 type Report struct {
@@ -50,6 +27,8 @@ type Group struct {
 	Owner     string `json:"owner,omitempty"`
 	// Card is a UUID. It is empty for runs that held no card in the window.
 	Card string `json:"card,omitempty"`
+	// Node is set in a cluster's rows of nodes and of cards.
+	Node string `json:"node,omitempty"`
 }
 
 // Row is one group of runs.

@@ -34,6 +34,8 @@ type Options struct {
 	Retention time.Duration
 	// Live returns the runs that the node has now, counted up to this moment.
 	Live func() []Record
+	// CardIndexes returns the cards that the node has now, by UUID. It may be nil.
+	CardIndexes func() map[string]int
 	// Note tells the operator of a trouble. A nil error takes it back.
 	Note func(what string, err error)
 }
@@ -43,6 +45,7 @@ type Store struct {
 	options Options
 	folder  folder
 	peaks   peaks
+	turns   turns
 	// hurry asks that goroutine to write now, and suspect to look for damage.
 	hurry, suspect chan struct{}
 
@@ -57,6 +60,7 @@ func New(o Options) *Store {
 	return &Store{
 		options: o, folder: folderIn(o.StateDir), unwritten: map[Key]Record{},
 		hurry: make(chan struct{}, 1), suspect: make(chan struct{}, 1),
+		turns: turns{reading: make(chan struct{}, 1), lines: map[string]*line{}},
 	}
 }
 
@@ -193,22 +197,41 @@ func (s *Store) gaps() (err error) {
 	return nil
 }
 
-// Report sums up the runs, including those that go on and those not written yet.
-func (s *Store) Report(q Query) (Report, error) {
-	var notes []string
-	if q.Since > s.options.Retention {
-		q.Since, notes = s.options.Retention, append(notes, "The window is cut to the agent's usage_retention.")
+// fill adds the runs to a summary, including those that go on and those not written yet.
+func (s *Store) fill(summary *Summary) error {
+	// A window as long as the retention is whole, though it was worked out a moment ago.
+	if oldest := time.Now().Add(-s.options.Retention); summary.From.Before(oldest.Add(-time.Minute)) {
+		summary.From, summary.Shortened = earlier(oldest.Round(0), summary.Until), true
 	}
-	if gaps := s.gaps(); gaps != nil {
-		notes = append(notes, fmt.Sprintf("This report is incomplete: %v.", gaps))
+	if s.options.CardIndexes != nil {
+		summary.CardIndexes = s.options.CardIndexes()
 	}
-	report, err := summarize(q, s.folder.file(), s.inMemory, Lost)
+	summary.Incomplete = s.gaps() != nil
+	err := summary.addAll(s.folder.file(), s.inMemory, Lost)
 	if errors.Is(err, errDamaged) {
 		nudge.Send(s.suspect)
 		err = fmt.Errorf("%w. The driver now sets it aside: run this again for the runs from here on", err)
 	}
-	report.Notes = append(report.Notes, notes...)
-	return report, err
+	return err
+}
+
+// Report sums up the runs of all namespaces.
+func (s *Store) Report(q Query) (Report, error) {
+	summary := NewSummary(q)
+	if err := q.Check(); err != nil {
+		return Report{}, err
+	}
+	if err := s.fill(summary); err != nil {
+		return Report{}, err
+	}
+	report := summary.Report()
+	if summary.Shortened {
+		report.Notes = append(report.Notes, "The window is cut to the agent's usage_retention.")
+	}
+	if gaps := s.gaps(); gaps != nil {
+		report.Notes = append(report.Notes, fmt.Sprintf("This report is incomplete: %v.", gaps))
+	}
+	return report, nil
 }
 
 // Read is Report for a node with no driver. Its error is fs.ErrNotExist if none has ever kept usage there.
@@ -217,7 +240,8 @@ func Read(stateDir string, q Query) (Report, error) {
 	if _, err := os.Stat(string(f)); err != nil {
 		return Report{}, err
 	}
-	report, err := summarize(q, f.file(), func() map[Key]Record {
+	summary := NewSummary(q)
+	err := summary.addAll(f.file(), func() map[Key]Record {
 		slips := map[Key]Record{}
 		f.eachSlip(func(r Record) { slips[r.Key] = r })
 		return slips
@@ -225,6 +249,7 @@ func Read(stateDir string, q Query) (Report, error) {
 	if errors.Is(err, errDamaged) {
 		err = fmt.Errorf("%w. Start the Nomad agent, whose driver sets it aside", err)
 	}
+	report := summary.Report()
 	report.Notes = append(report.Notes, "No driver is running, so runs that had not ended count only as far as the last one wrote them down.")
 	return report, err
 }

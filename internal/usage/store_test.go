@@ -57,7 +57,7 @@ func (n *fakeNode) pass(d time.Duration) {
 
 func (n *fakeNode) outcomes() map[string]int {
 	n.t.Helper()
-	report, err := n.Report(Query{2 * day, "job"})
+	report, err := n.Report(Query{Since: 2 * day, By: "job"})
 	must.NoError(n.t, err)
 	return report.Total.Outcomes
 }
@@ -90,7 +90,7 @@ func TestARunIsCountedOnceWhereverTheDriverDies(t *testing.T) {
 			step()
 			must.Eq(t, map[string]int{"succeeded": 1}, n.outcomes())
 			must.Eq(t, []size.MiB{100}, n.RecentPeaks("default", "a", "work"))
-			offline, err := Read(n.stateDir, Query{day, "job"})
+			offline, err := Read(n.stateDir, Query{Since: day, By: "job"})
 			must.NoError(t, err)
 			must.Eq(t, map[string]int{"succeeded": 1}, offline.Total.Outcomes)
 		}
@@ -104,7 +104,7 @@ func TestARunLostInARebootKeepsWhatWasWritten(t *testing.T) {
 		torn := SlipPath(n.stateDir, Record{Key: Key{1}})
 		must.NoError(t, os.WriteFile(torn, nil, 0o600))
 		n.restart()
-		report, err := n.Report(Query{day, "job"})
+		report, err := n.Report(Query{Since: day, By: "job"})
 		must.NoError(t, err)
 		must.Eq(t, map[string]int{"lost": 1}, report.Total.Outcomes)
 		must.Eq(t, 16, report.Total.Booked)
@@ -119,12 +119,12 @@ func TestRunsAreRemovedByTheirEndAndNotTheirStart(t *testing.T) {
 		n.Add(service)
 		n.Add(runOf("old", 47*time.Hour, 100, Failed, "x"))
 		n.pass(3 * time.Hour)
-		report, err := Read(n.stateDir, Query{365 * day, "job"})
+		report, err := Read(n.stateDir, Query{Since: 365 * day, By: "job"})
 		must.NoError(t, err)
 		must.Eq(t, map[string]int{"stopped": 1}, report.Total.Outcomes)
 		must.Nil(t, n.RecentPeaks("default", "old", "work"))
 
-		report, err = n.Report(Query{365 * day, "job"})
+		report, err = n.Report(Query{Since: 365 * day, By: "job"})
 		must.NoError(t, err)
 		must.Eq(t, 2*day, report.Until.Sub(report.From))
 		must.StrContains(t, report.Notes[0], "usage_retention")
@@ -171,11 +171,11 @@ func TestADamagedStoreIsSetAside(t *testing.T) {
 					whole, err := os.ReadFile(string(n.folder.file()))
 					must.NoError(t, err)
 					must.NoError(t, os.WriteFile(string(n.folder.file()), damage(whole), 0o600))
-					_, err = Read(n.stateDir, Query{day, "job"})
+					_, err = Read(n.stateDir, Query{Since: day, By: "job"})
 					must.ErrorIs(t, err, errDamaged)
 
 					if foundBy == "a report" {
-						_, err = n.Report(Query{day, "job"})
+						_, err = n.Report(Query{Since: day, By: "job"})
 						must.ErrorIs(t, err, errDamaged)
 					} else {
 						n.restart()
@@ -221,7 +221,7 @@ func TestPeaksAreKeptForTheTasksThatRanLast(t *testing.T) {
 		p.add(&Record{Job: fmt.Sprint(i), Until: time.Unix(int64(i), 0), Outcome: Succeeded, Peak: new(size.GiB)})
 	}
 	must.Between(t, maxPeakTasks/2, len(p.byTask), maxPeakTasks)
-	must.MapContainsKey(t, p.byTask, taskName{job: fmt.Sprint(2*maxPeakTasks - 1)})
+	must.MapContainsKey(t, p.byTask, taskName{Job: fmt.Sprint(2*maxPeakTasks - 1)})
 }
 
 func TestMoreThanOneBatchIsReadAndRemoved(t *testing.T) {

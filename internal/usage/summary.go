@@ -2,33 +2,50 @@ package usage
 
 import (
 	"cmp"
-	"math"
+	"maps"
 	"slices"
 	"time"
-
-	"github.com/gpushare/gpushare/internal/size"
 )
 
-// summary takes runs one by one, and keeps only their sums.
-type summary struct {
-	from, until time.Time
-	by          string
-	groups      map[Group]*sum
-	total       sum
-	tasks       map[taskName]*habit
+// Summary takes runs one by one, and keeps only their sums. Unlike reports, summaries add up exactly.
+// One travels from each node to `usage -cluster` as a gob, so the names of its fields, and of theirs, are a promise.
+type Summary struct {
+	From, Until time.Time
+	By          string
+	Groups      map[Group]*sum
+	Total       sum
+	Tasks       map[taskName]*habit
+	// CardIndexes has the cards that the driver has now, by UUID.
+	CardIndexes map[string]int
+
+	// Namespace is the only one that counts, or empty for all.
+	Namespace string
+	// Shortened is true if the window was cut to the node's retention.
+	Shortened bool
+	// Incomplete is true if the node has lost runs.
+	Incomplete bool
+	// NoAdvice is true if there were too many tasks to keep each one's habit.
+	NoAdvice bool
+
+	// most bounds Groups and Tasks, unless it is 0.
+	most int
+	// end is Until, or zero for a window that ends now. That one counts all, even after the clock was set back.
+	end time.Time
 	// cards is reused for each run.
 	cards []CardUse
 }
 
-// summarize prefers what is in memory to the file. A run that only the file has as going on gets the outcome gone.
-func summarize(q Query, f file, inMemory func() map[Key]Record, gone Outcome) (Report, error) {
-	if err := q.Check(); err != nil {
-		return Report{}, err
-	}
+// NewSummary has no runs yet.
+func NewSummary(q Query) *Summary {
+	s := &Summary{By: q.By, Groups: map[Group]*sum{}, Tasks: map[taskName]*habit{}, CardIndexes: map[string]int{}, end: q.Until}
+	s.From, s.Until = q.Window(time.Now().Round(0))
+	return s
+}
+
+// addAll prefers what is in memory to the file. A run that only the file has as going on gets the outcome gone.
+func (s *Summary) addAll(f file, inMemory func() map[Key]Record, gone Outcome) error {
 	asked := time.Now()
 	newer := inMemory()
-	now := time.Now().Round(0)
-	s := summary{from: now.Add(-q.Since), until: now, by: q.By, groups: map[Group]*sum{}, tasks: map[taskName]*habit{}}
 	err := f.each(func(stored *Record) {
 		if r, found := newer[stored.Key]; found && r.replaces(stored) {
 			return
@@ -39,30 +56,49 @@ func summarize(q Query, f file, inMemory func() map[Key]Record, gone Outcome) (R
 		}
 		s.add(stored)
 	})
-	if err != nil {
-		return Report{}, err
-	}
 	for _, r := range newer {
 		s.add(&r)
 	}
-	return s.report(), nil
+	return err
 }
 
 // part is what a run had inside the window.
 type part struct{ booked, used, waited, held float64 }
 
-func (s *summary) add(r *Record) {
-	if r.Outcome >= Withdrawn || r.Until.Before(s.from) {
+func (s *Summary) counts(r *Record) bool {
+	return r.Outcome < Withdrawn && (s.Namespace == "" || r.Namespace == s.Namespace) &&
+		!r.Until.Before(s.From) && (s.end.IsZero() || r.Key.started().Before(s.end) && s.From.Before(s.end))
+}
+
+// inside is how much of a span lies in the window, from 0 to 1.
+func (s *Summary) inside(span *Span) float64 {
+	from, until := span.From, span.Until
+	if from.Before(s.From) {
+		from = s.From
+	}
+	if !s.end.IsZero() {
+		until = earlier(until, s.end)
+	}
+	switch {
+	case !until.After(from):
+		return 0
+	case from.Equal(span.From) && until.Equal(span.Until):
+		return 1
+	}
+	return until.Sub(from).Seconds() / span.Until.Sub(span.From).Seconds()
+}
+
+func (s *Summary) add(r *Record) {
+	if !s.counts(r) || s.overflows(len(s.Groups)) {
 		return
 	}
 	var p part
 	s.cards = s.cards[:0]
 	for i := range r.Spans {
-		span, inside := &r.Spans[i], 1.0
-		if !span.Until.After(s.from) {
+		span := &r.Spans[i]
+		inside := s.inside(span)
+		if inside == 0 {
 			continue
-		} else if span.From.Before(s.from) {
-			inside = span.Until.Sub(s.from).Seconds() / span.Until.Sub(span.From).Seconds()
 		}
 		p.waited += span.Waited.Seconds() * inside
 		p.held += span.Held.Seconds() * inside
@@ -73,17 +109,23 @@ func (s *summary) add(r *Record) {
 	for _, c := range s.cards {
 		p.booked, p.used = p.booked+c.Booked, p.used+c.Used
 	}
-	s.total.add(r, p)
-	entry(s.tasks, taskName{r.Namespace, r.Job, r.Task}).add(r, p)
-	if s.by != "card" || len(s.cards) == 0 {
-		entry(s.groups, s.groupOf(r)).add(r, p)
+	if s.NoAdvice = s.overflows(len(s.Tasks)); !s.NoAdvice && r.Share > 0 {
+		h := habitOf(r, p)
+		entry(s.Tasks, taskName{r.Namespace, r.Job, r.Task}).add(&h)
+	}
+	run := sumOf(r, p)
+	s.Total.add(&run)
+	if s.By != "card" || len(s.cards) == 0 {
+		entry(s.Groups, s.groupOf(r)).add(&run)
 		return
 	}
 	for _, c := range s.cards {
-		p.booked, p.used = c.Booked, c.Used
-		entry(s.groups, Group{Card: c.UUID}).add(r, p)
+		run.Booked, run.Used = c.Booked, c.Used
+		entry(s.Groups, Group{Card: c.UUID}).add(&run)
 	}
 }
+
+func (s *Summary) overflows(entries int) bool { return s.most > 0 && entries > s.most }
 
 func entry[K comparable, V any](m map[K]*V, key K) *V {
 	v := m[key]
@@ -94,8 +136,8 @@ func entry[K comparable, V any](m map[K]*V, key K) *V {
 	return v
 }
 
-func (s *summary) groupOf(r *Record) Group {
-	switch s.by {
+func (s *Summary) groupOf(r *Record) Group {
+	switch s.By {
 	case "job":
 		return Group{Namespace: r.Namespace, Job: r.Job}
 	case "task":
@@ -108,85 +150,46 @@ func (s *summary) groupOf(r *Record) Group {
 	return Group{}
 }
 
-func (s *summary) report() Report {
-	r := Report{From: s.from, Until: s.until, By: s.by, Rows: make([]Row, 0, len(s.groups)), Total: s.total.figures(), Advice: advise(s.tasks), Idle: idlers(s.tasks), Notes: []string{}}
-	for group, sum := range s.groups {
-		r.Rows = append(r.Rows, Row{Group: group, Figures: sum.figures()})
+// Merge adds the summary of one node of a cluster.
+func (s *Summary) Merge(node string, more *Summary) {
+	s.Total.add(&more.Total)
+	s.NoAdvice = s.NoAdvice || more.NoAdvice
+	for group, sum := range more.Groups {
+		if s.By == "node" || group.Card != "" {
+			group.Node = node
+		}
+		entry(s.Groups, group).add(sum)
 	}
-	slices.SortFunc(r.Rows, func(a, b Row) int { return cmp.Or(cmp.Compare(b.Booked, a.Booked), a.compare(b.Group)) })
+	for name, h := range more.Tasks {
+		entry(s.Tasks, name).add(h)
+	}
+	maps.Copy(s.CardIndexes, more.CardIndexes)
+}
+
+// Report has the figures, and the advice that they bear out.
+func (s *Summary) Report() Report {
+	r := Report{From: s.From, Until: s.Until, By: s.By, Rows: make([]Row, 0, len(s.Groups)), Total: s.Total.figures(), Notes: []string{}}
+	if s.NoAdvice {
+		s.Tasks, r.Notes = nil, append(r.Notes, "There is no advice, as a node has too many distinct tasks in this window. Give a shorter one.")
+	}
+	r.Advice, r.Idle = advise(s.Tasks), idlers(s.Tasks)
+	for group, sum := range s.Groups {
+		row := Row{Group: group, Figures: sum.figures()}
+		if index, present := s.CardIndexes[group.Card]; present {
+			row.CardIndex = new(index)
+		}
+		r.Rows = append(r.Rows, row)
+	}
+	slices.SortFunc(r.Rows, func(a, b Row) int { return a.after(a.Booked, b.Group, b.Booked) })
 	return r
 }
 
-func (g Group) compare(other Group) int {
-	return slices.Compare([]string{g.Namespace, g.Job, g.Task, g.Owner, g.Card}, []string{other.Namespace, other.Job, other.Task, other.Owner, other.Card})
+// after orders groups by a figure, the largest first, and then by name.
+func (g Group) after(figure float64, other Group, otherFigure float64) int {
+	if figure != otherFigure {
+		return cmp.Compare(otherFigure, figure)
+	}
+	return slices.Compare(
+		[]string{g.Namespace, g.Job, g.Task, g.Owner, g.Node, g.Card},
+		[]string{other.Namespace, other.Job, other.Task, other.Owner, other.Node, other.Card})
 }
-
-// sum is Figures in the making.
-type sum struct {
-	part
-	need
-	yields   int
-	outcomes [len(Outcomes)]int
-	// busy is the time that the runs were busy, of the time watched for it.
-	busy, watched float64
-}
-
-func (s *sum) add(r *Record, p part) {
-	s.booked, s.used, s.waited, s.yields = s.booked+p.booked, s.used+p.used, s.waited+p.waited, s.yields+r.Yields
-	s.outcomes[r.Outcome]++
-	s.need.add(r)
-	if r.Busy != nil {
-		s.busy, s.watched = s.busy+p.held*float64(*r.Busy)/100, s.watched+p.held
-	}
-}
-
-func (s *sum) figures() Figures {
-	f := Figures{Booked: s.booked, Waited: s.waited, Yields: s.yields, Outcomes: map[string]int{}}
-	for outcome, runs := range s.outcomes {
-		if f.Runs += runs; runs > 0 {
-			f.Outcomes[Outcomes[outcome]] = runs
-		}
-	}
-	if s.measured {
-		f.Used, f.Peak = new(s.used), new(s.peak)
-	}
-	if s.known() {
-		f.Enough = new(s.enough)
-	}
-	if s.watched > 0 {
-		f.Busy = new(int(math.Round(100 * s.busy / s.watched)))
-	}
-	return f
-}
-
-const (
-	// headroom is for framework caps, which keep more back for the CUDA context than it takes.
-	headroom size.MiB = 512
-	// shareStep keeps advice to round figures.
-	shareStep size.MiB = 256
-)
-
-// need is what some runs show of the share that they take.
-type need struct {
-	measured bool
-	// tooLittle is the most that a run had when it ran short, which says only that it needs more.
-	peak, enough, tooLittle size.MiB
-}
-
-func (n *need) add(r *Record) {
-	var peak size.MiB
-	if r.Peak != nil {
-		peak, n.peak, n.measured = *r.Peak, max(n.peak, *r.Peak), true
-	}
-	if r.Outcome == ShareExceeded || r.Outcome == OutOfMemory {
-		n.tooLittle = max(n.tooLittle, peak, r.Share)
-	} else if r.Peak != nil {
-		enough := (peak + peak/10 + headroom).RoundUp(shareStep)
-		if peak <= r.Share {
-			enough = min(enough, r.Share) // it did do
-		}
-		n.enough = max(n.enough, enough)
-	}
-}
-
-func (n *need) known() bool { return n.enough > n.tooLittle }

@@ -39,12 +39,12 @@ func TestOnlyThePartInsideTheWindowCounts(t *testing.T) {
 		210 * time.Minute: {booked: 16, used: 2, waited: 1800},
 		day:               {booked: 16, used: 2, waited: 3600},
 	} {
-		total := reportOf(t, Query{window, "job"}, run).Total
+		total := reportOf(t, Query{Since: window, By: "job"}, run).Total
 		must.InDelta(t, want.booked, total.Booked, 0.05)
 		must.InDelta(t, want.used, *total.Used, 0.05)
 		must.InDelta(t, want.waited, total.Waited, 30)
 	}
-	must.SliceEmpty(t, reportOf(t, Query{time.Minute, "job"}, run).Rows)
+	must.SliceEmpty(t, reportOf(t, Query{Since: time.Minute, By: "job"}, run).Rows)
 }
 
 func TestRunsAreGrouped(t *testing.T) {
@@ -58,7 +58,7 @@ func TestRunsAreGrouped(t *testing.T) {
 		"namespace": {{Namespace: "default"}, {Namespace: "lab"}},
 		"card":      {{Card: "x"}, {Card: "y"}, {}},
 	} {
-		report := reportOf(t, Query{day, by}, runs...)
+		report := reportOf(t, Query{Since: day, By: by}, runs...)
 		var groups []Group
 		var booked float64
 		for _, row := range report.Rows {
@@ -98,10 +98,10 @@ func TestAdviceIsGivenOnlyWhereTheRunsBearItOut(t *testing.T) {
 		"ran out of a smaller one": {[]Record{latest(2000, Succeeded, brief), {Key: KeyOf("", time.Unix(1, 0)), Namespace: "default", Job: "a", Task: "work", Until: time.Now(), Outcome: OutOfMemory, Share: 1024}}, `gpu: memory = "2.75GiB"`},
 	} {
 		got := ""
-		for _, a := range reportOf(t, Query{day, "owner"}, c.runs...).Advice {
+		for _, a := range reportOf(t, Query{Since: day, By: "owner"}, c.runs...).Advice {
 			got += a.Block + ": " + a.Write
 		}
 		must.Eq(t, c.want, got, must.Sprint(name))
 	}
-	must.Eq(t, 2*(8-2.75), reportOf(t, Query{day, "job"}, good(2000)).Advice[0].Saves)
+	must.Eq(t, 2*(8-2.75), reportOf(t, Query{Since: day, By: "job"}, good(2000)).Advice[0].Saves)
 }
