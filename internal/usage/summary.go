@@ -30,14 +30,16 @@ type Summary struct {
 	// most bounds Groups and Tasks, unless it is 0.
 	most int
 	// end is Until, or zero for a window that ends now. That one counts all, even after the clock was set back.
-	end time.Time
-	// cards is reused for each run.
+	end     time.Time
+	tallies map[string]*tally
+	// cards and key are reused for each run.
 	cards []CardUse
+	key   encoder
 }
 
 // NewSummary has no runs yet.
 func NewSummary(q Query) *Summary {
-	s := &Summary{By: q.By, Groups: map[Group]*sum{}, Tasks: map[taskName]*habit{}, CardIndexes: map[string]int{}, end: q.Until}
+	s := &Summary{By: q.By, Groups: map[Group]*sum{}, Tasks: map[taskName]*habit{}, CardIndexes: map[string]int{}, tallies: map[string]*tally{}, end: q.Until}
 	s.From, s.Until = q.Window(time.Now().Round(0))
 	return s
 }
@@ -59,6 +61,7 @@ func (s *Summary) addAll(f file, inMemory func() map[Key]Record, gone Outcome) e
 	for _, r := range newer {
 		s.add(&r)
 	}
+	s.foldTallies()
 	return err
 }
 
@@ -109,20 +112,59 @@ func (s *Summary) add(r *Record) {
 	for _, c := range s.cards {
 		p.booked, p.used = p.booked+c.Booked, p.used+c.Used
 	}
-	if s.NoAdvice = s.overflows(len(s.Tasks)); !s.NoAdvice && r.Share > 0 {
+	run, t := sumOf(r, p), s.tallyOf(r)
+	if r.Share > 0 {
 		h := habitOf(r, p)
-		entry(s.Tasks, taskName{r.Namespace, r.Job, r.Task}).add(&h)
+		t.habit.add(&h)
 	}
-	run := sumOf(r, p)
 	s.Total.add(&run)
 	if s.By != "card" || len(s.cards) == 0 {
-		entry(s.Groups, s.groupOf(r)).add(&run)
+		t.row.add(&run)
 		return
 	}
 	for _, c := range s.cards {
 		run.Booked, run.Used = c.Booked, c.Used
 		entry(s.Groups, Group{Card: c.UUID}).add(&run)
 	}
+}
+
+// maxTallies bounds the memory that the tallies take.
+const maxTallies = 100_000
+
+// tally has the runs of one task and owner, on their way to Groups and Tasks.
+// It saves each run a second lookup, and lookups are the slowest part of a summary.
+type tally struct {
+	row   sum
+	habit habit
+	names Group
+}
+
+func (s *Summary) tallyOf(r *Record) *tally {
+	s.key = s.key[:0]
+	for _, name := range [...]string{r.Namespace, r.Job, r.Task, r.Owner} {
+		s.key.text(name)
+	}
+	t := s.tallies[string(s.key)]
+	if t == nil {
+		if len(s.tallies) == maxTallies {
+			s.foldTallies()
+		}
+		t = &tally{names: Group{Namespace: r.Namespace, Job: r.Job, Task: r.Task, Owner: r.Owner}}
+		s.tallies[string(s.key)] = t
+	}
+	return t
+}
+
+func (s *Summary) foldTallies() {
+	for _, t := range s.tallies {
+		if t.row != (sum{}) {
+			entry(s.Groups, t.names.by(s.By)).add(&t.row)
+		}
+		if s.NoAdvice = s.overflows(len(s.Tasks)); !s.NoAdvice && t.habit.Share > 0 {
+			entry(s.Tasks, taskName{t.names.Namespace, t.names.Job, t.names.Task}).add(&t.habit)
+		}
+	}
+	clear(s.tallies)
 }
 
 func (s *Summary) overflows(entries int) bool { return s.most > 0 && entries > s.most }
@@ -136,16 +178,17 @@ func entry[K comparable, V any](m map[K]*V, key K) *V {
 	return v
 }
 
-func (s *Summary) groupOf(r *Record) Group {
-	switch s.By {
+// by keeps the names that a grouping tells apart.
+func (g Group) by(grouping string) Group {
+	switch grouping {
 	case "job":
-		return Group{Namespace: r.Namespace, Job: r.Job}
+		return Group{Namespace: g.Namespace, Job: g.Job}
 	case "task":
-		return Group{Namespace: r.Namespace, Job: r.Job, Task: r.Task}
+		return Group{Namespace: g.Namespace, Job: g.Job, Task: g.Task}
 	case "owner":
-		return Group{Namespace: r.Namespace, Owner: r.Owner}
+		return Group{Namespace: g.Namespace, Owner: g.Owner}
 	case "namespace":
-		return Group{Namespace: r.Namespace}
+		return Group{Namespace: g.Namespace}
 	}
 	return Group{}
 }
