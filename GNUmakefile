@@ -126,8 +126,8 @@ test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and w
 test-parking: build $(NOMAD) $(TEST_TOOLS) ## Park tasks, with calls that fail and drivers that die (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -run '^TestPark' ./e2e $(ARGS)
 
-test-fleet: build $(NOMAD) $(PROGRAM_TOOLS) ## Run the users' commands, spare devices and accounts on clusters with ACLs and TLS (options: ARGS='-run NAME')
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 8 -run '^TestFleet' ./e2e $(ARGS)
+test-fleet: $(LAST_RELEASE) build $(NOMAD) $(PROGRAM_TOOLS) ## Run the users' commands, spare devices and accounts on clusters with ACLs and TLS (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" $(GO_TEST) -parallel 8 -run '^TestFleet' ./e2e $(ARGS)
 
 test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated card (options: ARGS='-run NAME')
 	$(AGENT_ENV) GPUSHARE_TEST_CUDA="$(CURDIR)/$(CUDA)" $(GO_TEST) -parallel 4 ./e2e/cudabuilds $(ARGS)

@@ -37,6 +37,7 @@ type agentBlock struct {
 	MaxDisk          string   `json:"max_disk"`
 	MetricsAddress   string   `json:"metrics_address"`
 	UsageRetention   string   `json:"usage_retention"`
+	UsageReaders     []string `json:"usage_readers"`
 	FairHalfLife     string   `json:"fair_half_life"`
 	MaxYieldTimeout  string   `json:"max_yield_timeout"`
 	MaxKeep          string   `json:"max_keep"`
@@ -102,6 +103,7 @@ func (b agentBlock) read() (node.Config, error) {
 		MaxDisk:          r.PositiveSize("max_disk", b.MaxDisk, 0),
 		MetricsAddress:   b.MetricsAddress,
 		UsageRetention:   r.Duration("usage_retention", b.UsageRetention, usage.DefaultRetention),
+		UsageReaders:     b.UsageReaders,
 		FairHalfLife:     r.Duration("fair_half_life", b.FairHalfLife, time.Hour),
 		MaxYieldTimeout:  r.Duration("max_yield_timeout", b.MaxYieldTimeout, 2*time.Minute),
 		MaxKeep:          r.Duration("max_keep", b.MaxKeep, 10*time.Minute),
@@ -135,6 +137,11 @@ func (b agentBlock) read() (node.Config, error) {
 	if c.UsageRetention < time.Hour {
 		r.Failf(`usage_retention = %q would keep next to nothing: write at least "1h", or days such as "90d"`, b.UsageRetention)
 	}
+	for _, name := range b.UsageReaders {
+		if !namespaceName.MatchString(name) {
+			r.Failf(`usage_readers = %q must be a namespace's whole name, or "*" for all`, name)
+		}
+	}
 	if c.FairHalfLife < time.Second {
 		r.Failf(`fair_half_life = %q would forget all use at once: write at least "1s"`, b.FairHalfLife)
 	}
@@ -166,6 +173,8 @@ func absolute(r *jobspec.Reader, key, path string) string {
 
 // maxSpare bounds the instances that Nomad stores for each card.
 const maxSpare = 16
+
+var namespaceName = regexp.MustCompile(`^([A-Za-z0-9-]{1,128}|\*)$`)
 
 var poolName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 

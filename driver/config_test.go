@@ -67,6 +67,7 @@ func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
 		`{"placement": "binpack"}`:                              `placement = "binpack" must be "spread" or "pack"`,
 		`{"host_paths": ["/a:/b"]}`:                             "must be one folder",
 		`{"usage_retention": "90"}`:                             "usage_retention = 90 is not a length of time",
+		`{"usage_readers": ["team-*"]}`:                         "must be a namespace's whole name",
 		`{"usage_retention": "3m"}`:                             `write at least "1h"`,
 		`{"watchdog": {"grace": "3"}}`:                          "watchdog.grace = 3 is not a length of time",
 		`{"watchdog": {"unreadable_after": "0s"}}`:              `at least "1s"`,

@@ -47,6 +47,8 @@ type plugin struct {
 	events chan nomadplugin.Event
 
 	opening singleflight.Group
+	// questions has each *question by its task's id.
+	questions sync.Map
 
 	mu     sync.Mutex
 	config node.Config

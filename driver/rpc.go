@@ -15,7 +15,22 @@ import (
 // errUnknownTask has the wording that Nomad looks for.
 var errUnknownTask = errors.New("task not found for given id")
 
-func (p *plugin) task(id string) (*node.Task, error) {
+// task is a node.Task or a question.
+type task interface {
+	Claim()
+	Wait(context.Context) (nomadplugin.Exit, error)
+	Stop(ctx context.Context, signalName string, timeout time.Duration) error
+	Destroy(context.Context) error
+	Inspect() nomadplugin.TaskStatus
+	Usage() sandbox.Usage
+	Signal(name string) error
+	Exec(context.Context, nomadplugin.Exec) (nomadplugin.Exit, error)
+}
+
+func (p *plugin) task(id string) (task, error) {
+	if q, found := p.questions.Load(id); found {
+		return q.(*question), nil
+	}
 	n, err := p.open()
 	if err != nil {
 		return nil, err
@@ -45,7 +60,9 @@ func (p *plugin) start(t nomadplugin.Task, config nomadplugin.Config) error {
 		return err
 	}
 	job, err := jobspec.Read(config, t, devices)
-	if err == nil {
+	if err == nil && job.Usage != nil {
+		p.ask(n, t, *job.Usage)
+	} else if err == nil {
 		err = n.Start(t, job)
 	}
 	if err != nil {

@@ -55,6 +55,7 @@ var rows = []row{
 	{"asleep", (*bench).asleep},
 	{"image", (*bench).image},
 	{"growth", (*bench).growth},
+	{"usage", (*bench).usage},
 	{"waiters", (*bench).waiters},
 }
 
@@ -65,12 +66,13 @@ type sizes struct {
 	relayedMiB, largeImageMB         int
 	allocations, manyWaiters         int
 	manyFiles, manyServices          int
+	pastRuns                         int
 	steadyFor                        time.Duration
 }
 
 var (
-	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, manyWaiters: 2000, manyFiles: 100_000, manyServices: 200, steadyFor: 30 * time.Second}
-	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, manyWaiters: 300, manyFiles: 5000, manyServices: 24, steadyFor: 5 * time.Second}
+	full  = sizes{bursts: 100, reruns: 10, launches: 30, relays: 9, honestTasks: 200, manyTasks: 250, churn: 1000, relayedMiB: 1024, largeImageMB: 5000, allocations: 500_000, manyWaiters: 2000, manyFiles: 100_000, manyServices: 200, pastRuns: 1_000_000, steadyFor: 30 * time.Second}
+	quick = sizes{bursts: 10, reruns: 3, launches: 5, relays: 1, honestTasks: 30, manyTasks: 32, churn: 100, relayedMiB: 128, largeImageMB: 200, allocations: 20_000, manyWaiters: 300, manyFiles: 5000, manyServices: 24, pastRuns: 20_000, steadyFor: 5 * time.Second}
 )
 
 func main() {

@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	exitFailed = 1
-	exitUsage  = 2
+	exitFailed  = 1
+	exitUsage   = 2
+	exitPartial = 3
 )
 
 // usageError is a mistake in the command line itself.
@@ -34,7 +35,8 @@ type invocation struct {
 	words  []string // the command and its arguments
 	flags  []string // the names of those given
 
-	stateDir, pool, since, by       string
+	usage                           usageOptions
+	stateDir, pool                  string
 	configs                         []string
 	json, csv, watch, help, version bool
 	cluster, all                    bool
@@ -51,6 +53,9 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	if _, mistyped := errors.AsType[usageError](err); mistyped {
 		_, _ = fmt.Fprintln(stderr, "Run `gpushare -help` for the commands and their flags.")
 		return exitUsage
+	}
+	if errors.Is(err, errPartial) {
+		return exitPartial
 	}
 	return exitFailed
 }

@@ -28,11 +28,13 @@ func commands() []command {
 			"With -cluster it shows every node, and the jobs that wait in Nomad. That needs\n" +
 			"no root, only NOMAD_ADDR, NOMAD_TOKEN and the TLS variables, as `nomad` does.",
 	}, {
-		name: "usage", synopsis: "[-since 7d] [-by job] [-json|-csv]", flags: []flagDef{usageFlags, jsonFlag}, run: showUsage,
+		name: "usage", synopsis: "[-cluster] [-since 7d] [-by job]", flags: []flagDef{clusterFlag, usageFlags, jsonFlag}, run: showUsage,
 		summary: "Show who booked and used what",
 		about: "Sums up the runs on this node, also those that Nomad has forgotten: GiB-hours\n" +
 			"booked and used, peaks, waits and how they ended. It then names the tasks that\n" +
-			"book far more than they use, and what to write. It needs no running driver.",
+			"book far more than they use, and what to write. It needs no running driver.\n" +
+			"With -cluster it sums up every node, for NOMAD_NAMESPACE. That needs no root,\n" +
+			"only a token that may submit jobs there. It exits with 3 if the sums are partial.",
 	}, {
 		name: "set", synopsis: "[-pool P] runs-per-card N", arity: 2, flags: []flagDef{poolFlag}, run: setRuns,
 		summary: "Make the default share 1/N of a card",

@@ -39,12 +39,6 @@ func watchFlag(in *invocation, set *flag.FlagSet) {
 	set.BoolVar(&in.watch, "watch", false, "-watch: Keep updating, until Ctrl-C; with -json, one line each")
 }
 
-func usageFlags(in *invocation, set *flag.FlagSet) {
-	set.StringVar(&in.since, "since", "7d", "-since TIME: How far back to count, such as 12h, 7d or 4w (default 7d)")
-	set.StringVar(&in.by, "by", "job", "-by WHAT: One row for each job, task, owner, namespace or card (default job)")
-	set.BoolVar(&in.csv, "csv", false, "-csv: Print CSV, for a spreadsheet")
-}
-
 func poolFlag(in *invocation, set *flag.FlagSet) {
 	set.StringVar(&in.pool, "pool", "default", `-pool P: The pool to change (default: the one named "default")`)
 }

@@ -1,42 +1,100 @@
 package cli
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
+	"os/signal"
+	"slices"
 	"strings"
+	"syscall"
+	"time"
 
+	"github.com/gpushare/gpushare/internal/cluster"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/duration"
+	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
+const minute = "2006-01-02 15:04"
+
+var errPartial = errors.New("these sums are partial")
+
 func showUsage(in *invocation) error {
-	since, err := duration.Parse(in.since)
-	if err != nil {
-		return usagef("-since is %q: give a length of time with its unit, such as 12h, 7d or 4w", in.since)
-	}
-	query := usage.Query{Since: since, By: in.by}
-	if err := query.Check(); err != nil {
-		return usageError(err.Error())
-	}
-	if in.json && in.csv {
-		return usagef("-json and -csv are two forms of one report: give only one")
-	}
-	report, err := readUsage(in.client(), query)
+	query, err := in.usageQuery(time.Now())
 	switch {
 	case err != nil:
 		return err
+	case in.json && in.csv:
+		return usagef("-json and -csv are two forms of one report: give only one")
+	case in.cluster:
+		return clusterUsage(in, query)
+	case query.By == "node" || slices.Contains(in.flags, "wait"):
+		return usagef("-by node and -wait are for a cluster: add -cluster")
+	}
+	report, err := readUsage(in.client(), query)
+	if err != nil {
+		return err
+	}
+	return in.writeUsage(report, report, "")
+}
+
+// writeUsage prints whole with -json, and otherwise the report. scope ends the title.
+func (in *invocation) writeUsage(whole any, report usage.Report, scope string) error {
+	switch {
 	case in.json:
-		return writeJSON(in.out, report, false)
+		return writeJSON(in.out, whole, false)
 	case in.csv:
 		for _, note := range report.Notes {
 			fmt.Fprintf(in.stderr, "gpushare: %s\n", harmless(note))
 		}
-		return printUsageCSV(in.out, report)
+		return printUsageCSV(in.out, report, in.cluster)
 	}
-	printUsage(in.out, report)
+	printUsage(in.out, report, scope)
 	return nil
+}
+
+func clusterUsage(in *invocation, query usage.Query) error {
+	wait, err := duration.Parse(in.usage.wait)
+	if err != nil || wait < time.Second || wait > cluster.MaxUsageWait {
+		return usagef("-wait is %q: give a length of time from 1s to 10m", in.usage.wait)
+	}
+	if slices.Contains(in.flags, "state-dir") {
+		return usagef("-cluster asks Nomad and not a driver: remove -state-dir, and set NOMAD_ADDR")
+	}
+	nomad, err := cluster.Connect()
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	u, err := nomad.Usage(ctx, query, wait)
+	stop()
+	if err != nil {
+		return err
+	}
+	report, answered := u.Report, 0
+	report.Notes = nil
+	for _, node := range u.Nodes {
+		if node.Answered {
+			answered++
+		}
+		if node.Problem != "" {
+			report.Notes = append(report.Notes, fmt.Sprintf("The sums lack runs of %s, as %s.", node.Name, node.Problem))
+		}
+	}
+	report.Notes = append(report.Notes, u.Notes...)
+	scope := ", all namespaces"
+	if u.Namespace != "" {
+		scope = ", namespace " + u.Namespace
+	}
+	if scope += ", " + plural.Count(answered, "node"); u.Partial {
+		scope, err = scope+", partial", errPartial
+	}
+	return cmp.Or(in.writeUsage(u, report, scope), err)
 }
 
 // readUsage reads the store itself if there is no driver to ask.
@@ -52,13 +110,16 @@ func readUsage(client control.Client, query usage.Query) (usage.Report, error) {
 	return report, err
 }
 
-func printUsage(out *screen, r usage.Report) {
-	const minute = "2006-01-02 15:04"
-	out.line(bold.of("Usage from %s to %s", r.From.Local().Format(minute), r.Until.Local().Format(minute+" MST")))
+func printUsage(out *screen, r usage.Report, scope string) {
+	out.line(bold.of("Usage from %s to %s%s", r.From.Local().Format(minute), r.Until.Local().Format(minute+" MST"), scope))
 	out.notes(r.Notes)
 	out.line()
 	if len(r.Rows) == 0 {
-		out.line(plain("No task wanted a card in that time."))
+		if scope == "" {
+			out.line(plain("No task wanted a card in that time."))
+		} else {
+			out.line(plain("No node that answered has a run in that time."))
+		}
 		return
 	}
 	header := row{dim.of("%s", strings.ToUpper(r.By))}
@@ -109,14 +170,16 @@ func groupName(by string, r usage.Row) string {
 		return r.Namespace
 	case by == "task":
 		return taskName(control.Task{Namespace: r.Namespace, Job: r.Job, Name: r.Task})
+	case by == "node":
+		return r.Node
 	case by != "card":
 		return inNamespace(r.Namespace, r.Job+r.Owner)
 	case r.Card == "":
 		return "(no card)"
 	case r.CardIndex != nil:
-		return fmt.Sprintf("%d  %.12s", *r.CardIndex, r.Card)
+		return strings.TrimSpace(fmt.Sprintf("%s  %d  %.12s", r.Node, *r.CardIndex, r.Card))
 	}
-	return r.Card
+	return strings.TrimSpace(r.Node + "  " + r.Card)
 }
 
 func printAdvice(out *screen, r usage.Report) {

@@ -34,12 +34,15 @@ func numberCell[T any](format string, figure *T) string {
 	return fmt.Sprintf(format, *figure)
 }
 
-// printUsageCSV has the same columns for every grouping.
-func printUsageCSV(out *screen, r usage.Report) error {
+// printUsageCSV has the same columns for every grouping. A cluster's has one more, at the end.
+func printUsageCSV(out *screen, r usage.Report, withNode bool) error {
 	lines := [][]string{append([]string{
 		"namespace", "job", "task", "owner", "card", "runs", "booked_gib_hours", "used_gib_hours",
 		"waited_seconds", "peak_mib", "enough_mib", "busy_percent", "yields",
 	}, usage.Outcomes[:]...)}
+	if withNode {
+		lines[0] = append(lines[0], "node")
+	}
 	for _, row := range r.Rows {
 		line := []string{
 			textCell(row.Namespace), textCell(row.Job), textCell(row.Task), textCell(row.Owner), textCell(row.Card),
@@ -48,6 +51,9 @@ func printUsageCSV(out *screen, r usage.Report) error {
 		}
 		for _, outcome := range usage.Outcomes {
 			line = append(line, fmt.Sprint(row.Outcomes[outcome]))
+		}
+		if withNode {
+			line = append(line, textCell(row.Node))
 		}
 		lines = append(lines, line)
 	}

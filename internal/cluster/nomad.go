@@ -69,6 +69,11 @@ func (n *Nomad) Explain(err error) error {
 // ReadJSON returns up to limit bytes of an allocation's file that holds a JSON object.
 // It goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
 func (n *Nomad) ReadJSON(ctx context.Context, namespace, alloc, file string, limit int64) ([]byte, error) {
+	return n.readFile(ctx, namespace, alloc, file, "{", limit)
+}
+
+// readFile is for a file with a known start.
+func (n *Nomad) readFile(ctx context.Context, namespace, alloc, file, start string, limit int64) ([]byte, error) {
 	options := api.QueryOptions{Namespace: namespace, Params: map[string]string{"path": file}}
 	body, err := n.API.Raw().Response("/v1/client/fs/cat/"+alloc, options.WithContext(ctx))
 	if err != nil {
@@ -77,7 +82,7 @@ func (n *Nomad) ReadJSON(ctx context.Context, namespace, alloc, file string, lim
 	defer func() { _ = body.Close() }()
 	text, err := io.ReadAll(io.LimitReader(body, limit))
 	// This call has status 200 whatever happens, and Nomad's error in place of the file.
-	if err == nil && !bytes.HasPrefix(text, []byte("{")) {
+	if err == nil && !bytes.HasPrefix(text, []byte(start)) {
 		return nil, fmt.Errorf("%.300s", bytes.TrimSpace(text))
 	}
 	return text, err

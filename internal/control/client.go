@@ -31,7 +31,11 @@ func (c Client) Status() (Status, error) {
 
 // Usage sums up the node's runs.
 func (c Client) Usage(q usage.Query) (usage.Report, error) {
-	res, err := c.call(request{Op: opUsage, Usage: q})
+	op := opUsage
+	if !q.From.IsZero() || !q.Until.IsZero() {
+		op = opUsageByDate
+	}
+	res, err := c.call(request{Op: op, Usage: q})
 	return res.Usage, err
 }
 

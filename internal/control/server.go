@@ -100,7 +100,7 @@ func (s *server) answer(req request) response {
 	switch req.Op {
 	case opStatus:
 		res.Status = s.driver.Status()
-	case opUsage:
+	case opUsage, opUsageByDate:
 		res.Usage, err = s.driver.Usage(req.Usage)
 	case opSetRunsPerCard:
 		err = s.driver.SetRunsPerCard(req.Pool, req.Runs)

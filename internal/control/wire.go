@@ -20,6 +20,8 @@ const (
 	opUsage          = "usage"
 	opMakeRoom       = "make_room"
 	opSleep          = "sleep"
+	// opUsageByDate has its own name because an earlier driver would ignore the dates.
+	opUsageByDate = "usage -from -to"
 )
 
 // A connection carries one request and one response, as JSON.
@@ -36,7 +38,7 @@ type request struct {
 }
 
 func (r request) deadline() time.Time {
-	if r.Op == opRelease || r.Op == opUsage || r.Op == opMakeRoom {
+	if r.Op == opRelease || r.Op == opUsage || r.Op == opUsageByDate || r.Op == opMakeRoom {
 		return time.Now().Add(longTimeout)
 	}
 	return time.Now().Add(timeout)

@@ -10,6 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/usage"
 )
 
 const (
@@ -75,6 +76,8 @@ type Job struct {
 	Auto     bool          `json:"auto"`
 	BooksMax bool          `json:"books_max"`
 	Sleep    *proxy.Config `json:"sleep"`
+	// Usage makes the task a question, which has no record.
+	Usage *usage.Query `json:"-"`
 }
 
 // ByModel is true of a job with nvidia/gpu. Nomad counts those by model, and their count is a number of cards.

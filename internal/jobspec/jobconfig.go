@@ -50,6 +50,7 @@ type Block struct {
 	TimeLimit string           `json:"time_limit"`
 	GPU       *gpuBlock        `json:"gpu"`
 	Sleep     *sleepBlock      `json:"sleep"`
+	Usage     *usageBlock      `json:"usage"`
 
 	Runtime string `json:"runtime"`
 	// Labels are for programs that ask a Docker engine, so they do nothing here.
@@ -108,6 +109,9 @@ func Read(config nomadplugin.Config, t nomadplugin.Task, devices []fingerprint.R
 }
 
 func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job, error) {
+	if b.Usage != nil {
+		return b.readUsage(len(devices))
+	}
 	var r Reader
 	refuseKeys(&r, b.typed, t.Network.Namespace == "" && b.Network == "")
 	gpu := cmp.Or(b.GPU, &gpuBlock{})

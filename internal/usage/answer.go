@@ -6,7 +6,6 @@ import (
 	"encoding/gob"
 	"errors"
 	"fmt"
-	"io"
 	"sync"
 	"time"
 )
@@ -14,6 +13,8 @@ import (
 const (
 	// AnswerFile is where a job with a `usage` block finds its answer, among its allocation's reports.
 	AnswerFile = "usage.gob"
+	// AnswerStart is that file's first line. A gob of a Summary follows.
+	AnswerStart = "gpushare usage\n"
 	// maxAsking is how many jobs of one namespace may wait for an answer.
 	maxAsking = 8
 	// maxEntries bounds the rows and the tasks of one answer, and so the driver's memory.
@@ -49,15 +50,15 @@ func (s *Store) Answer(ctx context.Context, q Query, asker string, all bool) ([]
 	case summary.NoAdvice:
 		summary.Tasks = nil
 	}
-	var text bytes.Buffer
-	err = gob.NewEncoder(&text).Encode(summary)
+	text := bytes.NewBufferString(AnswerStart)
+	err = gob.NewEncoder(text).Encode(summary)
 	return text.Bytes(), err
 }
 
-// DecodeSummary reads an answer.
-func DecodeSummary(text io.Reader) (*Summary, error) {
+// DecodeAnswer reads what Answer wrote.
+func DecodeAnswer(text []byte) (*Summary, error) {
 	s := new(Summary)
-	return s, gob.NewDecoder(text).Decode(s)
+	return s, gob.NewDecoder(bytes.NewReader(bytes.TrimPrefix(text, []byte(AnswerStart)))).Decode(s)
 }
 
 // turns lets one job at a time have the store read, and then rests for as long as that took. So jobs

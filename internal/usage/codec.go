@@ -65,6 +65,9 @@ func (r *Record) encode() []byte {
 
 // decoder reuses its memory: a record is good until the next, except for its strings.
 type decoder struct {
+	// from is for skipping the runs that ended before it: they decode to nil.
+	from time.Time
+
 	record Record
 	peak   size.MiB
 	busy   int
@@ -96,11 +99,14 @@ func (d *decoder) decode(key, value []byte) (*Record, error) {
 	if len(key) != len(Key{}) || len(value) < checksumSize || binary.BigEndian.Uint32(value) != crc32.Checksum(value[checksumSize:], checksums) {
 		return nil, fmt.Errorf("%w: a record does not match its checksum", errDamaged)
 	}
-	d.rest, d.copied = value[checksumSize:], string(value)
+	d.rest = value[checksumSize:]
 	r := &d.record
 	r.Key = Key(key)
 	started := r.Key.started()
-	r.Until = started.Add(d.duration())
+	if r.Until = started.Add(d.duration()); r.Until.Before(d.from) {
+		return nil, nil
+	}
+	d.copied = string(d.rest)
 	r.Namespace, r.Job, r.Task, r.Owner = d.text(), d.text(), d.text(), d.text()
 	r.Outcome, r.Share, r.Devices = Outcome(d.number()), size.MiB(d.number()), int(d.number())
 	r.Peak, r.Busy = nil, nil

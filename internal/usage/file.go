@@ -110,9 +110,9 @@ func (f file) put(records []Record) error {
 	})
 }
 
-// each visits every record once. A file that is not there has none.
-func (f file) each(visit func(*Record)) error {
-	var d decoder
+// each visits once every run that had not ended before from. A file that is not there has none.
+func (f file) each(from time.Time, visit func(*Record)) error {
+	d := decoder{from: from}
 	for next := []byte{}; next != nil; {
 		err := f.transact(false, func(runs *bbolt.Bucket) error {
 			cursor := runs.Cursor()
@@ -129,7 +129,9 @@ func (f file) each(visit func(*Record)) error {
 				if err != nil {
 					return err
 				}
-				visit(r)
+				if r != nil {
+					visit(r)
+				}
 				key, value = cursor.Next()
 			}
 			next = bytes.Clone(key)

@@ -108,7 +108,7 @@ func (s *Store) inMemory() map[Key]Record {
 }
 
 // load reads the whole file, and so also finds any damage.
-func (s *Store) load() error { return s.setAsideIf(s.folder.file().each(s.peaks.add)) }
+func (s *Store) load() error { return s.setAsideIf(s.folder.file().each(time.Time{}, s.peaks.add)) }
 
 // setAsideIf makes way for a new file if the error is one of damage, and returns any other.
 func (s *Store) setAsideIf(err error) error {

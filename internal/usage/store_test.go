@@ -233,7 +233,7 @@ func TestMoreThanOneBatchIsReadAndRemoved(t *testing.T) {
 	}
 	must.NoError(t, f.put(records))
 	count := func() (n int) {
-		must.NoError(t, f.each(func(*Record) { n++ }))
+		must.NoError(t, f.each(time.Time{}, func(*Record) { n++ }))
 		return n
 	}
 	must.Eq(t, len(records), count())

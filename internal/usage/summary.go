@@ -48,7 +48,7 @@ func NewSummary(q Query) *Summary {
 func (s *Summary) addAll(f file, inMemory func() map[Key]Record, gone Outcome) error {
 	asked := time.Now()
 	newer := inMemory()
-	err := f.each(func(stored *Record) {
+	err := f.each(s.From, func(stored *Record) {
 		if r, found := newer[stored.Key]; found && r.replaces(stored) {
 			return
 		}
