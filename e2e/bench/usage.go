@@ -12,7 +12,7 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
-	"github.com/gpushare/gpushare/internal/usage"
+	runs "github.com/gpushare/gpushare/internal/usage"
 )
 
 func (b *bench) usage(ctx context.Context) (figures []figure, err error) {
@@ -27,16 +27,16 @@ func (b *bench) usage(ctx context.Context) (figures []figure, err error) {
 }
 
 // pastRun is one of a node's runs, which lie evenly over 80 days. Each waited for a minute and then had a card for ten.
-func (b *bench) pastRun(now time.Time, node, i, jobs int) usage.Record {
+func (b *bench) pastRun(now time.Time, node, i, jobs int) runs.Record {
 	until := now.Add(-80 * 24 * time.Hour / time.Duration(b.pastRuns) * time.Duration(b.pastRuns-i))
 	started, granted := until.Add(-11*time.Minute), until.Add(-10*time.Minute)
-	return usage.Record{
-		Key: usage.KeyOf(fmt.Sprint(node), started), Namespace: fmt.Sprint("team-", i%10), Job: fmt.Sprint("training-job-", i%jobs), Task: "work",
-		Owner: fmt.Sprint("owner-", i%100), Until: until, Outcome: usage.Succeeded + usage.Outcome(i%3),
+	return runs.Record{
+		Key: runs.KeyOf(fmt.Sprint(node), started), Namespace: fmt.Sprint("team-", i%10), Job: fmt.Sprint("training-job-", i%jobs), Task: "work",
+		Owner: fmt.Sprint("owner-", i%100), Until: until, Outcome: runs.Succeeded + runs.Outcome(i%3),
 		Share: 8 * size.GiB, Peak: new(size.MiB(i % 7000)), Busy: new(i % 100),
-		Spans: []usage.Span{
+		Spans: []runs.Span{
 			{From: started, Until: granted, Waited: time.Minute},
-			{From: granted, Until: until, Held: 10 * time.Minute, Cards: []usage.CardUse{{UUID: fmt.Sprintf("GPU-%035d%d", node, i%8), Booked: 8.0 / 6, Used: 0.5}}},
+			{From: granted, Until: until, Held: 10 * time.Minute, Cards: []runs.CardUse{{UUID: fmt.Sprintf("GPU-%035d%d", node, i%8), Booked: 8.0 / 6, Used: 0.5}}},
 		},
 	}
 }
@@ -48,7 +48,7 @@ func (b *bench) sumUsage(ctx context.Context, jobs int) (_ figure, err error) {
 	now := time.Now()
 	for node := range nodes {
 		n, failure := b.cluster.StartNode(ctx, rig.NodeConfig{Cards: cards(1), Plugin: `usage_readers = ["default"]`, Prepare: func(n *rig.Node, _ *rig.NodeConfig) error {
-			return lab.SeedUsage(ctx, n.StateDir, b.pastRuns, func(i int) usage.Record { return b.pastRun(now, node, i, jobs) })
+			return lab.SeedUsage(ctx, n.StateDir, b.pastRuns, func(i int) runs.Record { return b.pastRun(now, node, i, jobs) })
 		}})
 		if failure != nil {
 			return figure{}, failure
@@ -81,16 +81,16 @@ func (b *bench) sumUsage(ctx context.Context, jobs int) (_ figure, err error) {
 }
 
 // timeUsage also checks that the command counted so many runs.
-func (b *bench) timeUsage(ctx context.Context, runs int, args ...string) (time.Duration, error) {
+func (b *bench) timeUsage(ctx context.Context, want int, args ...string) (time.Duration, error) {
 	cmd := exec.CommandContext(ctx, filepath.Join(b.cluster.PluginDir, "gpushare"), append([]string{"usage", "-since", "90d", "-json"}, args...)...)
 	cmd.Env = []string{"NOMAD_ADDR=" + b.cluster.Address}
 	began := time.Now()
 	out, err := cmd.Output()
 	took := time.Since(began)
 	// The closed nodes of other rows make a cluster's sums partial, so the count of runs decides.
-	var report usage.Report
-	if json.Unmarshal(out, &report) != nil || report.Total.Runs != runs {
-		return 0, errors.Join(fmt.Errorf("usage %v counted %d of %d runs", args, report.Total.Runs, runs), err)
+	var report runs.Report
+	if json.Unmarshal(out, &report) != nil || report.Total.Runs != want {
+		return 0, errors.Join(fmt.Errorf("usage %v counted %d of %d runs", args, report.Total.Runs, want), err)
 	}
 	return took, nil
 }

@@ -22,7 +22,7 @@ func usageFlags(in *invocation, set *flag.FlagSet) {
 }
 
 // readDate returns the start and the end of a month or a day. A time of day is both.
-func readDate(name, text string) (start, end time.Time, err error) {
+func readDate(name, text string, zone *time.Location) (start, end time.Time, err error) {
 	for _, form := range []struct {
 		layout       string
 		months, days int
@@ -30,7 +30,7 @@ func readDate(name, text string) (start, end time.Time, err error) {
 		{"2006-01", 1, 0}, {time.DateOnly, 0, 1}, {layout: "2006-01-02 15:04"}, {layout: "2006-01-02T15:04"},
 		{layout: time.DateTime}, {layout: "2006-01-02T15:04:05"}, {layout: time.RFC3339},
 	} {
-		t, err := time.ParseInLocation(form.layout, text, time.Local)
+		t, err := time.ParseInLocation(form.layout, text, zone)
 		if err != nil || t.Year() < usage.FirstYear {
 			continue
 		}
@@ -38,14 +38,14 @@ func readDate(name, text string) (start, end time.Time, err error) {
 			return t, t, nil
 		}
 		day, _ := time.Parse(form.layout, text) // as typed, since a change of the clocks can skip midnight
-		return startOf(day), startOf(day.AddDate(0, form.months, form.days)), nil
+		return startOf(day, zone), startOf(day.AddDate(0, form.months, form.days), zone), nil
 	}
 	return start, end, usagef(`%s is %q: give a date such as 2027-01-31, 2027-01, "2027-01-31 09:00" or 2027-01-31T09:00:00Z`, name, text)
 }
 
-// startOf is the first moment of a date in local time.
-func startOf(date time.Time) time.Time {
-	t := time.Date(date.Year(), date.Month(), date.Day(), 0, 0, 0, 0, time.Local)
+// startOf is the first moment of a date.
+func startOf(date time.Time, zone *time.Location) time.Time {
+	t := time.Date(date.Year(), date.Month(), date.Day(), 0, 0, 0, 0, zone)
 	if t.Day() != date.Day() {
 		_, t = t.ZoneBounds()
 	}
@@ -59,12 +59,12 @@ func (in *invocation) usageQuery(now time.Time) (q usage.Query, err error) {
 		return q, usagef("-since is %q: give a length of time with its unit, such as 12h, 7d or 4w", o.since)
 	}
 	if given("from") {
-		if q.From, _, err = readDate("-from", o.from); err != nil {
+		if q.From, _, err = readDate("-from", o.from, time.Local); err != nil {
 			return q, err
 		}
 	}
 	if given("to") {
-		if _, q.Until, err = readDate("-to", o.to); err != nil {
+		if _, q.Until, err = readDate("-to", o.to, time.Local); err != nil {
 			return q, err
 		}
 	}
