@@ -59,7 +59,8 @@ endif
 # Only the tests that run large programs need these.
 PROGRAM_TOOLS := $(TEST_TOOLS)
 ifdef MICROMAMBA
-PROGRAM_TOOLS += .tools/ollama/.ready .tools/gradio/.ready
+PROGRAM_TOOLS += .tools/ollama/.ready .tools/gradio/.ready .tools/jupyter/.ready
+TEST_ENV      += GPUSHARE_TEST_JUPYTER="$(CURDIR)/.tools/jupyter"
 TEST_ENV      += GPUSHARE_TEST_OLLAMA="$(CURDIR)/.tools/ollama/bin/ollama" GPUSHARE_TEST_GRADIO="$(CURDIR)/.tools/gradio/bin/python"
 endif
 ifneq ($(shell command -v apt-get),)

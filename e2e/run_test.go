@@ -1,16 +1,297 @@
 package e2e
 
 import (
+	"bufio"
+	"crypto/rand"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
 	"testing"
+	"time"
 
+	"github.com/creack/pty"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
 
-func TestFleetRun(t *testing.T) {
-	m := startTeam(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true})
-	got := m.member(t, "vision").gpushare("status", "-cluster")
-	must.Zero(t, got.code, must.Sprint(got))
-	must.StrContains(t, got.stdout, "may not read nodes")
+// TestFleetCommands gives each subtest a namespace, and one that fills cards a pool, so that they run side by side.
+func TestFleetCommands(t *testing.T) {
+	data := t.TempDir()
+	must.NoError(t, os.Chmod(data, 0o755))
+	must.NoError(t, os.WriteFile(filepath.Join(data, "set.txt"), []byte("from the volume"), 0o644))
+	cards := func(n int) []simcard.Spec { return slices.Repeat([]simcard.Spec{simcard.RTX4090}, n) }
+	m := startTeam(t,
+		rig.NodeConfig{
+			Cards: cards(4), DevicePlugin: true, Client: lab.RoomyClient + fmt.Sprintf("host_volume \"data\" {\npath = %q\n}\n", data),
+			Plugin: poolBlock("pair", "2", "") + poolBlock("class", "3", `unit = "share"`),
+		},
+		rig.NodeConfig{Cards: cards(1), DevicePlugin: true, Client: lab.RoomyClient, Plugin: poolBlock("pair", "0", "")},
+		rig.NodeConfig{Cards: cards(1), Client: lab.RoomyClient, Plugin: poolBlock("plain", "0", "")},
+	)
+	for name, test := range map[string]func(*testing.T, team, member){
+		"exit": runGivesOutputAndCode, "arguments": runKeepsArguments, "refusals": runSaysWhyAtOnce, "devices": runAsksWithDevices,
+		"queue": runShowsItsPlaceAndOutlastsAYield, "pull": runShowsItsPull, "output": runLosesNoOutput, "stop": runStopsItsJob, "copy": runCopiesAFolder,
+		"terminal": shellHasATerminal, "killed": shellEndsWithItsClient,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, m, m.member(t, name, `host_volume "data" { policy = "read" }`))
+		})
+	}
+}
+
+func runGivesOutputAndCode(t *testing.T, m team, user member) {
+	got := user.gpushare("run", "-memory", "6GiB", "--", "sh", "-c", `printf 'of %s\0\377' "$GPUSHARE_MEMORY_MIB"; printf warning >&2; exit 7`)
+	must.Eq(t, "of 6144\x00\xff", got.stdout, must.Sprint(got))
+	must.Eq(t, 7, got.code)
+	containsAll(t, got.stderr, "warning", "gpushare: GPU share granted: 6,144 MiB")
+	must.Zero(t, m.booked(t, user.namespace))
+
+	got = user.gpushare("run", "-memory", "1GiB", "-volume", "data:/data:ro", "cat", "/data/set.txt")
+	must.Eq(t, "from the volume", got.stdout, must.Sprint(got))
+	got = user.gpushare("run", "-memory", "1GiB", "no-such-program")
+	must.Eq(t, 127, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, "no-such-program")
+	got = user.gpushare("run", "-memory", "1GiB", "-time", "1s", "sleep", "1000")
+	must.Eq(t, 137, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, "time_limit")
+	got = user.gpushare("run", "-memory", "1GiB", "-user", "root", "true")
+	must.Eq(t, 125, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, `refused the job: user = "root"`)
+}
+
+func runKeepsArguments(t *testing.T, _ team, user member) {
+	plain := []string{"", "-memory", "--", `a "b" \n 100% $HOME $$ %% {{ x }}`, "two\nlines\r\t\x1b", "訓練 é"}
+	odd := []string{`${meta.x} %{ "quoted" }`, "$${a} $$${b} %%{c} ${NOMAD_ALLOC_ID} %24 +", "$GPUSHARE_MEMORY_MIB", "e\u0301"}
+	for _, args := range [][]string{plain, slices.Concat(plain, odd)} {
+		flags, want := []string{"-memory", "1GiB"}, strings.Repeat(strings.Join(args, "|")+"|", 2)
+		script := `printf '%s|' "$@"`
+		for i, arg := range args {
+			flags, script = append(flags, "-env", fmt.Sprintf("V%d=%s", i, arg)), script+fmt.Sprintf(` "$V%d"`, i)
+		}
+		command := slices.Concat(flags, []string{"--", "sh", "-c", script, "sh"}, args)
+		got := user.gpushare(append([]string{"run"}, command...)...)
+		must.Eq(t, want, got.stdout, must.Sprint(got))
+
+		// Nomad's own command line takes the printed jobspec, with the same result.
+		user.write("job.hcl", user.gpushare(append([]string{"run", "-print"}, command...)...).stdout, 0o644)
+		submit := user.nomad("job", "run", "-detach", "job.hcl")
+		must.Zero(t, submit.code, must.Sprint(submit))
+		id := strings.Split(user.shell("head -1 job.hcl").stdout, `"`)[1]
+		eventually(t, func() error {
+			logs := user.nomad("alloc", "logs", "-job", id)
+			return expect(logs.stdout == want, "the logs are %+v", logs)
+		})
+	}
+}
+
+func runSaysWhyAtOnce(t *testing.T, m team, user member) {
+	for flags, why := range map[string]string{
+		"-memory 30GiB":                     "no card has 30,720 MiB to share: lower -memory",
+		"-pool nowhere":                     `no node has a card in pool "nowhere"`,
+		"-count 6":                          "no node has 6 cards",
+		"-ram 9000GiB":                      "of RAM: lower -ram",
+		"-pool plain -count 2":              "of the nodes that meet its other needs, no node has 2 cards",
+		"-cpu 99":                           "no node has 99 cores",
+		"-volume data:/data":                "may mount the job's volumes",
+		"-pool plain -volume data:/data:ro": "has those host volumes",
+	} {
+		got := user.gpushare(append(strings.Fields("run "+flags), "true")...)
+		must.Eq(t, 125, got.code, must.Sprint(flags, got))
+		must.StrContains(t, got.stderr, why)
+	}
+	stranger := user
+	stranger.env = append(slices.Clone(user.env), "NOMAD_NAMESPACE=default")
+	must.StrContains(t, stranger.gpushare("run", "true").stderr, `in namespace "default": set NOMAD_NAMESPACE`)
+	jobs, _, err := m.API.Jobs().List(&api.QueryOptions{Namespace: user.namespace})
+	must.NoError(t, err)
+	must.SliceEmpty(t, jobs)
+}
+
+func runAsksWithDevices(t *testing.T, m team, user member) {
+	for flags, want := range map[string]string{
+		"-memory 1500MiB":              "2048 on 1",
+		"-memory 1GiB -count 2":        "1024 on 2",
+		"-pool class":                  "5984 on 1",
+		"-pool class -memory 7GiB":     "11968 on 1",
+		"-pool class -memory 23900MiB": "23936 on 1",
+	} {
+		got := user.gpushare(append(strings.Fields("run "+flags), "sh", "-c", `echo $GPUSHARE_MEMORY_MIB on $(echo $GPUSHARE_CARDS | tr , ' ' | wc -w)`)...)
+		must.Eq(t, want+"\n", got.stdout, must.Sprint(flags, got))
+	}
+
+	// Nomad packs tasks with a `gpu` block on one node, where the second would wait.
+	large := []string{"run", "-pool", "pair", "-memory", "20GiB", "sh", "-c", "echo on $GPUSHARE_CARDS; exec sleep 1000"}
+	first, second := user.start(large...), user.start(large...)
+	must.NotEq(t, first.shows(first.stdout, `on (.*)\n`), second.shows(second.stdout, `on (.*)\n`))
+	third := user.start(large...)
+	third.shows(third.stderr, "has to wait: devices exhausted on 2 nodes")
+	third.shows(third.stderr, "Waiting in Nomad, number 1 of 1")
+	fourth := user.start(large...)
+	fourth.shows(fourth.stderr, "Waiting in Nomad, number 2 of 2")
+	for _, s := range []started{fourth, first} {
+		must.NoError(t, s.Process.Signal(os.Interrupt))
+		must.Eq(t, 130, s.ends().code)
+	}
+	third.shows(third.stdout, "on GPU-")
+	for _, s := range []started{second, third} {
+		must.NoError(t, s.Process.Signal(syscall.SIGTERM))
+		s.ends()
+	}
+	must.Zero(t, m.booked(t, user.namespace))
+}
+
+func runShowsItsPlaceAndOutlastsAYield(t *testing.T, m team, user member) {
+	n := m.nodes[2].in(t)
+	large := func(flags, script string) started {
+		return user.start(append(strings.Fields("run -pool plain -memory 20GiB "+flags), "sh", "-c", script)...)
+	}
+	await := func(name string) string { return fmt.Sprintf("until [ -e %s ]; do sleep 0.1; done; ", n.signal(name)) }
+	low := large("-priority 10 -preemptible", "echo attempt $GPUSHARE_ATTEMPT; "+await("low")+"echo done")
+	low.shows(low.stdout, "attempt 1")
+	high := large("-priority 90", "echo high; "+await("high"))
+	high.shows(high.stdout, "high")
+	low.shows(low.stderr, "Number 1 in the queue of node "+n.Name+": other tasks hold the memory")
+	n.raise("high")
+	must.Zero(t, high.ends().code)
+	low.shows(low.stdout, "attempt 2")
+	n.raise("low")
+	got := low.ends()
+	must.Eq(t, "attempt 1\nattempt 2\ndone\n", got.stdout, must.Sprint(got))
+	must.Zero(t, got.code)
+	must.Eq(t, 1, strings.Count(got.stderr, "attempt 2 starts"), must.Sprint(got))
+}
+
+func runShowsItsPull(t *testing.T, _ team, user member) {
+	registry := imagetest.NewRegistry(t)
+	pushed := registry.Push(t, "app:1", shellImage(t, v1.Config{Entrypoint: []string{"sh", "-c", "echo entrypoint"}}, imagetest.Layer{imagetest.File("whole", "image")}))
+	_, resume := stallLastLayer(registry, pushed)
+	s := user.start("run", "-memory", "1GiB", "-image", pushed.Ref, "sh", "-c", "read word </whole; printf $word")
+	s.shows(s.stderr, `Pulling on node \S+: \d+ MiB of \d+ MiB of its image`)
+	resume()
+	got := s.ends()
+	must.Eq(t, "image", got.stdout, must.Sprint(got))
+	must.Eq(t, "entrypoint\n", user.gpushare("run", "-memory", "1GiB", "-image", pushed.Ref).stdout)
+}
+
+func runLosesNoOutput(t *testing.T, m team, user member) {
+	const lines = 3_000_000 // 21 MB, and so three log files
+	link := m.flakyLink(t, 700_000)
+	user.env = append(slices.Clone(user.env), "NOMAD_ADDR=https://"+link.Addr().String())
+	got := user.gpushare("run", "-memory", "1GiB", "sh", "-c", fmt.Sprint("seq ", lines, "; printf end"))
+	must.Zero(t, got.code, must.Sprint(got.stderr))
+	var want []byte
+	for i := range lines {
+		want = fmt.Appendln(want, i+1)
+	}
+	must.True(t, got.stdout == string(want)+"end", must.Sprintf("%d bytes of %d", len(got.stdout), len(want)+3))
+	must.Greater(t, 3, link.breaks.Load())
+}
+
+func runStopsItsJob(t *testing.T, m team, user member) {
+	s := user.start("run", "-memory", "1GiB", "sh", "-c", "trap 'echo saved; exit 3' INT; echo ready; while :; do sleep 0.1; done")
+	s.shows(s.stdout, "ready")
+	must.NoError(t, s.Process.Signal(os.Interrupt))
+	got := s.ends()
+	must.Eq(t, "ready\nsaved\n", got.stdout, must.Sprint(got))
+	must.Eq(t, 3, got.code)
+	must.Zero(t, m.booked(t, user.namespace))
+
+	// As in `gpushare run ... | head -1`.
+	piped := user.command("run", "-memory", "1GiB", "sh", "-c", "while :; do echo more; sleep 0.1; done")
+	out, err := piped.StdoutPipe()
+	must.NoError(t, err)
+	must.NoError(t, piped.Start())
+	_, err = bufio.NewReader(out).ReadString('\n')
+	must.NoError(t, err)
+	must.NoError(t, out.Close())
+	must.Error(t, piped.Wait())
+	must.Eq(t, 141, piped.ProcessState.ExitCode())
+	m.awaitNothingBooked(t, user.namespace)
+
+	// A program that another stops has not finished, whatever its code.
+	s = user.start("run", "-memory", "1GiB", "sh", "-c", "trap 'exit 0' INT; echo $NOMAD_JOB_ID; while :; do sleep 0.1; done")
+	user.nomad("job", "stop", "-detach", s.shows(s.stdout, `(run-.*)\n`))
+	got = s.ends()
+	must.Eq(t, 125, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, "Nomad stopped the job")
+}
+
+func runCopiesAFolder(t *testing.T, _ team, user member) {
+	user.write("project/train.sh", "#!/bin/sh\ncat 'data/a b${x}.bin' settings linked; echo result >out.txt; ls -A", 0o755)
+	user.write("project/data/a b${x}.bin", "\x00\xff", 0o644)
+	user.write("project/.env", "SECRET=1", 0o644)
+	user.write("settings", "|", 0o644)
+	must.NoError(t, os.Symlink("data/a b${x}.bin", filepath.Join(user.home, "project/linked")))
+	must.NoError(t, os.Symlink("../settings", filepath.Join(user.home, "project/outside")))
+	got := user.gpushare("run", "-memory", "1GiB", "-copy", "project", "-copy", "settings", "./train.sh")
+	must.Eq(t, "\x00\xff|\x00\xffdata\nlinked\nout.txt\nsettings\ntrain.sh\n", got.stdout, must.Sprint(got))
+	containsAll(t, got.stderr, "Not copied", "project/.env, project/outside")
+
+	noise := make([]byte, 1<<20)
+	_, _ = rand.Read(noise)
+	user.write("full/weights", string(noise[:1_040_000]), 0o644)
+	got = user.gpushare("run", "-memory", "1GiB", "-copy", "full", "cat", "weights")
+	must.True(t, got.stdout == string(noise[:1_040_000]), must.Sprint(got.stderr))
+	user.write("full/weights", string(noise), 0o644)
+	got = user.gpushare("run", "-copy", "full", "true")
+	must.Eq(t, 125, got.code)
+	containsAll(t, got.stderr, "1 MiB", "-volume", "-image", "artifact")
+}
+
+func shellHasATerminal(t *testing.T, m team, user member) {
+	s := user.startInTerminal(33, 111, "shell", "-memory", "2GiB")
+	s.shows(s.stdout, `\$ $`)
+	s.types("echo $(stty size) $TERM $GPUSHARE_MEMORY_MIB\r")
+	s.shows(s.stdout, "33 111 vt220 2048")
+	must.NoError(t, pty.Setsize(s.terminal, &pty.Winsize{Rows: 40, Cols: 90}))
+	s.types(`until [ "$(stty size)" = "40 90" ]; do sleep 0.1; done; sh -c 'echo re""sized; exec sleep 1000'` + "\r")
+	s.shows(s.stdout, "resized")
+	s.types("\x03")
+	s.shows(s.stdout, `(?s)resized.*\$ $`)
+	s.types("echo status $?; exit 5\r")
+	s.shows(s.stdout, "status 130")
+	must.Eq(t, 5, s.ends().code)
+	m.awaitNothingBooked(t, user.namespace)
+
+	got := user.shell(`echo 'echo piped; exit 4' | gpushare shell -memory 1GiB`)
+	must.Eq(t, "piped\n", got.stdout, must.Sprint(got))
+	must.Eq(t, 4, got.code)
+	got = user.gpushare("shell", "-memory", "1GiB", "-time", "3s", "sleep", "1000")
+	must.Eq(t, 137, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, "time_limit")
+}
+
+// A frozen client stands for one whose network has gone: its connection stays open.
+func shellEndsWithItsClient(t *testing.T, m team, user member) {
+	open := func() started {
+		s := user.startInTerminal(24, 80, "shell", "-memory", "1GiB")
+		s.shows(s.stdout, `\$ $`)
+		return s
+	}
+	idle, killed, frozen := open(), open(), open()
+	killed.types("nohup sleep 1000 & echo le''ft\r")
+	killed.shows(killed.stdout, "left")
+	must.NoError(t, killed.Process.Kill())
+	must.NoError(t, frozen.Process.Signal(syscall.SIGSTOP))
+	since := time.Now()
+	eventually(t, func() error { return expect(m.booked(t, user.namespace) <= 2, "two shells are still booked") })
+	t.Logf("the shares were free after %s", time.Since(since).Round(time.Second))
+
+	// The idle shell is the oldest, and has lived on heartbeats alone.
+	idle.types("exit 6\r")
+	must.Eq(t, 6, idle.ends().code, must.Sprint(idle.stdout))
+	must.NoError(t, frozen.Process.Signal(syscall.SIGCONT))
+	frozen.shows(frozen.stdout, "Unattended")
+	must.Eq(t, 137, frozen.ends().code)
+	killed.ends()
 }

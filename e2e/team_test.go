@@ -19,7 +19,7 @@ import (
 type team struct {
 	*rig.Cluster
 	nodes []node
-	// bin holds a copy of gpushare, as a user may be unable to reach the checkout.
+	// bin holds copies of gpushare and nomad, as a user may be unable to reach the checkout.
 	bin string
 }
 
@@ -32,7 +32,7 @@ func startTeam(t *testing.T, nodes ...rig.NodeConfig) team {
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, c.Close()) })
 	m := team{Cluster: c, bin: filepath.Join(c.Dir, "bin")}
-	must.NoError(t, exec.Command("install", "-D", filepath.Join(c.PluginDir, "gpushare"), filepath.Join(m.bin, "gpushare")).Run())
+	must.NoError(t, exec.Command("install", "-D", "-t", m.bin, filepath.Join(c.PluginDir, "gpushare"), c.Nomad).Run())
 	for _, config := range nodes {
 		m.nodes = append(m.nodes, nodeOf(t, c, config))
 	}
@@ -94,6 +94,13 @@ type outcome struct {
 func (m member) gpushare(args ...string) outcome {
 	m.t.Helper()
 	return m.finish(m.command(args...))
+}
+
+func (m member) nomad(args ...string) outcome {
+	m.t.Helper()
+	cmd := m.command(args...)
+	cmd.Path = filepath.Join(m.bin, "nomad")
+	return m.finish(cmd)
 }
 
 func (m member) finish(cmd *exec.Cmd) outcome {

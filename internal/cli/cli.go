@@ -40,6 +40,7 @@ type invocation struct {
 	configs                         []string
 	json, csv, watch, help, version bool
 	cluster, all                    bool
+	job                             jobOptions
 }
 
 // Run takes the arguments after the program's name, and returns the exit code.
@@ -49,7 +50,13 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	if err = errors.Join(in.out.flush(), err); err == nil {
 		return 0
 	}
-	_, _ = fmt.Fprintf(stderr, "gpushare: %s\n", harmless(err.Error()))
+	exit, own := errors.AsType[exitError](err)
+	if !own || exit.cause != nil {
+		_, _ = fmt.Fprintf(stderr, "gpushare: %s\n", harmless(err.Error()))
+	}
+	if own {
+		return exit.code
+	}
 	if _, mistyped := errors.AsType[usageError](err); mistyped {
 		_, _ = fmt.Fprintln(stderr, "Run `gpushare -help` for the commands and their flags.")
 		return exitUsage

@@ -21,6 +21,22 @@ type command struct {
 
 func commands() []command {
 	return []command{{
+		name: "run", synopsis: "[flags] -- COMMAND...", more: true, program: true, remote: true, flags: []flagDef{jobFlags, detachFlag}, run: runJob,
+		summary: "Run a command on a share",
+		about: "Runs the command on a node with room, prints its output, and exits with its code.\n" +
+			"It says on stderr why the command waits. Ctrl-C stops it. The exit code is 125\n" +
+			"if gpushare or Nomad has failed.",
+	}, {
+		name: "shell", synopsis: "[flags] [-- COMMAND...]", more: true, program: true, remote: true, flags: []flagDef{jobFlags}, run: runJob,
+		summary: "Open a terminal on a share",
+		about: "Opens a shell, or runs the command, in a terminal on a share. The share is\n" +
+			"freed when it ends, and within a minute if this program is killed.",
+	}, {
+		name: "notebook", synopsis: "[flags] [-- COMMAND...]", more: true, program: true, remote: true, flags: []flagDef{jobFlags, detachFlag}, run: runJob,
+		summary: "Start JupyterLab on a share",
+		about: "Starts JupyterLab behind a random token, and prints its address. COMMAND is\n" +
+			"`jupyter lab` by default, from the node or the image. Ctrl-C stops it.",
+	}, {
 		name: "status", synopsis: "[-cluster] [-json] [-watch]", flags: []flagDef{clusterFlag, jsonFlag, watchFlag}, run: status,
 		summary: "Show cards, tasks, the queue and verdicts",
 		about: "Shows each card with its use, the tasks that hold shares and any memory that is\n" +
@@ -83,8 +99,8 @@ func commands() []command {
 func (c command) usage() string { return strings.TrimSpace(c.name + " " + c.synopsis) }
 
 func printOverview(out *screen) {
-	out.line(plain("gpushare lets Nomad tasks share NVIDIA cards. Run it as root on a client node;"))
-	out.line(plain("`gpushare status -cluster` runs as anyone, wherever Nomad's API can be reached."))
+	out.line(plain("gpushare lets Nomad tasks share NVIDIA cards. run, shell, notebook, check and the"))
+	out.line(plain("-cluster flag need only NOMAD_ADDR and a token. The rest need root on a node."))
 	out.heading("Usage: gpushare COMMAND")
 	var rows []row
 	for _, c := range commands() {

@@ -6,8 +6,10 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -42,6 +44,18 @@ func Connect() (*Nomad, error) {
 	}, nil
 }
 
+// Parse has the servers read a jobspec.
+func (n *Nomad) Parse(ctx context.Context, hcl string) (*api.Job, error) {
+	ctx, cancel := context.WithTimeout(ctx, n.listLimit)
+	defer cancel()
+	// The library's own call takes no context.
+	var job api.Job
+	if _, err := n.API.Raw().Write("/v1/jobs/parse", api.JobsParseRequest{JobHCL: hcl}, &job, new(api.WriteOptions).WithContext(ctx)); err != nil {
+		return nil, n.Explain(err)
+	}
+	return &job, nil
+}
+
 // Plan asks the scheduler about a job, and changes nothing. It returns why each group that Nomad could not place now was not.
 // Unlike the list of nodes, a plan needs only the right to submit jobs.
 func (n *Nomad) Plan(ctx context.Context, job *api.Job) (map[string]*api.AllocationMetric, error) {
@@ -62,6 +76,8 @@ func (n *Nomad) Explain(err error) error {
 	case Denied(err):
 		return fmt.Errorf("Nomad at %s does not let NOMAD_TOKEN submit this job in namespace %q: set NOMAD_NAMESPACE to your own, "+
 			"and check that the token is valid and may mount the job's volumes", n.address, n.Namespace)
+	case statusCode(err) >= http.StatusBadRequest && !NotFound(err) && !strings.Contains(err.Error(), "HTTPS server") && !strings.Contains(err.Error(), "leader"):
+		return fmt.Errorf("Nomad at %s refuses the job: %s", n.address, Cause(err))
 	}
 	return n.errUnreachable(err)
 }

@@ -38,6 +38,8 @@ type Now struct {
 	Time  time.Time `json:"time"`
 	// Parked is true while its processes are frozen, and its card memory is in the host's RAM.
 	Parked bool `json:"parked"`
+	// LogBytes is how much an ended task wrote to stdout and to stderr since Nomad last started it.
+	LogBytes *[2]int64 `json:"log_bytes,omitempty"`
 	// Service is nil for a task without a `sleep` block.
 	Service *Service `json:"service"`
 }

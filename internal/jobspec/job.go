@@ -77,7 +77,8 @@ type Job struct {
 	BooksMax bool          `json:"books_max"`
 	Sleep    *proxy.Config `json:"sleep"`
 	// Usage makes the task a question, which has no record.
-	Usage *usage.Query `json:"-"`
+	Usage   *usage.Query `json:"-"`
+	Session Session      `json:"session,omitzero"`
 }
 
 // ByModel is true of a job with nvidia/gpu. Nomad counts those by model, and their count is a number of cards.

@@ -51,6 +51,7 @@ type Block struct {
 	GPU       *gpuBlock        `json:"gpu"`
 	Sleep     *sleepBlock      `json:"sleep"`
 	Usage     *usageBlock      `json:"usage"`
+	Session   sessionBlock     `json:"session"`
 
 	Runtime string `json:"runtime"`
 	// Labels are for programs that ask a Docker engine, so they do nothing here.
@@ -120,6 +121,7 @@ func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job,
 		Image: b.Image, Entrypoint: b.Entrypoint, Auth: b.Auth.Auth, ForcePull: b.ForcePull, Load: b.Load,
 		PullTimeout:   r.Duration("image_pull_timeout", b.PullTimeout, 0),
 		Options:       model.Options{NoInit: b.Init != nil && !*b.Init, ReadOnlyRoot: b.ReadOnlyRoot, Ulimits: r.ulimits(b.Ulimit)},
+		Session:       b.readSession(&r),
 		TaskAPI:       b.TaskAPI,
 		Shm:           r.bytes("shm_size", b.ShmSize),
 		Disk:          r.PositiveSize("disk", b.Disk, 0),
@@ -195,7 +197,7 @@ func (b Block) checkProgram(r *Reader) {
 		if _, err := imageref.Parse(b.Image, b.Load); err != nil {
 			r.Failf("%v", err)
 		}
-	case b.Command == "":
+	case b.Command == "" && len(b.Session.Argv) == 0:
 		r.Failf("there is nothing to run: set `command`, or `image`")
 	case b.Entrypoint != nil || b.Auth != authBlock{} || b.ForcePull || b.Load != "":
 		r.Failf("`entrypoint`, `auth`, `force_pull` and `load` need an `image`: add one, or remove them")

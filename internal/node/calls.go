@@ -61,6 +61,14 @@ func (t *Task) Exec(ctx context.Context, e nomadplugin.Exec) (nomadplugin.Exit, 
 	if len(e.Command) == 0 {
 		return nomadplugin.Exit{}, errors.New("there is no command to run")
 	}
+	if !e.Script {
+		t.attend()
+		go func() {
+			for range e.Heard {
+				t.attend()
+			}
+		}()
+	}
 	exit, err := t.supervisor.Exec(ctx, sandbox.Exec{Command: e.Command, Stdin: e.Stdin, Stdout: e.Stdout, Stderr: e.Stderr, TTY: e.TTY, Resize: e.Resize, Use: !e.Script})
 	if errors.Is(err, sandbox.ErrNotRunning) && e.Script && t.view.Load().Slept {
 		return nomadplugin.Exit{}, nil // as for sleep.ignore_paths

@@ -58,6 +58,13 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 		t.chooseLimit(cards, &share)
 	}
 	env, args := caps.Apply(t.env(), args, share)
+	if session := t.Job.Session; len(session.Argv) > 0 {
+		args = session.Argv
+	}
+	for _, pair := range t.Job.Session.Env {
+		name, value, _ := strings.Cut(pair, "=")
+		env[name] = value
+	}
 	l = sandbox.Launch{
 		Attempt: t.Attempt, Args: args, User: t.User, Image: t.image.Rootfs,
 		WorkDir: path.Join("/", cmp.Or(t.Job.WorkDir, t.image.Config.WorkingDir)),
@@ -82,7 +89,7 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 }
 
 func (t *Task) argv() ([]string, error) {
-	if t.Job.Image == "" {
+	if t.Job.Image == "" || len(t.Job.Session.Argv) > 0 {
 		return append([]string{t.Job.Command}, t.Job.Args...), nil
 	}
 	return t.image.Config.Argv(t.Job.Entrypoint, t.Job.Command, t.Job.Args)

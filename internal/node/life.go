@@ -45,6 +45,9 @@ func (t *Task) run() {
 		t.Restart = t.recorder().Restarts()
 		t.publish()
 	}
+	if timeout := t.Job.Session.Timeout; timeout > 0 && !t.node.isGuard {
+		go t.endIfUnattended(timeout)
+	}
 
 	for t.Phase != ended {
 		switch {

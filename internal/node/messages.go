@@ -83,6 +83,10 @@ func errAboveNodeLimit(key string, asked any, limitKey string, limit any) error 
 	return fmt.Errorf("%s is %v, but this node's %s is %v: ask for less, or ask the operator to raise it", key, asked, limitKey, limit)
 }
 
+func errUnpacking(cause error) error {
+	return fmt.Errorf("session.files could not be unpacked (%w): have `gpushare run -copy PATH -print` write it, and see that the node's disk has room", cause)
+}
+
 // Events.
 
 func pullingImage(ref string, done, total size.MiB) string {
@@ -162,6 +166,10 @@ func moreMemoryMax(most string) string {
 
 func moreDevices(devices int) string {
 	return fmt.Sprintf("To give it more: in the device block, set count = %d", devices)
+}
+
+func unattended(timeout time.Duration) string {
+	return fmt.Sprintf("Unattended: no terminal has been attached for %s, so the task is stopped. For work that must outlive a terminal, use `gpushare run -detach`.", timeout)
 }
 
 func unknownKillSignal(cause error) string {

@@ -18,6 +18,10 @@ const replaceWithin = 3 * time.Second
 
 // Start refuses what can be known to fail, and leaves all waiting to the task's goroutine.
 func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
+	if err := unpackFiles(nomadTask, job.Session.Files); err != nil {
+		return errUnpacking(err)
+	}
+	job.Session.Files = nil
 	t := n.newTask(keyOf(nomadTask.ID))
 	n.starting.Lock()
 	defer n.starting.Unlock()

@@ -49,6 +49,8 @@ type Task struct {
 	waits      chan wait
 	// refused has a value when a loan has been.
 	refused chan struct{}
+	// attended has a value when an exec's client has been heard from.
+	attended chan struct{}
 	// use is the service's, as last heard. It is never nil.
 	use atomic.Pointer[proxy.State]
 	// pulled is how much of its image is here, and the whole size.
@@ -71,7 +73,7 @@ type Task struct {
 }
 
 func (n *Node) newTask(key string) *Task {
-	t := &Task{dir: filepath.Join(n.tasksDir, key), posted: make(chan struct{}), waits: make(chan wait), refused: make(chan struct{}, 1)}
+	t := &Task{dir: filepath.Join(n.tasksDir, key), posted: make(chan struct{}), waits: make(chan wait), refused: make(chan struct{}, 1), attended: make(chan struct{}, 1)}
 	t.init(n, key)
 	close(t.posted)
 	t.use.Store(new(proxy.State))
@@ -124,7 +126,11 @@ func (t *Task) closeReport() {
 	switch {
 	case t.report == nil:
 	case t.Phase == ended:
-		t.report.Finish(t.now(t.view.Load(), wait{}))
+		last := t.now(t.view.Load(), wait{})
+		if exit := t.status.Exit; exit != nil {
+			last.LogBytes = &exit.LogBytes
+		}
+		t.report.Finish(last)
 	default:
 		t.report.Close()
 	}

@@ -170,4 +170,6 @@ type Exit struct {
 	GPUErrors []oomtext.Sighting `json:"gpu_errors,omitempty"`
 	// StdoutLines is how many it wrote.
 	StdoutLines int `json:"stdout_lines,omitempty"`
+	// LogBytes is how much this and all earlier attempts wrote to stdout and to stderr.
+	LogBytes [2]int64 `json:"log_bytes,omitzero"`
 }

@@ -32,6 +32,8 @@ type relay struct {
 	errors      []oomtext.Sighting
 	first, last []byte
 	lines       int
+	// bytes includes the notice.
+	bytes int64
 }
 
 // startRelay returns the pipe for the task to write to. The notice goes to the log first.
@@ -58,6 +60,7 @@ func (r *relay) copy(notice string, scanner *oomtext.Scanner) {
 	defer close(r.done)
 	if notice != "" {
 		_, _ = r.to.WriteString(notice + "\n") // fails only past drainTimeout
+		r.bytes = int64(len(notice) + 1)
 	}
 	buffer := make([]byte, 256<<10)
 	for {
@@ -68,6 +71,7 @@ func (r *relay) copy(notice string, scanner *oomtext.Scanner) {
 		}
 		r.first = append(r.first, buffer[:min(n, keptStart-len(r.first))]...)
 		r.lines += bytes.Count(buffer[:n], []byte{'\n'})
+		r.bytes += int64(n)
 		fresh := buffer[max(0, n-keptEnd):n]
 		r.last = append(slices.Delete(r.last, 0, max(0, len(r.last)+len(fresh)-keptEnd)), fresh...)
 		found := scanner.Scan(buffer[:n])

@@ -48,6 +48,8 @@ type supervisor struct {
 	dir  string
 	task Task
 	logs [2]*os.File
+	// logBytes is as in Exit.
+	logBytes [2]int64
 
 	// launching makes signals and execs wait for an attempt that is starting.
 	launching sync.Mutex
@@ -266,6 +268,10 @@ func (s *supervisor) run(a *attempt) {
 	exit := a.wait(s.publishGPUError)
 	s.launching.Lock()
 	defer s.launching.Unlock()
+	for i, r := range a.relays {
+		s.logBytes[i] += r.bytes
+	}
+	exit.LogBytes = s.logBytes
 	s.running, s.left = nil, &legacy{a.adopted, a.Libraries, a.disk.carryOn()}
 	s.publish(a.Attempt, exit)
 	if s.proxy.Load() != nil {

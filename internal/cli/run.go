@@ -1,0 +1,176 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/gpushare/gpushare/internal/client"
+	"github.com/gpushare/gpushare/internal/cluster"
+)
+
+// This file holds `run`, `shell` and `notebook`.
+
+// exitOurs is for a failure of gpushare or Nomad, where 1 could be the program's own code. Docker and timeout(1) use it so too.
+const exitOurs = 125
+
+// exitError ends gpushare with a code of its own, and with no message if it has no cause.
+type exitError struct {
+	code  int
+	cause error
+}
+
+func (e exitError) Error() string { return fmt.Sprint(e.cause) }
+
+// jobOptions are the flags of the three commands.
+type jobOptions struct {
+	client.Request
+	detach, print bool
+}
+
+func jobFlags(in *invocation, set *flag.FlagSet) {
+	q := &in.job
+	repeated := func(list *[]string, name, usage string) {
+		set.Func(name, usage, func(value string) error {
+			*list = append(*list, value)
+			return nil
+		})
+	}
+	set.StringVar(&q.Memory, "memory", "", "-memory SIZE: GPU memory on each card, such as 6GiB (default: one share, or 4GiB)")
+	set.StringVar(&q.Count, "count", "", "-count N: Cards (default 1)")
+	set.StringVar(&q.Pool, "pool", "", "-pool P: The pool of cards")
+	set.StringVar(&q.Image, "image", "", "-image REF: An OCI image, in place of the node's own programs")
+	set.StringVar(&q.RAM, "ram", "", "-ram SIZE: The host's memory (default 4GiB)")
+	set.StringVar(&q.CPU, "cpu", "", "-cpu N: Whole cores, such as 4, or a share of all, such as 2000MHz (default 1000MHz)")
+	repeated(&q.Env, "env", "-env NAME[=VALUE]: A variable, by default with its value here; may repeat")
+	repeated(&q.Volumes, "volume", "-volume NAME:PATH[:ro]: One of the nodes' host volumes; may repeat")
+	repeated(&q.Copy, "copy", "-copy PATH: A small folder's files, or one file, for the working directory; may repeat")
+	set.StringVar(&q.Dir, "dir", "", "-dir PATH: The working directory")
+	set.StringVar(&q.User, "user", "", "-user NAME: The account to run as")
+	set.StringVar(&q.Time, "time", "", "-time TIME: The longest that it may run, such as 2h")
+	set.StringVar(&q.Priority, "priority", "", "-priority N: From 1 to 100; higher goes first (default 50)")
+	set.BoolVar(&q.Preemptible, "preemptible", false, "-preemptible: Use spare room, give way to others, and start again later")
+	set.StringVar(&q.Network, "network", "", "-network MODE: host, bridge or none (default host)")
+	set.StringVar(&q.Name, "name", "", "-name WORD: The start of the job's id")
+	set.BoolVar(&q.print, "print", false, "-print: Print the jobspec, and run nothing")
+}
+
+func detachFlag(in *invocation, set *flag.FlagSet) {
+	set.BoolVar(&in.job.detach, "detach", false, "-detach: Leave it running, and print its job's id or its address")
+}
+
+func runJob(in *invocation) error {
+	in.job.Kind, in.job.Command = client.Kind(in.words[0]), in.words[1:]
+	job, err := in.job.Check()
+	if err != nil {
+		return usageError(err.Error())
+	}
+	ui := &narrator{out: newScreen(in.stderr)}
+	defer ui.Status("")
+	// With SIGPIPE ignored, a reader that has gone is an error, after which the job can be stopped.
+	signal.Ignore(syscall.SIGPIPE)
+	interrupts := []os.Signal{os.Interrupt, syscall.SIGTERM}
+	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
+		interrupts = append(interrupts, syscall.SIGHUP)
+	}
+	ctx, restore := signal.NotifyContext(context.Background(), interrupts...)
+	defer restore()
+
+	session, err := in.submit(ctx, job, ui)
+	var code int
+	if session != nil {
+		code, err = in.attend(ctx, session, ui, restore)
+	}
+	switch {
+	case errors.Is(err, syscall.EPIPE):
+		return exitError{code: 128 + int(syscall.SIGPIPE)}
+	case errors.Is(err, context.Canceled):
+		return exitError{code: 128 + int(syscall.SIGINT)}
+	case err != nil && code == 0:
+		code = exitOurs
+	case err == nil && code == 0:
+		return nil
+	}
+	return exitError{code, err}
+}
+
+// submit returns no session for -print.
+func (in *invocation) submit(ctx context.Context, job *client.Job, ui *narrator) (*client.Session, error) {
+	leftOut, err := job.Pack()
+	if err != nil {
+		return nil, err
+	}
+	if len(leftOut) > 0 {
+		const named = 5
+		if len(leftOut) > named {
+			leftOut = append(leftOut[:named:named], fmt.Sprintf("and %d more", len(leftOut)-named))
+		}
+		ui.Say("Not copied, as they are hidden or no plain files of the folder: " + strings.Join(leftOut, ", ") + ". To bring one, give it a -copy of its own.")
+	}
+	nomad, err := cluster.Connect()
+	if err != nil {
+		return nil, err
+	}
+	wait, err := job.Place(ctx, nomad)
+	switch {
+	case in.job.print:
+		if err != nil {
+			ui.Say(fmt.Sprintf("The jobspec asks with a `gpu` block: %v.", err))
+		}
+		_, err = in.out.WriteString(job.HCL(nomad.Namespace))
+		return nil, err
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	case err != nil:
+		return nil, err
+	case wait != "":
+		ui.Say(fmt.Sprintf("Job %s has to wait: %s.", job.ID, wait))
+	}
+	// An interrupt must not cut this call short, or the job might start after it had been stopped.
+	return job.Submit(context.WithoutCancel(ctx), nomad, ui, in.out.to, in.stderr)
+}
+
+// attend stays with the job, and leaves it running only for -detach. restore gives signals their usual effect again.
+func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrator, restore func()) (code int, err error) {
+	switch {
+	case s.Kind == client.Shell:
+		code, err = s.Attach(ctx, os.Stdin, in.out.to, in.stderr)
+	case s.Kind == client.Notebook:
+		var address string
+		if address, err = s.Address(ctx); err != nil {
+			break
+		}
+		in.out.line(plain("%s", address))
+		if err = in.out.flush(); err == nil && in.job.detach {
+			ui.Say("To stop it: nomad job stop " + s.ID)
+			return 0, nil
+		} else if err == nil {
+			ui.Say("Ctrl-C stops the notebook, job " + s.ID + ".")
+			code, err = s.Follow(ctx)
+		}
+	case in.job.detach:
+		in.out.line(plain("%s", s.ID))
+		return 0, nil
+	default:
+		code, err = s.Follow(ctx)
+	}
+	if err == nil && s.Kind != client.Shell {
+		return code, nil
+	}
+	interrupted := ctx.Err() != nil
+	restore()
+	if stopErr := s.Stop(); stopErr != nil {
+		ui.Say(stopErr.Error())
+	} else if interrupted && s.Kind != client.Shell {
+		ui.Say("Stopping job " + s.ID + ". Ctrl-C again stops only the waiting.")
+		if code, ended := s.Follow(context.Background()); ended == nil {
+			return code, nil
+		}
+	}
+	return code, err
+}

@@ -1,0 +1,80 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+)
+
+// flushWithin is how long Nomad's collector has to write the last of an ended task's output.
+const flushWithin = 5 * time.Second
+
+var errOutputLost = errors.New("some of the output is missing, as Nomad has removed it or lost it. Read it sooner, or have the program write it to a volume")
+
+// Follow copies the program's output until it has ended, and returns its exit code.
+// An error means that there is no such code, or that output is missing. After the context has ended, Follow can be called again.
+func (s *Session) Follow(ctx context.Context) (code int, _ error) {
+	var (
+		// written is how much the task wrote to each stream. It is read once the task has ended.
+		written  *[2]int64
+		deadline time.Time
+	)
+	short := func() bool { return s.streams[0].copied < written[0] || s.streams[1].copied < written[1] }
+	lost := func() bool { return s.streams[0].lost || s.streams[1].lost }
+	err := s.until(ctx, func() (done, busy bool, err error) {
+		if s.task().StartedAt.IsZero() {
+			return s.ended(), false, nil
+		}
+		if s.ended() && written == nil {
+			now, err := s.report(ctx)
+			if err != nil {
+				return false, false, err
+			}
+			written, deadline = cmp.Or(now.LogBytes, new([2]int64)), time.Now().Add(flushWithin)
+		}
+		if busy, err = s.copyLogs(ctx); busy {
+			deadline = time.Now().Add(flushWithin)
+		}
+		return written != nil && (!short() || !busy && (lost() || time.Now().After(deadline))), busy, err
+	})
+	if err != nil {
+		return 0, err
+	}
+	if code, err = s.exit(); err == nil && (lost() || written != nil && short()) {
+		err = errOutputLost
+	}
+	return code, err
+}
+
+// rpcPrefix is what Nomad puts before the cause of a refusal.
+var rpcPrefix = regexp.MustCompile(`^.*?rpc error: code = \w+ desc = `)
+
+// exit gives the code of an allocation that has ended, and shows the driver's reason for it.
+func (s *Session) exit() (int, error) {
+	s.ui.Status("")
+	if s.lost() {
+		return 0, fmt.Errorf("Nomad has lost node %s, and the job with it: run it again", s.alloc.NodeName)
+	}
+	for _, e := range slices.Backward(s.task().Events) {
+		switch {
+		case e.Type == api.TaskTerminated && e.ExitCode < 0:
+			return 0, errors.New(e.Message)
+		case e.Type == api.TaskTerminated && !s.stopped && s.alloc.DesiredStatus != api.AllocDesiredStatusRun:
+			return e.ExitCode, fmt.Errorf("Nomad stopped the job: %s", s.alloc.DesiredDescription)
+		case e.Type == api.TaskTerminated:
+			if e.Message != "" {
+				s.ui.Say(e.Message)
+			}
+			return e.ExitCode, nil
+		case e.Type == api.TaskDriverFailure, e.Type == api.TaskSetupFailure, e.Type == api.TaskFailedValidation:
+			return 0, fmt.Errorf("node %s refused the job: %s", s.alloc.NodeName, rpcPrefix.ReplaceAllString(e.DisplayMessage, ""))
+		}
+	}
+	return 0, fmt.Errorf("the job ended before its program started: see `nomad alloc status %.8s`", s.alloc.ID)
+}

@@ -1,0 +1,108 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/cluster"
+)
+
+const logFolder = "alloc/logs"
+
+// stream copies stdout or stderr from Nomad's numbered log files. It keeps its own place in them: Nomad's
+// call for logs counts from the oldest file that is left, so after a rotation it cannot go on where it was.
+type stream struct {
+	name string
+	to   io.Writer
+	// file and offset are the place of the next byte.
+	file   int
+	offset int64
+	copied int64
+	// lost is true once Nomad has removed a file that was not read to its end.
+	lost bool
+}
+
+// writeError is a failure of our own output, which no retry helps.
+type writeError struct{ error }
+
+func (e writeError) Unwrap() error { return e.error }
+
+// copyLogs brings both streams up to date, and reports whether there was anything new.
+func (s *Session) copyLogs(ctx context.Context) (more bool, _ error) {
+	files, err := call(ctx, func(q *api.QueryOptions) ([]*api.AllocFileInfo, *api.QueryMeta, error) {
+		return s.nomad.API.AllocFS().List(&api.Allocation{ID: s.alloc.ID}, logFolder, q)
+	})
+	if err != nil && cluster.NoSuchFile(err) {
+		return false, nil // the task has not started
+	}
+	for i := 0; i < len(s.streams) && err == nil; i++ {
+		before := s.streams[i].copied
+		err = s.copyStream(ctx, &s.streams[i], files)
+		more = more || s.streams[i].copied > before
+	}
+	return more, err
+}
+
+func (s *Session) copyStream(ctx context.Context, st *stream, files []*api.AllocFileInfo) error {
+	prefix, sizes := taskName+"."+st.name+".", map[int]int64{}
+	var numbers []int
+	for _, f := range files {
+		if number, err := strconv.Atoi(strings.TrimPrefix(f.Name, prefix)); err == nil && number >= st.file {
+			numbers, sizes[number] = append(numbers, number), f.Size
+		}
+	}
+	slices.Sort(numbers)
+	// Nomad completes a file before it makes the next, so all but the last have their final sizes.
+	for i, number := range numbers {
+		if number > st.file {
+			st.lost = st.lost || i == 0 || number > st.file+1
+			st.file, st.offset = number, 0
+		}
+		if st.offset < sizes[number] {
+			if err := s.copyFile(ctx, st, fmt.Sprintf("%s/%s%d", logFolder, prefix, number)); err != nil {
+				return err
+			}
+		}
+		if st.offset < sizes[number] {
+			return io.ErrUnexpectedEOF
+		}
+	}
+	return nil
+}
+
+// copyFile goes through NOMAD_ADDR, and asks for frames: a plain read would give one of Nomad's errors as part of the file.
+func (s *Session) copyFile(ctx context.Context, st *stream, path string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	silence := time.AfterFunc(callLimit, cancel)
+	defer silence.Stop()
+	options := api.QueryOptions{Params: map[string]string{"path": path, "origin": "start", "offset": fmt.Sprint(st.offset), "follow": "false"}}
+	body, err := s.nomad.API.Raw().Response("/v1/client/fs/stream/"+s.alloc.ID, options.WithContext(ctx))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = body.Close() }()
+	for frames := json.NewDecoder(body); ; silence.Reset(callLimit) {
+		var frame api.StreamFrame
+		if err := frames.Decode(&frame); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		silence.Stop() // the reader of our output may take its time
+		s.ui.Status("")
+		n, err := st.to.Write(frame.Data)
+		if st.offset, st.copied = st.offset+int64(n), st.copied+int64(n); err != nil {
+			return writeError{err}
+		}
+	}
+}

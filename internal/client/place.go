@@ -1,0 +1,179 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/cluster"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
+)
+
+// This file learns what the cluster offers from the scheduler's plans, since a user's token may not read nodes.
+
+const (
+	// defaultGiB is the share of a job with no -memory, where cards are offered by the GiB.
+	defaultGiB = 4
+	// mostShares bounds the search for how many default shares make up -memory.
+	mostShares = 64
+)
+
+// constraint rules out the nodes that could never run the job. Without it, Nomad would have the job wait for ever.
+type constraint struct {
+	attribute, operator, value string
+	// unmet is the message if it rules out every node.
+	unmet string
+}
+
+func atLeast[N int | int64](attribute string, least N, unmet string, args ...any) constraint {
+	return constraint{"${" + attribute + "}", ">=", fmt.Sprint(least), fmt.Sprintf(unmet, args...)}
+}
+
+func (j *Job) constraints() []constraint {
+	all := []constraint{
+		{"${attr.driver.gpushare.pools}", "set_contains", j.Pool, fmt.Sprintf("no node has a card in pool %q: change -pool, or run `gpushare doctor` on a node", j.Pool)},
+		atLeast("attr.memory.totalbytes", j.ram.Bytes(), "no node has %s of RAM: lower -ram", j.ram),
+		atLeast("attr.cpu.totalcompute", j.mhz, "no node has %d MHz: lower -cpu", j.mhz),
+		atLeast("attr.cpu.numcores", j.cores, "no node has %d cores: lower -cpu", j.cores),
+		atLeast("attr.driver.gpushare.max_share_mib", int(j.memory), "no card has %s to share: lower -memory, which is for each card, or raise -count", j.memory),
+	}
+	if j.cards > 1 {
+		all = append(all, atLeast("attr.driver.gpushare.cards", j.cards, "no node has %d cards: lower -count", j.cards))
+	}
+	return slices.DeleteFunc(all, func(c constraint) bool { return c.operator == ">=" && c.value == "0" })
+}
+
+// device is one `device` block.
+type device struct {
+	name  string
+	count int
+	// each is the least that one instance must be worth, or 0 for any.
+	each size.MiB
+}
+
+// constraints have Nomad report a request that is larger than every card as ruled out, and not as a wait.
+// They also rule out nomad-device-nvidia's cards, which lack these attributes.
+func (d device) constraints() []constraint {
+	all := []constraint{atLeast("device.attr.healthy_count", d.count, "")}
+	if d.each > 0 {
+		all = append(all, constraint{attribute: "${device.attr.instance_memory}", operator: ">=", value: fmt.Sprintf("%d MiB", int(d.each))})
+	}
+	return all
+}
+
+// offers lists, for each unit in which a pool may offer its cards, the requests to try in turn.
+func (j *Job) offers() [][]device {
+	named := func(unit string) string {
+		if j.Pool != model.DefaultPool {
+			unit = j.Pool + "-" + unit
+		}
+		if j.Preemptible {
+			unit += "-spare"
+		}
+		return "gpushare/" + unit
+	}
+	if j.auto {
+		return nil
+	}
+	gib := device{name: named(model.UnitGiB), count: cmp.Or(int(j.memory.RoundUp(size.GiB)/size.GiB), defaultGiB)}
+	var shares []device
+	for n := size.MiB(1); n <= mostShares; n++ {
+		shares = append(shares, device{named(model.UnitShare), int(n), j.memory.RoundUp(n) / n})
+	}
+	if j.Preemptible {
+		return [][]device{{gib}, shares}
+	}
+	return [][]device{{gib}, shares, {{"nvidia/gpu", 1, j.memory}}}
+}
+
+// verdict is the scheduler's, and nil if it would place the job now.
+type verdict = *api.AllocationMetric
+
+func ruledOut(v verdict) bool { return v != nil && v.NodesExhausted == 0 }
+
+// Place chooses how the job asks for its cards: with devices that have room, else with devices that will have, else with a `gpu` block.
+// It returns why the job would wait, if it would, and an error if no node could ever take it.
+func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err error) {
+	var best verdict
+	for _, requests := range j.offers() {
+		d, v, err := j.firstOffered(ctx, n, requests)
+		if err != nil {
+			return "", err
+		}
+		if d.name != "" && (v == nil || j.device.name == "") {
+			if j.device, best = d, v; v == nil {
+				return "", nil
+			}
+		}
+	}
+	if j.device.name == "" {
+		if best, err = j.plan(ctx, n, device{}); err != nil {
+			return "", err
+		}
+	}
+	if ruledOut(best) {
+		return "", fmt.Errorf("Nomad cannot place this job: %s", j.whyRuledOut(ctx, n))
+	}
+	return cluster.SchedulersReason(best), nil
+}
+
+// firstOffered returns the first request that some card could meet, or the zero device.
+func (j *Job) firstOffered(ctx context.Context, n *cluster.Nomad, requests []device) (device, verdict, error) {
+	for i, d := range requests {
+		v, err := j.plan(ctx, n, d)
+		if err != nil || !ruledOut(v) {
+			return d, v, err
+		}
+		// More instances help only if some card offers the device at all.
+		if i == 0 && len(requests) > 1 {
+			if v, err = j.plan(ctx, n, device{name: d.name, count: 1}); err != nil || ruledOut(v) {
+				return device{}, nil, err
+			}
+		}
+	}
+	return device{}, nil, nil
+}
+
+func (j Job) plan(ctx context.Context, n *cluster.Nomad, d device) (verdict, error) {
+	j.device, j.files = d, ""
+	job, err := n.Parse(ctx, j.HCL(n.Namespace))
+	if err != nil {
+		return nil, err
+	}
+	failed, err := n.Plan(ctx, job)
+	return failed[taskName], err
+}
+
+// whyRuledOut plans the job with one more need each time, until no node is left. Where
+// preemption is on, Nomad's own reason is only that the nodes are like one that it has ruled out.
+func (j Job) whyRuledOut(ctx context.Context, n *cluster.Nomad) string {
+	needs, volumes, network := j.needs, j.volumes, j.Network
+	j.needs, j.volumes, j.Network = nil, nil, "host"
+	unmet := func() bool {
+		v, _ := j.plan(ctx, n, device{}) // the last reason is true in any case
+		return ruledOut(v)
+	}
+	if unmet() {
+		return "no node that takes new work has a healthy gpushare driver: run `gpushare doctor` on a node"
+	}
+	for i, need := range needs {
+		if j.needs = needs[:i+1]; !unmet() {
+			continue
+		}
+		if j.needs = needs[i : i+1]; !unmet() {
+			return "of the nodes that meet its other needs, " + need.unmet
+		}
+		return need.unmet
+	}
+	if j.volumes = volumes; unmet() {
+		return "no node that could run it has those host volumes, or not for writing: change -volume, or add :ro"
+	}
+	if j.Network = network; network == "bridge" && unmet() {
+		return "no node that could run it has CNI's plugins: remove -network bridge"
+	}
+	return "no node meets all its needs. To see them, add -print and give the jobspec to `nomad job plan`"
+}

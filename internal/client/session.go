@@ -1,0 +1,230 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/cluster"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/plural"
+)
+
+const (
+	// callLimit bounds a call, or the silence in a stream.
+	callLimit = 20 * time.Second
+	// The pause between two looks at a job is an eighth of the time for which nothing has happened, within these bounds.
+	leastPause, mostPause = 10 * time.Millisecond, time.Second
+	// quietFor is how long a wait must last to be shown, and showEvery how often it is then looked up.
+	quietFor, showEvery = 700 * time.Millisecond, time.Second
+	// maxReport is many times the largest that the driver writes.
+	maxReport = 4 << 20
+)
+
+// UI shows gpushare's own words.
+type UI interface {
+	// Say prints a line that stays.
+	Say(text string)
+	// Status says what is so for now. The next replaces it, and an empty one removes it.
+	Status(text string)
+}
+
+// Session is a job that has been submitted. It follows the job's first allocation.
+type Session struct {
+	*Job
+	nomad   *cluster.Nomad
+	ui      UI
+	streams []stream
+
+	// alloc is nil until Nomad has placed the job.
+	alloc *api.AllocationListStub
+	// told is the time of the last event that was shown, and showAt when the wait is next looked up.
+	told   int64
+	showAt time.Time
+	// running is true from a grant until the next event that is not routine.
+	running bool
+	// stopped is true once we have asked Nomad to stop the job.
+	stopped bool
+}
+
+// Submit registers the job. The program's output will go to the two writers.
+func (j *Job) Submit(ctx context.Context, n *cluster.Nomad, ui UI, stdout, stderr io.Writer) (*Session, error) {
+	s := &Session{Job: j, nomad: n, ui: ui, showAt: time.Now().Add(quietFor), streams: []stream{{name: "stdout", to: stdout}, {name: "stderr", to: stderr}}}
+	job, err := n.Parse(ctx, j.HCL(n.Namespace))
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	if _, _, err := n.API.Jobs().Register(job, new(api.WriteOptions).WithContext(ctx)); err != nil {
+		_ = s.Stop() // the call may have arrived
+		return nil, n.Explain(err)
+	}
+	return s, nil
+}
+
+// Stop has Nomad end the job, and does not wait for that.
+func (s *Session) Stop() error {
+	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
+	defer cancel()
+	if _, _, err := s.nomad.API.Jobs().Deregister(s.ID, false, new(api.WriteOptions).WithContext(ctx)); err != nil && !cluster.NotFound(err) {
+		return fmt.Errorf("the job could not be stopped (%s): run `nomad job stop %s`", cluster.Cause(err), s.ID)
+	}
+	s.stopped = true
+	return nil
+}
+
+func call[T any](ctx context.Context, ask func(*api.QueryOptions) (T, *api.QueryMeta, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	answer, _, err := ask(new(api.QueryOptions).WithContext(ctx))
+	return answer, err
+}
+
+// errGone ends a session whose job will never have an allocation.
+var errGone = errors.New("the job was stopped or purged")
+
+// until looks at the job and calls step, until step is done or the allocation has ended. It outlasts a dropped connection.
+// step is called only once there is an allocation, and reports whether it had work.
+func (s *Session) until(ctx context.Context, step func() (done, busy bool, err error)) error {
+	for active := time.Now(); ; {
+		var done, busy bool
+		changed, err := s.look(ctx)
+		if err == nil && s.alloc != nil {
+			done, busy, err = step()
+		}
+		_, unwritten := errors.AsType[writeError](err)
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case err == nil && done, err != nil && s.lost():
+			return nil
+		case unwritten, errors.Is(err, errGone):
+			return err
+		case err != nil && cluster.Denied(err):
+			return fmt.Errorf("NOMAD_TOKEN may not follow job %s: it must be valid, and have the namespace's policy \"write\"", s.ID)
+		case err != nil && time.Since(active) > quietFor:
+			s.ui.Status(fmt.Sprintf("No answer about job %s (%s). It goes on, and gpushare keeps trying.", s.ID, cluster.Cause(err)))
+		case changed || busy:
+			active = time.Now()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(min(max(time.Since(active)/8, leastPause), mostPause)):
+		}
+	}
+}
+
+func (s *Session) ended() bool {
+	return s.alloc != nil && slices.Contains([]string{api.AllocClientStatusComplete, api.AllocClientStatusFailed, api.AllocClientStatusLost}, s.alloc.ClientStatus)
+}
+
+// lost is true if Nomad has given the allocation's node up.
+func (s *Session) lost() bool {
+	return s.alloc != nil && s.alloc.ClientStatus == api.AllocClientStatusLost
+}
+
+func (s *Session) task() *api.TaskState {
+	if s.alloc == nil {
+		return &api.TaskState{}
+	}
+	return cmp.Or(s.alloc.TaskStates[taskName], &api.TaskState{})
+}
+
+// look reads the allocation, and shows its news and its wait.
+func (s *Session) look(ctx context.Context) (changed bool, _ error) {
+	allocs, err := call(ctx, func(q *api.QueryOptions) ([]*api.AllocationListStub, *api.QueryMeta, error) {
+		return s.nomad.API.Jobs().Allocations(s.ID, false, q)
+	})
+	switch {
+	case err != nil:
+		return false, err
+	case len(allocs) == 0 && (s.alloc != nil || s.stopped):
+		return false, errGone
+	case len(allocs) > 0:
+		first := slices.MinFunc(allocs, func(a, b *api.AllocationListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
+		changed, s.alloc = s.alloc == nil || s.alloc.ModifyIndex != first.ModifyIndex, first
+		s.tellEvents()
+	}
+	if s.running || s.ended() || time.Now().Before(s.showAt) {
+		return changed, nil
+	}
+	if s.showAt = time.Now().Add(showEvery); s.alloc == nil {
+		return changed, s.showBlocked(ctx)
+	}
+	s.showWait(ctx)
+	return changed, nil
+}
+
+// tellEvents passes on the driver's events, but for those that the status covers.
+func (s *Session) tellEvents() {
+	for _, e := range s.task().Events {
+		if e.Time <= s.told || e.Type != api.TaskDriverMessage {
+			continue
+		}
+		s.told = e.Time
+		startsWith := func(words ...string) bool {
+			return slices.ContainsFunc(words, func(start string) bool { return strings.HasPrefix(e.DisplayMessage, start) })
+		}
+		if s.running = startsWith("GPU share granted"); !startsWith("Waiting for GPU", "Pulling image", "Refused", "Now starting") {
+			s.ui.Say(e.DisplayMessage)
+		}
+	}
+}
+
+// report is the zero value until the task has one.
+func (s *Session) report(ctx context.Context) (control.Now, error) {
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	var report struct{ Now control.Now }
+	text, err := s.nomad.ReadJSON(ctx, s.nomad.Namespace, s.alloc.ID, path.Join(control.ReportFolder, taskName+".json"), maxReport)
+	if err == nil {
+		err = json.Unmarshal(text, &report)
+	} else if cluster.NoSuchFile(err) {
+		err = nil
+	}
+	return report.Now, err
+}
+
+func (s *Session) showWait(ctx context.Context) {
+	switch now, _ := s.report(ctx); { // the next look tries again
+	case now.Position != nil && now.Reason != nil:
+		s.ui.Status(fmt.Sprintf("Number %d in the queue of node %s: %s.", *now.Position, s.alloc.NodeName, *now.Reason))
+	case now.State == control.Pulling && now.Reason != nil:
+		s.ui.Status(fmt.Sprintf("Pulling on node %s: %s.", s.alloc.NodeName, *now.Reason))
+	case now.State == control.Waiting && now.Reason != nil:
+		s.ui.Status(fmt.Sprintf("Waiting on node %s: %s.", s.alloc.NodeName, *now.Reason))
+	case now.State == control.Running:
+		s.ui.Status("")
+	}
+}
+
+// showBlocked gives the job's place among those that wait in Nomad, as far as its namespace goes.
+func (s *Session) showBlocked(ctx context.Context) error {
+	evals, err := call(ctx, func(q *api.QueryOptions) ([]*api.Evaluation, *api.QueryMeta, error) {
+		q.Params = map[string]string{"status": api.EvalStatusBlocked}
+		return s.nomad.API.Evaluations().List(q)
+	})
+	if err != nil {
+		return err
+	}
+	slices.SortFunc(evals, func(a, b *api.Evaluation) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
+	if i := slices.IndexFunc(evals, func(e *api.Evaluation) bool { return e.JobID == s.ID }); i >= 0 {
+		s.ui.Status(fmt.Sprintf("Waiting in Nomad, number %d of %s in namespace %s: %s.",
+			i+1, plural.Count(len(evals), "job"), s.nomad.Namespace, cluster.SchedulersReason(evals[i].FailedTGAllocs[taskName])))
+	}
+	job, err := call(ctx, func(q *api.QueryOptions) (*api.Job, *api.QueryMeta, error) { return s.nomad.API.Jobs().Info(s.ID, q) })
+	if err == nil && job.Stop != nil && *job.Stop || cluster.NotFound(err) {
+		return errGone
+	}
+	return err
+}

@@ -1,0 +1,123 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/hashicorp/nomad/api"
+	"golang.org/x/term"
+
+	"github.com/gpushare/gpushare/internal/cluster"
+)
+
+// shellTimeout is three of the heartbeats that Nomad's library sends in an exec.
+const shellTimeout = "30s"
+
+// shellHolder keeps a shell's task alive. The terminal is an exec beside it.
+var shellHolder = []string{"/bin/sh", "-c", "exec sleep 2147483647"}
+
+const (
+	// goHome leaves the top of the filesystem, which is the working directory only for want of another.
+	goHome = `[ "$PWD" != / ] || cd; `
+	// startShell takes the terminal's type and size, and any command. Nomad sends the size only once the command has started.
+	startShell = `[ -z "$1" ] || export TERM="$1"; stty rows "$2" cols "$3" 2>/dev/null; shift 3; ` + goHome +
+		`[ $# -gt 0 ] || set -- "${SHELL:-$(command -v bash || echo /bin/sh)}"; exec "$@"`
+)
+
+func (s *Session) exec(ctx context.Context, command []string, tty bool, stdin io.Reader, stdout, stderr io.Writer, sizes <-chan api.TerminalSize) (int, error) {
+	// With no node's id the library does not dial the node first, which a laptop seldom reaches.
+	alloc := &api.Allocation{ID: s.alloc.ID, NodeID: "-"}
+	return s.nomad.API.Allocations().Exec(ctx, alloc, taskName, tty, command, stdin, stdout, stderr, sizes, nil)
+}
+
+// awaitScript runs a script in the task until it succeeds, and returns its output. The tries keep a shell's task alive while it waits.
+// If the task ends first, the error says why.
+func (s *Session) awaitScript(ctx context.Context, script string) ([]byte, error) {
+	var out bytes.Buffer
+	err := s.until(ctx, func() (done, busy bool, err error) {
+		if s.task().State != "running" {
+			return s.ended(), false, nil
+		}
+		ctx, cancel := context.WithTimeout(ctx, callLimit)
+		defer cancel()
+		var try bytes.Buffer
+		code, err := s.exec(ctx, []string{"/bin/sh", "-c", script}, false, strings.NewReader(""), &try, io.Discard, nil)
+		if err == nil && code == 0 {
+			out = try
+		}
+		return code == 0, false, err
+	})
+	if s.ui.Status(""); err != nil || !s.ended() {
+		return out.Bytes(), err
+	}
+	code, err := s.Follow(ctx)
+	if err == nil {
+		err = fmt.Errorf("the task ended with exit code %d before it was ready", code)
+	}
+	return nil, err
+}
+
+// Attach connects this terminal to a shell in the task, and returns the shell's exit code.
+func (s *Session) Attach(ctx context.Context, stdin *os.File, stdout, stderr io.Writer) (int, error) {
+	if _, err := s.awaitScript(ctx, ":"); err != nil {
+		return 0, err
+	}
+	code, err := s.converse(ctx, stdin, stdout, stderr)
+	if ctx.Err() != nil {
+		return 0, ctx.Err()
+	}
+	// The driver ends a task with SIGKILL, and Nomad hears why a moment later.
+	if err != nil || code == 128+int(syscall.SIGKILL) {
+		wait, cancel := context.WithTimeout(ctx, 2*mostPause)
+		defer cancel()
+		if s.until(wait, func() (bool, bool, error) { return s.ended(), false, nil }) == nil {
+			return s.exit()
+		}
+	}
+	if err != nil {
+		return 0, fmt.Errorf("the connection to the terminal broke (%s), so the shell has ended", cluster.Cause(err))
+	}
+	return code, nil
+}
+
+func (s *Session) converse(ctx context.Context, stdin *os.File, stdout, stderr io.Writer) (int, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	fd, sizes := int(stdin.Fd()), make(chan api.TerminalSize)
+	columns, rows, notTerminal := term.GetSize(fd)
+	if notTerminal == nil {
+		before, err := term.MakeRaw(fd)
+		if err != nil {
+			return 0, err
+		}
+		defer func() { _ = term.Restore(fd, before) }()
+		go sendSizes(ctx, fd, sizes)
+	}
+	command := slices.Concat([]string{"/bin/sh", "-c", startShell, "sh", os.Getenv("TERM"), fmt.Sprint(rows), fmt.Sprint(columns)}, s.Command)
+	return s.exec(ctx, command, notTerminal == nil, stdin, stdout, stderr, sizes)
+}
+
+// sendSizes sends the terminal's size at once, and at each change.
+func sendSizes(ctx context.Context, fd int, sizes chan<- api.TerminalSize) {
+	resized := make(chan os.Signal, 1)
+	signal.Notify(resized, syscall.SIGWINCH)
+	defer signal.Stop(resized)
+	for ctx.Err() == nil {
+		columns, rows, _ := term.GetSize(fd)
+		select {
+		case sizes <- api.TerminalSize{Height: rows, Width: columns}:
+		case <-ctx.Done():
+		}
+		select {
+		case <-resized:
+		case <-ctx.Done():
+		}
+	}
+}

@@ -1,0 +1,61 @@
+package node
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/gpushare/gpushare/internal/jobspec"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/nudge"
+)
+
+// This file carries out a job's `session` block.
+
+// unpackFiles gives the task its session's files, unless an earlier start has. They are unpacked
+// at the top of the allocation, where no task can put a link in the way, and then moved.
+func unpackFiles(task nomadplugin.Task, files fs.FS) error {
+	if files == nil {
+		return nil
+	}
+	alloc, err := os.OpenRoot(task.AllocDir)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = alloc.Close() }()
+	target := filepath.Join(task.Name, jobspec.ProjectDir)
+	if _, err := alloc.Lstat(target); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	staging, err := os.MkdirTemp(task.AllocDir, ".project")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(staging) }()
+	if err := os.CopyFS(staging, files); err != nil {
+		return err
+	}
+	return alloc.Rename(filepath.Base(staging), target)
+}
+
+// attend notes a sign of life from an exec's client.
+func (t *Task) attend() { nudge.Send(t.attended) }
+
+// endIfUnattended kills the task once no exec's client has been heard from for the timeout.
+// A new driver starts the time afresh.
+func (t *Task) endIfUnattended(timeout time.Duration) {
+	for {
+		select {
+		case <-t.attended:
+		case <-t.done:
+			return
+		case <-time.After(timeout):
+			t.event(unattended(timeout))
+			time.Sleep(eventLead)
+			t.stopBy(time.Now())
+			return
+		}
+	}
+}
