@@ -58,5 +58,5 @@ func (a *audit) ended(f *fakeTask, exit nomadplugin.Exit) {
 // guestEnded has no message to check. An error that a guest meets for a loan is caught in foundNoMemory.
 func (a *audit) guestEnded(f *fakeTask) {
 	a.tally.countIf(f.attempts[0].code == 0, "end: a guest finished")
-	a.require(!f.attempts[0].killed, "%s was killed within its share", f)
+	a.require(!f.attempts[0].killed || f.isSpare(), "%s was killed within its share", f)
 }

@@ -76,7 +76,7 @@ func (a *audit) seenNeed(w *fakeTask) (need size.MiB) {
 }
 
 func preempts(waiter, holder *fakeTask) bool {
-	return holder.job.Preemptible && (holder.job.Priority < waiter.job.Priority || waiter.sleeps() && holder.job.Priority == waiter.job.Priority)
+	return holder.job.Preemptible && (holder.rank() < waiter.rank() || waiter.sleeps() && holder.rank() == waiter.rank())
 }
 
 // outlook is the machine as one waiter meets it.
@@ -90,8 +90,11 @@ type outlook struct {
 // keeps reports whether a task that has ended may still have its share kept.
 func (o outlook) keeps(f *fakeTask) bool {
 	until := f.keptUntil
-	if f.isGuest && !f.seen && o.waiter.job.Request.Max > 0 {
+	if f.isGuest && !f.seen && (o.waiter.job.Request.Max > 0 || o.waiter.isSpare()) {
 		until = f.reservedAt.Add(reservationLasts)
+	}
+	if f.isGuest && f.seen && o.waiter.isSpare() {
+		until = f.endedAt.Add(restartWithin + noticeWithin)
 	}
 	if heir := f.heir; heir != nil && heir.phase == pulling {
 		until = until.Add(stalledPullKeeps)
@@ -107,7 +110,11 @@ func (o outlook) mayKeepOut(holder, waiter *fakeTask, c *fakeCard) bool {
 	case !holder.sleeps():
 		// A task of its own priority does not yield to a service that could take turns with other services beside it.
 		return !preempts(waiter, holder) ||
-			holder.job.Priority == waiter.job.Priority && o.left(c, func(f *fakeTask) bool { return !f.sleeps() }) >= waiter.ownSize()
+			holder.rank() == waiter.rank() && o.left(c, func(f *fakeTask) bool { return !f.sleeps() }) >= waiter.ownSize()
+	case waiter.isSpare() && !holder.isSpare():
+		return true // no service takes turns with a spare task
+	case holder.isSpare() && !waiter.isSpare():
+		return false
 	case holder.behaviour == mute && a != nil:
 		return !waiter.sleeps() || waiter.asked == 0 || !o.forGood && time.Since(a.began) < firstStartTurn<<(len(holder.attempts)-1)
 	case a != nil && !waiter.sleeps() && holder.askedWithin(idleWithin) && time.Since(a.began) > startWithin/2:
@@ -139,7 +146,7 @@ func (o outlook) roomFor(f *fakeTask, c *fakeCard) size.MiB {
 func (o outlook) sleepersShutOut(taken *fakeCard) (sleepers []*fakeTask) {
 	w := o.waiter
 	for _, f := range o.m.arrived {
-		if w.sleeps() || w.job.Preemptible || !f.sleeps() || f.job.Priority < w.job.Priority || f.granted == 0 || f.phase == ended && !o.keeps(f) {
+		if w.sleeps() || w.job.Preemptible || !f.sleeps() || f.rank() < w.rank() || f.granted == 0 || f.phase == ended && !o.keeps(f) {
 			continue
 		}
 		canWake := slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
@@ -189,7 +196,7 @@ func (o outlook) atOwnersLimit() bool {
 	w := o.waiter
 	held := w.ownSize() * size.MiB(w.job.Request.Count)
 	for _, c := range o.m.cards {
-		held += fakeUsable - o.left(c, func(f *fakeTask) bool { return f.job.Owner == w.job.Owner })
+		held += fakeUsable - o.left(c, func(f *fakeTask) bool { return f.sharesLimitWith(w) })
 	}
 	return held > simOwnerLimit
 }
@@ -204,7 +211,7 @@ func (o outlook) keptOut() bool { return o.tooFew(o.fitsOn) || o.atOwnersLimit()
 // wakeMayWait is true beside a guest or a task of a higher priority. Any other task had to leave room for the wake.
 func (o outlook) wakeMayWait() bool {
 	return slices.ContainsFunc(o.m.arrived, func(f *fakeTask) bool {
-		return (f.phase == running || o.keeps(f)) && (f.isGuest || f.job.Priority > o.waiter.job.Priority || f.behaviour == mute)
+		return (f.phase == running || o.keeps(f)) && (f.isGuest || f.rank() > o.waiter.rank() || f.behaviour == mute)
 	})
 }
 
@@ -241,7 +248,7 @@ func (a *audit) noteDeadEnds() {
 func (a *audit) isOutrankedByAWake(w *fakeTask) bool {
 	o := outlook{a, w, true}
 	if !earmarked.MatchString(w.reason) || !slices.ContainsFunc(o.named(), func(f *fakeTask) bool {
-		return f.waits() && f.asked > 0 && w.job.Preemptible && w.job.Priority < f.job.Priority
+		return f.waits() && f.asked > 0 && w.job.Preemptible && w.rank() < f.rank()
 	}) {
 		return false
 	}
@@ -269,7 +276,7 @@ func (a *audit) complaint(w *fakeTask) (text string, lapses bool) {
 		return "", false
 	case !now.keptOut():
 		return "nothing that may keep it out does", false
-	case w.sleeps() && w.granted > 0 && w.behaviour != mute && !now.wakeMayWait():
+	case w.sleeps() && w.granted > 0 && w.behaviour != mute && !now.wakeMayWait() && !w.isSpare():
 		return "its room to wake was given away", false
 	case a.inDeadlock(w):
 		return "it is in a deadlock of sidecars", false

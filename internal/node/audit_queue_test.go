@@ -64,7 +64,7 @@ func (a *audit) checkKeptShares() {
 			c := a.m.card(uuid)
 			return c.foreign > 0 || c.err != nil || c.action != gpu.NoAction || slices.ContainsFunc(a.m.arrived, func(f *fakeTask) bool { return f.isGuest && f.card == c.Index })
 		})
-		if troubled || a.heldBy(heir.job.Owner, true) > simOwnerLimit-k.Share*size.MiB(len(k.Cards)) {
+		if troubled || a.heldBy(heir, true) > simOwnerLimit-k.Share*size.MiB(len(k.Cards)) {
 			delete(a.kept, heir)
 		} else {
 			a.require(k.takenBy == "", "task %s got the share that was kept for %s", k.takenBy, heir.id)
@@ -72,9 +72,9 @@ func (a *audit) checkKeptShares() {
 	}
 }
 
-func (a *audit) heldBy(owner string, withSleepers bool) (held size.MiB) {
+func (a *audit) heldBy(owner *fakeTask, withSleepers bool) (held size.MiB) {
 	for f := range a.booked {
-		if f.job.Owner == owner && (withSleepers || f.job.Sleep == nil) {
+		if f.sharesLimitWith(owner) && (withSleepers || f.job.Sleep == nil) {
 			held += f.booking.Share * size.MiB(len(f.booking.Cards))
 		}
 	}
@@ -85,7 +85,7 @@ func (a *audit) checkOwnersLimit(f *fakeTask) {
 	if f.job.Sleep != nil {
 		return // a wake may pass the limit
 	}
-	held := a.heldBy(f.job.Owner, false)
+	held := a.heldBy(f, false)
 	a.require(held <= simOwnerLimit, "owner %s holds %s", f.job.Owner, held)
 	a.tally.countIf(held+fakeTotal/4 > simOwnerLimit, "an owner was near its limit")
 }

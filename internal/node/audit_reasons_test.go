@@ -50,7 +50,7 @@ func (o outlook) named() (tasks []*fakeTask) {
 func (o outlook) inTheWay(f *fakeTask) bool {
 	return slices.ContainsFunc(o.m.cards, func(c *fakeCard) bool {
 		return slices.Contains(o.sleepersShutOut(c), f) || f.waits() && preempts(f, o.waiter) ||
-			f.holds(c) && (o.mayKeepOut(f, o.waiter, c) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.job.Owner == o.waiter.job.Owner)
+			f.holds(c) && (o.mayKeepOut(f, o.waiter, c) || !o.hasSeenNeed(c) || o.atOwnersLimit() && f.sharesLimitWith(o.waiter))
 	})
 }
 

@@ -176,6 +176,10 @@ func (a *audit) killing(victim *fakeAttempt) {
 	if f.cancelled || victim.wentOver || f.misrecorded {
 		return
 	}
+	if f.isGuest && f.isSpare() {
+		a.spareYields(victim, "a spare guest was stopped")
+		return
+	}
 	late := !victim.orderedAt.IsZero() && time.Since(victim.orderedAt) >= f.job.YieldTimeout
 	troubled := victim.onBrokenCard || victim.sharedBlindCard
 	victim.recalled = victim.borrowing() && !late && !troubled
@@ -198,6 +202,9 @@ func (a *audit) yielding(yielder *fakeAttempt) {
 	// The order may have been on its way while the driver was down, or the waiter may have been stopped since.
 	outranked := slices.ContainsFunc(a.m.arrived, func(other *fakeTask) bool { return preempts(other, f) && (!other.gone || other.cancelled) })
 	switch {
+	case f.isSpare() && !f.sleeps() && !yielder.borrowing():
+		a.spareYields(yielder, "a spare task yielded")
+		return
 	case f.sleeps():
 		cause = "asleep"
 	case yielder.borrowing():

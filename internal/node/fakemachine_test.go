@@ -158,8 +158,8 @@ type fakeTask struct {
 	// keptUntil is how long its share may be kept after its end.
 	keptUntil time.Time
 	// A guest has had its device since reservedAt, and seen is true once the node has a record of it.
-	reservedAt time.Time
-	seen       bool
+	reservedAt, endedAt time.Time
+	seen                bool
 	// misrecorded is true if its record was replaced with an earlier one.
 	misrecorded bool
 	// besideWakes is true while the node has a service whose requests never stop.

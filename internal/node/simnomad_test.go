@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/ledger"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -131,6 +132,9 @@ func (s *simulation) stop(f *fakeTask) {
 func (s *simulation) hasDevicesFor(guest *fakeTask) bool {
 	left := fakeUsable
 	for _, f := range s.live() {
+		if f.isSpare() != guest.isSpare() && (f.isSpare() || guest.crowdsIn) {
+			continue // Nomad counts the two kinds apart
+		}
 		if f.isGuest && f.card == guest.card || !guest.crowdsIn && f.holds(s.cards[guest.card]) {
 			left -= max(f.ownSize(), f.booking.Share)
 		}
@@ -141,8 +145,9 @@ func (s *simulation) hasDevicesFor(guest *fakeTask) bool {
 // followGuest plays the device plugin, and then the task's own driver.
 func (s *simulation) followGuest(f *fakeTask) {
 	c, share := s.cards[f.card], f.ownSize()
+	kind := model.Card{Pool: simConfig.Pools[0]}.Device(f.isSpare()).Type
 	err := reservation.In(s.config.StateDir).Add(reservation.Entry{
-		Token: f.token(), Card: c.UUID, Type: "gib", Instances: []string{f.id}, Share: share, Made: time.Now(),
+		Token: f.token(), Card: c.UUID, Type: kind, Instances: []string{f.id}, Share: share, Made: time.Now(),
 	})
 	var d *liveDriver
 	s.locked(func() {
@@ -155,6 +160,8 @@ func (s *simulation) followGuest(f *fakeTask) {
 	defer s.mu.Unlock()
 	if !answered {
 		s.audit.noteIntrusion(c)
+	} else {
+		s.audit.checkSparesHaveGone(f, c)
 	}
 	if f.changed = make(chan struct{}); !f.cancelled {
 		s.launch(f, sandbox.Launch{Attempt: 1})
@@ -163,5 +170,5 @@ func (s *simulation) followGuest(f *fakeTask) {
 		s.mu.Lock()
 		s.audit.guestEnded(f)
 	}
-	f.phase, f.gone = ended, true
+	f.phase, f.gone, f.endedAt = ended, true, time.Now()
 }

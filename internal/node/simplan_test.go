@@ -64,7 +64,7 @@ func (f *plannedTask) String() string {
 		text string
 	}{
 		{f.job.Auto, "auto"}, {f.wants > 0, fmt.Sprint("wants ", f.wants)}, {f.job.Request.Count > 1, "two cards"}, {f.isService(), "service"},
-		{f.sleeps(), "sleeps"}, {f.isGuest, "guest"}, {f.main != nil, "sidecar"}, {f.job.Preemptible, "preemptible"},
+		{f.sleeps(), "sleeps"}, {f.isGuest, "guest"}, {f.isSpare(), "spare"}, {f.main != nil, "sidecar"}, {f.job.Preemptible, "preemptible"},
 		{f.job.Priority != jobspec.DefaultPriority, fmt.Sprint("priority ", f.job.Priority)}, {f.job.Limiter, "limiter"},
 	} {
 		if trait.has {
@@ -115,6 +115,9 @@ var themes = []theme{
 	{"updates", 1, 4, []role{updated, updated, purged, purged, sleeper, batch, filler, filler, filler}, ""},
 	{"sidecars", 1, 3, []role{withSidecar, withSidecar, withSidecar, withSidecar, service, batch}, ""},
 	{"frozen", 1, 5, []role{trainer, trainer, bigBorrower, filler, filler, batch}, frozenSupervisors},
+	{"spare", 2, 5, []role{
+		spare(trainer), spare(trainer), spare(filler), spare(sleeper), spare(bigBorrower), spare(guestTask), guestTask, guestTask, service, sleeper, batch, filler,
+	}, ""},
 	{"blocked", 2, 4, []role{service, trainer, sleeper, bigBorrower, batch, batch}, blockedNVML},
 }
 
@@ -176,6 +179,14 @@ func batch(p *plan, f *fakeTask) {
 	f.job.Priority, f.job.Preemptible = oneOf(p, 20, 50, 50, 50, 50, 50, 50, 80), p.oneIn(5)
 	if p.oneIn(16) {
 		f.stopAfter = p.upTo(5 * time.Second)
+	}
+}
+
+// spare gives a task spare devices.
+func spare(r role) role {
+	return func(p *plan, f *fakeTask) {
+		r(p, f)
+		f.job.Request.Spare, f.job.Preemptible = true, true
 	}
 }
 

@@ -23,7 +23,7 @@ import (
 
 var (
 	simSeed     = flag.Uint64("sim.seed", 1, "decides the simulation's tasks, requests and faults")
-	simEpisodes = flag.Int("sim.episodes", 130, "how many episodes the simulation runs")
+	simEpisodes = flag.Int("sim.episodes", 140, "how many episodes the simulation runs")
 	simEpisode  = flag.Int("sim.episode", -1, "the one episode to run")
 	simLog      = flag.Bool("sim.log", false, "print what Nomad does, the faults and the node's log")
 )
@@ -229,7 +229,7 @@ func simulate(t *testing.T, p *plan, total tally, play func(*testing.T, *simulat
 var putToTheTest = []string{
 	"an order was replayed", "a request was answered", "an heir got the share kept for it", "an owner was near its limit", "a task was stopped on an unreadable card",
 	"the limiter got a loan", "the limiter gave a refusal", "the limiter waited for memory", "a waiter started once what it named had gone",
-	"yield: asleep", "yield: for a loan", "yield: preempted", "yield: recalled",
+	"yield: asleep", "yield: for a loan", "yield: preempted", "yield: recalled", "a spare task yielded", "a spare guest was stopped", "a guest got a spare task's room",
 	"end: finished", "end: finished in a rerun", "end: stopped for its excess", "end: stopped by Nomad", "end: out of memory by its own fault",
 	"end: gave way in a deadlock", "end: a guest finished", string(frozenSupervisors), string(blockedNVML), string(stoppedAgent),
 }
