@@ -39,6 +39,7 @@ var rows = []row{
 	{"borrowers", (*bench).borrowers},
 	{"crowd", (*bench).crowd},
 	{"load", (*bench).load},
+	{"sweep", (*bench).sweep},
 	{"learn", (*bench).learn},
 	{"auto", (*bench).auto},
 	{"mixed", (*bench).mixed},
