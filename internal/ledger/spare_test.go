@@ -69,6 +69,16 @@ func TestOnlyAnOrdinaryReservationTakesSpareTasksRoomAndKeepsIt(t *testing.T) {
 	must.True(t, n.runs("c"))
 }
 
+func TestAReservationDoesNotWaitForTheRestartOfASpareGuestThatWasStopped(t *testing.T) {
+	n := newNode("A")
+	n.join("guest", fixed(20000), spare)
+	n.reserve("device", 20000)
+	must.True(t, n.MakingWay("device"))
+	n.exit("guest")
+	n.reserve("restart", 20000, spare, func(c *Claim) { c.Attempt = 1 })
+	must.False(t, n.MakingWay("device"))
+}
+
 func TestALoanGoesBeforeASpareTasksShare(t *testing.T) {
 	n := newNode("A")
 	n.join("spare", fixed(8000), spare)

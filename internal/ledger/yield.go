@@ -313,5 +313,6 @@ func (l *Ledger) MakingWay(id string) bool {
 	// Spare tasks stay if the room of any other that yields is enough, so that room is waited for too.
 	hasSpare := slices.ContainsFunc(c.holders, func(h *entry) bool { return h.Request.Spare && h.State != Reserved })
 	e.promised = e.promised || c.working() && c.Lingering > kept || slices.ContainsFunc(c.holds, func(h hold) bool { return h.kind == Yielders && (h.outside || hasSpare) })
-	return e.promised && c.room(func(h *hold) bool { return h.kind != KeptShare }) < min(0, c.roomForReservations()-Drift)
+	inUse := func(h *hold) bool { return h.kind != KeptShare && (h.kind != Reservation || h.Attempt == 0) }
+	return e.promised && c.room(inUse) < min(0, c.roomForReservations()-Drift)
 }
