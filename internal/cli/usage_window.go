@@ -31,7 +31,7 @@ func readDate(name, text string, zone *time.Location) (start, end time.Time, err
 		{layout: time.DateTime}, {layout: "2006-01-02T15:04:05"}, {layout: time.RFC3339},
 	} {
 		t, err := time.ParseInLocation(form.layout, text, zone)
-		if err != nil || t.Year() < usage.FirstYear {
+		if err != nil || t.Year() < 1970 {
 			continue
 		}
 		if form.months+form.days == 0 {

@@ -231,7 +231,11 @@ func (p *poll) result(wait time.Duration) (Usage, error) {
 		u.Notes = append(u.Notes, fmt.Sprintf("The window is cut to the agent's usage_retention on %s.", some(shortened)))
 	}
 	if !p.listed {
-		u.Notes = append(u.Notes, "Nodes that are down, draining or ineligible can be missing without a mention: "+p.unlisted+".")
+		unseen := "down, draining or ineligible"
+		if p.healthy+p.unhealthy == 0 {
+			unseen = "full, unhealthy, " + unseen
+		}
+		u.Notes = append(u.Notes, fmt.Sprintf("Nodes that are %s can be missing without a mention: %s.", unseen, p.unlisted))
 	}
 	return u, nil
 }

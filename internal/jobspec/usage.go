@@ -17,7 +17,7 @@ func (b Block) readUsage(devices int) (Job, error) {
 	var r Reader
 	moment := func(key, text string) time.Time {
 		t, err := time.Parse(time.RFC3339, text)
-		if err != nil || t.Year() < usage.FirstYear-1 {
+		if err != nil || t.IsZero() {
 			r.Failf(`%s = %.40q must be a time such as "2027-01-31T09:00:00Z"`, key, text)
 		}
 		return t

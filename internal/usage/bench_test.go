@@ -56,6 +56,17 @@ func BenchmarkMillionRuns(b *testing.B) {
 				must.NoError(b, err)
 				b.ReportMetric(float64(size.FromBytes(uint64(info.Size()))), "file-MiB")
 			})
+			b.Run("answer", func(b *testing.B) {
+				q := Query{Since: 90 * day, By: "job"}
+				withPeakRAM(b, func() {
+					text, err := New(s.options).Answer(b.Context(), q, "default", true)
+					must.NoError(b, err)
+					answer, err := DecodeAnswer(text)
+					must.NoError(b, err)
+					NewSummary(q).Merge("node", answer)
+					b.ReportMetric(float64(len(text))/(1<<20), "answer-MiB")
+				})
+			})
 			for _, q := range []Query{{Since: 7 * day, By: "job"}, {Since: 90 * day, By: "job"}, {Since: 90 * day, By: "owner"}, {Since: 90 * day, By: "card"}} {
 				b.Run(fmt.Sprintf("%dd by %s", q.Since/day, q.By), func(b *testing.B) {
 					withPeakRAM(b, func() {

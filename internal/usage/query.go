@@ -11,9 +11,6 @@ import (
 // Groupings are the values of Query.By. A store knows one node, so "node" gives it one row.
 var Groupings = []string{"job", "task", "owner", "namespace", "card", "node"}
 
-// FirstYear is the earliest that a date may name.
-const FirstYear = 1970
-
 // Query asks about a window.
 type Query struct {
 	// Since is the window's length. It counts only if From is zero.
