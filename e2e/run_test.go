@@ -129,6 +129,13 @@ func runAsksWithDevices(t *testing.T, m team, user member) {
 		must.Eq(t, want+"\n", got.stdout, must.Sprint(flags, got))
 	}
 
+	for flags, device := range map[string]string{
+		"-memory 1GiB": "gpushare/gib", "-preemptible": "gpushare/gib-spare", "-pool class -preemptible": "gpushare/class-share-spare", "-pool plain": "", "-memory auto": "",
+	} {
+		_, got, _ := strings.Cut(user.gpushare(append(strings.Fields("run -print "+flags), "true")...).stdout, `device "`)
+		must.Eq(t, device, strings.Split(got, `"`)[0], must.Sprint(flags))
+	}
+
 	// Nomad packs tasks with a `gpu` block on one node, where the second would wait.
 	large := []string{"run", "-pool", "pair", "-memory", "20GiB", "sh", "-c", "echo on $GPUSHARE_CARDS; exec sleep 1000"}
 	first, second := user.start(large...), user.start(large...)

@@ -47,6 +47,7 @@ var rows = []row{
 	{"loan", (*bench).loan},
 	{"kernel", (*bench).kernel},
 	{"start", (*bench).start},
+	{"run", (*bench).run},
 	{"relay", (*bench).relay},
 	{"wake", (*bench).wake},
 	{"park", (*bench).park},

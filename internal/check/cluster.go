@@ -83,12 +83,6 @@ func (n need) ofShare(j jobspec.Job, gpu *item, devices []device) []need {
 }
 
 func (n need) ofDevice(d device) need {
-	limits := []string{"healthy_count"}
-	if d.Type == model.NVIDIAType {
-		limits = []string{"healthy_cards"}
-	} else if model.IsSpare(d.Type) {
-		limits = append(limits, "card_instances")
-	}
 	n.ask = func(s *scheduler) (int, string) {
 		offered := func(constraints ...*api.Constraint) bool { return s.meet(probe{d.name, constraints}) > 0 }
 		if !offered(d.constraints...) {
@@ -100,7 +94,7 @@ func (n need) ofDevice(d device) need {
 		// largest is 0 for nomad-device-nvidia's devices, which lack the attribute.
 		largest := most(d.Count, func(count int) bool {
 			constraints := slices.Clone(d.constraints)
-			for _, limit := range limits {
+			for _, limit := range model.CountLimits(d.Type) {
 				constraints = append(constraints, atLeast("${device.attr."+limit+"}", count))
 			}
 			return offered(constraints...)

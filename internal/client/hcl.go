@@ -128,8 +128,12 @@ func (j *Job) writeTask(task body) {
 	} else {
 		resources.number("cpu", j.mhz)
 	}
-	for i := 0; i < j.cards && j.device.name != ""; i++ {
-		device := resources.block("device", j.device.name).number("count", j.device.count)
+	blocks := j.cards
+	if j.device.kind == model.NVIDIAType {
+		blocks = 1 // its count is of cards
+	}
+	for i := 0; i < blocks && j.device.kind != ""; i++ {
+		device := resources.block("device", model.DeviceName(j.device.kind)).number("count", j.device.count)
 		for _, c := range j.device.constraints() {
 			device.constrain(c)
 		}
@@ -162,7 +166,7 @@ func (j *Job) writeConfig(config body, sessionEnv []string) {
 	}
 	// No successor will come, so the share is free as soon as the task is stopped.
 	gpu := config.block("gpu").text("keep", "0s").text("priority", j.Priority).flag("preemptible", j.Preemptible)
-	if j.device.name == "" {
+	if j.device.kind == "" {
 		if gpu.text("memory", j.Memory); j.cards > 1 {
 			gpu.number("count", j.cards)
 		}

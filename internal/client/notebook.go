@@ -34,7 +34,7 @@ func (j *Job) notebookServer() []string {
 // Address waits for the notebook's server, and returns its address with the token.
 func (s *Session) Address(ctx context.Context) (string, error) {
 	out, err := s.awaitScript(ctx, askNotebook)
-	host, token, _ := strings.Cut(string(out), "\n")
+	host, token, _ := strings.Cut(out, "\n")
 	address := url.URL{Scheme: "http", Host: host, Path: "/lab", RawQuery: url.Values{"token": {token}}.Encode()}
 	return address.String(), err
 }

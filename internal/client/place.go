@@ -47,9 +47,9 @@ func (j *Job) constraints() []constraint {
 	return slices.DeleteFunc(all, func(c constraint) bool { return c.operator == ">=" && c.value == "0" })
 }
 
-// device is one `device` block.
+// device is what one `device` block asks for.
 type device struct {
-	name  string
+	kind  string
 	count int
 	// each is the least that one instance must be worth, or 0 for any.
 	each size.MiB
@@ -57,8 +57,10 @@ type device struct {
 
 // constraints have Nomad report a request that is larger than every card as ruled out, and not as a wait.
 // They also rule out nomad-device-nvidia's cards, which lack these attributes.
-func (d device) constraints() []constraint {
-	all := []constraint{atLeast("device.attr.healthy_count", d.count, "")}
+func (d device) constraints() (all []constraint) {
+	for _, limit := range model.CountLimits(d.kind) {
+		all = append(all, atLeast("device.attr."+limit, d.count, ""))
+	}
 	if d.each > 0 {
 		all = append(all, constraint{attribute: "${device.attr.instance_memory}", operator: ">=", value: fmt.Sprintf("%d MiB", int(d.each))})
 	}
@@ -66,28 +68,20 @@ func (d device) constraints() []constraint {
 }
 
 // offers lists, for each unit in which a pool may offer its cards, the requests to try in turn.
-func (j *Job) offers() [][]device {
-	named := func(unit string) string {
-		if j.Pool != model.DefaultPool {
-			unit = j.Pool + "-" + unit
-		}
-		if j.Preemptible {
-			unit += "-spare"
-		}
-		return "gpushare/" + unit
+func (j *Job) offers(spare bool) [][]device {
+	kind := func(unit string) string {
+		return model.Card{Pool: model.Pool{Name: j.Pool, Unit: unit, RunsPerCard: 1}}.Device(spare).Type
 	}
-	if j.auto {
-		return nil
-	}
-	gib := device{name: named(model.UnitGiB), count: cmp.Or(int(j.memory.RoundUp(size.GiB)/size.GiB), defaultGiB)}
+	gib := device{kind: kind(model.UnitGiB), count: cmp.Or(int(j.memory.RoundUp(size.GiB)/size.GiB), defaultGiB)}
 	var shares []device
 	for n := size.MiB(1); n <= mostShares; n++ {
-		shares = append(shares, device{named(model.UnitShare), int(n), j.memory.RoundUp(n) / n})
+		shares = append(shares, device{kind(model.UnitShare), int(n), j.memory.RoundUp(n) / n})
 	}
-	if j.Preemptible {
+	// nvidia/gpu names no pool.
+	if spare || j.Pool != model.DefaultPool {
 		return [][]device{{gib}, shares}
 	}
-	return [][]device{{gib}, shares, {{"nvidia/gpu", 1, j.memory}}}
+	return [][]device{{gib}, shares, {{model.NVIDIAType, j.cards, j.memory}}}
 }
 
 // verdict is the scheduler's, and nil if it would place the job now.
@@ -95,30 +89,39 @@ type verdict = *api.AllocationMetric
 
 func ruledOut(v verdict) bool { return v != nil && v.NodesExhausted == 0 }
 
-// Place chooses how the job asks for its cards: with devices that have room, else with devices that will have, else with a `gpu` block.
+// Place chooses how the job asks for its cards: with spare devices if it is preemptible, else with ordinary ones, else with a `gpu` block.
 // It returns why the job would wait, if it would, and an error if no node could ever take it.
 func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err error) {
-	var best verdict
-	for _, requests := range j.offers() {
+	var v verdict
+	if j.Preemptible && !j.auto {
+		v, err = j.chooseDevice(ctx, n, true)
+	}
+	if err == nil && j.device.kind == "" && !j.auto {
+		v, err = j.chooseDevice(ctx, n, false)
+	}
+	if err == nil && j.device.kind == "" {
+		v, err = j.plan(ctx, n, device{})
+	}
+	if ruledOut(v) {
+		return "", fmt.Errorf("Nomad cannot place this job: %s", j.whyRuledOut(ctx, n))
+	}
+	return cluster.SchedulersReason(v), err
+}
+
+// chooseDevice takes the first unit that has room now, or else the first that will have.
+func (j *Job) chooseDevice(ctx context.Context, n *cluster.Nomad, spare bool) (best verdict, _ error) {
+	for _, requests := range j.offers(spare) {
 		d, v, err := j.firstOffered(ctx, n, requests)
 		if err != nil {
-			return "", err
+			return nil, err
 		}
-		if d.name != "" && (v == nil || j.device.name == "") {
+		if d.kind != "" && (v == nil || j.device.kind == "") {
 			if j.device, best = d, v; v == nil {
-				return "", nil
+				break
 			}
 		}
 	}
-	if j.device.name == "" {
-		if best, err = j.plan(ctx, n, device{}); err != nil {
-			return "", err
-		}
-	}
-	if ruledOut(best) {
-		return "", fmt.Errorf("Nomad cannot place this job: %s", j.whyRuledOut(ctx, n))
-	}
-	return cluster.SchedulersReason(best), nil
+	return best, nil
 }
 
 // firstOffered returns the first request that some card could meet, or the zero device.
@@ -130,7 +133,7 @@ func (j *Job) firstOffered(ctx context.Context, n *cluster.Nomad, requests []dev
 		}
 		// More instances help only if some card offers the device at all.
 		if i == 0 && len(requests) > 1 {
-			if v, err = j.plan(ctx, n, device{name: d.name, count: 1}); err != nil || ruledOut(v) {
+			if v, err = j.plan(ctx, n, device{kind: d.kind, count: 1}); err != nil || ruledOut(v) {
 				return device{}, nil, err
 			}
 		}

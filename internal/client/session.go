@@ -59,9 +59,15 @@ type Session struct {
 // Submit registers the job. The program's output will go to the two writers.
 func (j *Job) Submit(ctx context.Context, n *cluster.Nomad, ui UI, stdout, stderr io.Writer) (*Session, error) {
 	s := &Session{Job: j, nomad: n, ui: ui, showAt: time.Now().Add(quietFor), streams: []stream{{name: "stdout", to: stdout}, {name: "stderr", to: stderr}}}
-	job, err := n.Parse(ctx, j.HCL(n.Namespace))
+	// The servers' parser is slow on a long string, so the files are put in afterwards.
+	short := *j
+	short.files = j.files[:min(len(j.files), 1)]
+	job, err := n.Parse(ctx, short.HCL(n.Namespace))
 	if err != nil {
 		return nil, err
+	}
+	if j.files != "" {
+		job.TaskGroups[0].Tasks[0].Config["session"].([]any)[0].(map[string]any)["files"] = j.files
 	}
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -37,31 +36,36 @@ func (s *Session) exec(ctx context.Context, command []string, tty bool, stdin io
 	return s.nomad.API.Allocations().Exec(ctx, alloc, taskName, tty, command, stdin, stdout, stderr, sizes, nil)
 }
 
-// awaitScript runs a script in the task until it succeeds, and returns its output. The tries keep a shell's task alive while it waits.
-// If the task ends first, the error says why.
-func (s *Session) awaitScript(ctx context.Context, script string) ([]byte, error) {
-	var out bytes.Buffer
-	err := s.until(ctx, func() (done, busy bool, err error) {
+// tryScript runs a script in the task until it succeeds or the task has ended, and returns its output.
+// The tries keep a shell's task alive while it waits.
+func (s *Session) tryScript(ctx context.Context, script string) (out string, err error) {
+	err = s.until(ctx, func() (done, busy bool, _ error) {
 		if s.task().State != "running" {
 			return s.ended(), false, nil
 		}
 		ctx, cancel := context.WithTimeout(ctx, callLimit)
 		defer cancel()
-		var try bytes.Buffer
+		var try strings.Builder
 		code, err := s.exec(ctx, []string{"/bin/sh", "-c", script}, false, strings.NewReader(""), &try, io.Discard, nil)
 		if err == nil && code == 0 {
-			out = try
+			out = try.String()
 		}
 		return code == 0, false, err
 	})
+	return out, err
+}
+
+// awaitScript is tryScript for a task that is starting. If the task ends first, the error says why.
+func (s *Session) awaitScript(ctx context.Context, script string) (string, error) {
+	out, err := s.tryScript(ctx, script)
 	if s.ui.Status(""); err != nil || !s.ended() {
-		return out.Bytes(), err
+		return out, err
 	}
 	code, err := s.Follow(ctx)
 	if err == nil {
 		err = fmt.Errorf("the task ended with exit code %d before it was ready", code)
 	}
-	return nil, err
+	return "", err
 }
 
 // Attach connects this terminal to a shell in the task, and returns the shell's exit code.
@@ -75,9 +79,9 @@ func (s *Session) Attach(ctx context.Context, stdin *os.File, stdout, stderr io.
 	}
 	// The driver ends a task with SIGKILL, and Nomad hears why a moment later.
 	if err != nil || code == 128+int(syscall.SIGKILL) {
-		wait, cancel := context.WithTimeout(ctx, 2*mostPause)
+		wait, cancel := context.WithTimeout(ctx, callLimit)
 		defer cancel()
-		if s.until(wait, func() (bool, bool, error) { return s.ended(), false, nil }) == nil {
+		if _, _ = s.tryScript(wait, ":"); s.ended() {
 			return s.exit()
 		}
 	}

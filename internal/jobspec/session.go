@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"io/fs"
 	"net/url"
+	"path/filepath"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -73,7 +74,7 @@ func (r *Reader) archive(encoded string) fs.FS {
 	var archive *zip.Reader
 	packed, err := base64.StdEncoding.DecodeString(encoded)
 	if err == nil && len(packed) <= MaxPacked {
-		archive, err = zip.NewReader(bytes.NewReader(packed), int64(len(packed)))
+		archive, _ = zip.NewReader(bytes.NewReader(packed), int64(len(packed))) // nil unless it is one
 	}
 	if archive == nil {
 		r.Failf("session.files must be a zip archive of up to 1 MiB, in base64: have `gpushare run -copy PATH -print` write it")
@@ -81,10 +82,12 @@ func (r *Reader) archive(encoded string) fs.FS {
 	}
 	// The reader holds each file to its stated size.
 	var unpacked, files uint64
+	escapes := false
 	for _, f := range archive.File {
 		unpacked, files = unpacked+min(f.UncompressedSize64, MaxUnpacked+1), files+1+uint64(strings.Count(f.Name, "/")+strings.Count(f.Name, `\`))
+		escapes = escapes || !filepath.IsLocal(f.Name)
 	}
-	if err != nil || unpacked > MaxUnpacked || files > MaxFiles {
+	if escapes || unpacked > MaxUnpacked || files > MaxFiles {
 		r.Failf("session.files unpacks to more than 32 MiB or 20,000 files, or to a path outside its folder: use a volume, an image or an `artifact`")
 	}
 	return archive

@@ -31,6 +31,17 @@ func DeviceName(deviceType string) string {
 // IsSpare tells a spare device by its type. No pool's name can confuse it, as every other type ends in a unit.
 func IsSpare(deviceType string) bool { return strings.HasSuffix(deviceType, spareSuffix) }
 
+// CountLimits are the device attributes that bound a `device` block's count.
+func CountLimits(deviceType string) []string {
+	switch {
+	case deviceType == NVIDIAType:
+		return []string{"healthy_cards"}
+	case IsSpare(deviceType):
+		return []string{"healthy_count", "card_instances"}
+	}
+	return []string{"healthy_count"}
+}
+
 // Device returns the card's ordinary or spare device. Each card is a group, since Nomad meets a request from one group,
 // and a named pool has its own type, so that no job strays into it. Only nvidia/gpu follows nomad-device-nvidia instead.
 func (c Card) Device(spare bool) Device {
