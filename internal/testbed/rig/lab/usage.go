@@ -2,6 +2,7 @@ package lab
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"github.com/gpushare/gpushare/internal/usage"
@@ -36,7 +37,7 @@ func SeedUsage(ctx context.Context, stateDir string, count int, run func(i int) 
 		}
 	}})
 	store.Open(writing)
-	if <-writing.Done(); context.Cause(writing) != writing.Err() {
+	if <-writing.Done(); !errors.Is(context.Cause(writing), context.Canceled) {
 		return context.Cause(writing)
 	}
 	return ctx.Err()
