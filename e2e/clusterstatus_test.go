@@ -150,7 +150,7 @@ func TestClusterStatusOnThreeNodesWithACLs(t *testing.T) {
 		}},
 		"no files": {readNodes + fmt.Sprintf(readJobs, ""), []string{
 			`"read-fs"`, row(train) + " unknown - - - last event: GPU share granted", row(waiter) + " unknown - - - last event: Waiting for GPU",
-			"gpushare/gib: at least 8 of 14 TASK ALLOC STATE USED SHARE BUSY " + row(device),
+			"gpushare/gib: at least 8 of 14 spare gpushare/gib-spare: ? of 14 TASK ALLOC STATE USED SHARE BUSY " + row(device),
 		}},
 		"no nodes": {fmt.Sprintf(readJobs, readFiles), []string{
 			"may not read nodes", "Card " + big.Sim.Card(0).UUID + " TASK ALLOC STATE USED SHARE BUSY " + trainRow, "Fit unknown:",

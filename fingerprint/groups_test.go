@@ -127,7 +127,9 @@ func TestNomadSeesTheRoomThatStrandedTasksLeave(t *testing.T) {
 		}
 		for range 30 {
 			id := rapid.SampledFrom(slices.Concat(free(), n.Held)).Draw(t, "instance")
-			others := func(ids []string) []string { return slices.DeleteFunc(ids, func(other string) bool { return other == id }) }
+			others := func(ids []string) []string {
+				return slices.DeleteFunc(ids, func(other string) bool { return other == id })
+			}
 			switch ends := rapid.Bool().Draw(t, "ends"); {
 			case !slices.Contains(n.Held, id):
 				n.Held = append(n.Held, id)

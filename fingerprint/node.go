@@ -20,6 +20,8 @@ type Node struct {
 	DriverVersion, CUDAVersion string
 	Cards                      []model.Card
 	Pools                      []model.Pool
+	// Skipped says why cards are not shared, by index.
+	Skipped map[int]string `json:"-"`
 	// ContextAllowance is the agent's, and nil where it goes by the card.
 	ContextAllowance *size.MiB
 	// Limiter is true unless the limiter is off, or has failed its try.
@@ -99,6 +101,9 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 		largest size.MiB
 		pools   []string
 	)
+	for index, why := range n.Skipped {
+		attributes[fmt.Sprintf("%scard.%d.skipped", prefix, index)] = why
+	}
 	for _, c := range n.Cards {
 		if c.Problem == "" {
 			healthy++
@@ -111,6 +116,7 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 		attributes[prefix+card+"compute_capability"] = c.ComputeCapability
 		attributes[prefix+card+"pool"] = c.Pool.Name
 		attributes[prefix+card+"state"] = c.State()
+		attributes[prefix+card+"skipped"] = "" // Nomad keeps an attribute that is only left out
 		attributes["unique.gpushare."+card+"uuid"] = c.UUID
 	}
 	slices.Sort(pools)

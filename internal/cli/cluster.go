@@ -74,6 +74,9 @@ func printNode(out *screen, n *cluster.Node) {
 		printClusterCard(out, c, n.Partial)
 		printTasks(out, slices.Concat(c.Holders, c.Asleep))
 	}
+	for _, c := range n.Skipped {
+		out.paragraph(plain("Card %d  ", c.Index), yellow.of("skipped: %s", c.Reason))
+	}
 	if len(n.Other) > 0 {
 		out.line(plain("On no known card"))
 		printTasks(out, n.Other)
@@ -97,11 +100,16 @@ func printNode(out *screen, n *cluster.Node) {
 }
 
 func printClusterCard(out *screen, c *cluster.Card, partial bool) {
-	if c.Index == nil || c.Usable == nil {
+	shared := c.Index != nil && c.Usable != nil
+	switch {
+	case shared:
+		out.line(plain("Card %d  %s  pool %s  ", *c.Index, c.Model, c.Pool), stateOf(c.State))
+	case c.Whole != nil:
+		out.line(plain("Card %s  %s  ", c.UUID, c.Model), stateOf(c.State))
+	default:
 		out.line(plain("Card %s", c.UUID))
 		return
 	}
-	out.line(plain("Card %d  %s  pool %s  ", *c.Index, c.Model, c.Pool), stateOf(c.State))
 	if c.Problem != "" {
 		out.paragraph(spaces(2), red.of("%s", c.Problem))
 	}
@@ -109,16 +117,28 @@ func printClusterCard(out *screen, c *cluster.Card, partial bool) {
 	if partial {
 		bound = "at least "
 	}
-	booked := row{plain("booked"), out.bar(normal, c.Booked, *c.Usable, 12), plain("%s%s of %s", bound, figure(c.Booked), *c.Usable)}
-	if partial && c.Booked == 0 {
-		booked = row{plain("booked"), plain("unknown, of %s", *c.Usable)}
+	inUse := func(d *cluster.DeviceCount) string {
+		if partial && d.DevicesInUse == 0 {
+			return fmt.Sprintf("%s: ? of %d", d.Device, d.Devices)
+		}
+		return fmt.Sprintf("%s: %s%d of %d", d.Device, bound, d.DevicesInUse, d.Devices)
 	}
-	if c.Device != "" && (!partial || c.DevicesInUse > 0) {
-		booked = append(booked, plain("%s: %s%d of %d", c.Device, bound, c.DevicesInUse, c.Devices))
-	} else if c.Device != "" {
-		booked = append(booked, plain("%s: ? of %d", c.Device, c.Devices))
+	if shared {
+		booked := row{plain("booked"), out.bar(normal, c.Booked, *c.Usable, 12), plain("%s%s of %s", bound, figure(c.Booked), *c.Usable)}
+		if partial && c.Booked == 0 {
+			booked = row{plain("booked"), plain("unknown, of %s", *c.Usable)}
+		}
+		if c.Device != "" {
+			booked = append(booked, plain("%s", inUse(&c.DeviceCount)))
+		}
+		out.table([]row{booked})
 	}
-	out.table([]row{booked})
+	if c.Spare != nil {
+		out.line(plain("  spare   %s", inUse(c.Spare)))
+	}
+	if c.Whole != nil {
+		out.line(plain("  whole   %s, from nomad-device-nvidia", inUse(c.Whole)))
+	}
 }
 
 func printTasks(out *screen, tasks []cluster.Task) {

@@ -25,13 +25,15 @@ func busyCluster() cluster.View {
 	}
 	card := func(state string) *cluster.Card {
 		return &cluster.Card{
-			Index: new(0), Model: "NVIDIA GeForce RTX 4090", Pool: "default", State: state, Usable: new(size.MiB(23936)), Device: "gpushare/gib", Devices: 23,
+			Index: new(0), Model: "NVIDIA GeForce RTX 4090", Pool: "default", State: state, Usable: new(size.MiB(23936)),
+			DeviceCount: cluster.DeviceCount{Device: "gpushare/gib", Devices: 23},
 		}
 	}
 	holder, waiter, busy := task("resnet", "5f3a9c1e", "running", 16384), task("llama", "9d20b6f3", "waiting", 12288), card("healthy")
 	holder.Used, holder.Busy = new(size.MiB(14200)), new(61)
 	waiter.Position, waiter.Reason = new(1), new("other tasks hold the memory")
 	busy.Holders, busy.Booked, busy.DevicesInUse = []cluster.Task{holder}, 16384, 16
+	busy.Spare = &cluster.DeviceCount{Device: "gpushare/gib-spare", Devices: 23}
 	blocked := func(job string, count int, fit, reason string) cluster.Blocked {
 		return cluster.Blocked{
 			Namespace: "vision", Job: job, Group: "main", Count: 1, Since: now.Add(-75 * time.Second), Fit: fit, FitReason: reason,
@@ -41,7 +43,10 @@ func busyCluster() cluster.View {
 	return cluster.View{
 		Time: now, Address: "https://nomad.example.com:4646", Partial: true,
 		Nodes: []*cluster.Node{
-			{ID: "7c1d02aa", Name: "gpu-1", Datacenter: "dc1", Status: "ready", Cards: []*cluster.Card{busy}, Queue: []cluster.Task{waiter}},
+			{
+				ID: "7c1d02aa", Name: "gpu-1", Datacenter: "dc1", Status: "ready", Cards: []*cluster.Card{busy}, Queue: []cluster.Task{waiter},
+				Skipped: []cluster.SkippedCard{{Index: 1, Reason: "this Tesla T4 is in the agent's ignored_gpu_ids"}},
+			},
 			{
 				ID: "e90b44f1", Name: "gpu-2", Datacenter: "dc1", Status: "down", Partial: true, Cards: []*cluster.Card{card(cluster.Unknown)},
 				Problems: []string{"Nomad has lost touch with this node. ..."},
@@ -68,7 +73,7 @@ func TestControlCharactersFromTheClusterAreSpelledOut(t *testing.T) {
 	holder := &n.Cards[0].Holders[0]
 	texts := []*string{
 		&n.Name, &n.Datacenter, &n.Status, &v.Nodes[1].Problems[0], &n.Cards[0].Model, &n.Cards[0].Problem, &holder.Job, (*string)(&holder.State), &holder.LastEvent,
-		n.Queue[0].Reason, &b.Job, &b.Requests[0].Device, &b.Reason, &b.FitReason,
+		n.Queue[0].Reason, &b.Job, &b.Requests[0].Device, &b.Reason, &b.FitReason, &n.Skipped[0].Reason, &n.Cards[0].Spare.Device,
 	}
 	for _, text := range texts {
 		*text = hostile

@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/nomad/api"
-
-	"github.com/gpushare/gpushare/internal/model"
 )
 
 // addBlocked lists the groups that wait in Nomad for a GPU, longest wait first.
@@ -84,25 +82,15 @@ func wantsGPU(group *api.TaskGroup) bool {
 	return slices.ContainsFunc(group.Tasks, func(t *api.Task) bool { return hasGPUBlock(t) || len(requestsOf(t)) > 0 })
 }
 
-// requestsOf lists the task's `device` blocks for gpushare, which may leave the vendor out.
-func requestsOf(t *api.Task) []*api.RequestedDevice {
-	if t.Resources == nil {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(t.Resources.Devices), func(d *api.RequestedDevice) bool {
-		if vendor, _, named := strings.Cut(d.Name, "/"); named {
-			return vendor != driverName
-		}
-		unit := d.Name[strings.LastIndex(d.Name, "-")+1:]
-		return unit != model.UnitGiB && unit != model.UnitShare
-	})
-}
-
 // readHosts lists the nodes that offer devices. It reads their attributes only if some constraint needs them.
 func (s *survey) readHosts(ctx context.Context, demands []demand) (hosts []host) {
 	for _, stub := range s.nodes {
-		if cards := devicesOf(stub); len(cards) > 0 {
-			hosts = append(hosts, host{NodeListStub: stub, cards: cards})
+		h := host{NodeListStub: stub}
+		for _, group := range devicesOf(stub) {
+			h.cards = append(h.cards, only(*group, func(i *api.NodeDevice) bool { return !isExtra(i) }))
+		}
+		if len(h.cards) > 0 {
+			hosts = append(hosts, h)
 		}
 	}
 	if slices.ContainsFunc(demands, func(d demand) bool { return len(d.devices) > 0 && len(d.constraints) > 0 }) {

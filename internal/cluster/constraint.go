@@ -24,13 +24,16 @@ const (
 	text
 	number
 	amount
+	rate
+	power
+	clock
 )
 
 // operand is one side of a constraint.
 type operand struct {
 	kind kind
 	text string
-	// value is in bytes for an amount.
+	// value is in bytes, bytes a second, watts or MHz.
 	value float64
 }
 
@@ -94,18 +97,25 @@ func cardOperand(card *api.NodeDeviceResource, target string) operand {
 	}
 }
 
-// parseOperand reads Nomad's units, in which GB is not GiB.
+// units are Nomad's, in which GB is not GiB. An amount followed by "/s" is a rate.
+var units = map[string]operand{
+	"": {kind: number, value: 1}, "kB": {kind: amount, value: 1e3}, "KB": {kind: amount, value: 1e3},
+	"MB": {kind: amount, value: 1e6}, "GB": {kind: amount, value: 1e9}, "TB": {kind: amount, value: 1e12},
+	"KiB": {kind: amount, value: 1 << 10}, "MiB": {kind: amount, value: 1 << 20}, "GiB": {kind: amount, value: 1 << 30}, "TiB": {kind: amount, value: 1 << 40},
+	"mW": {kind: power, value: 1e-3}, "W": {kind: power, value: 1}, "kW": {kind: power, value: 1e3},
+	"MHz": {kind: clock, value: 1}, "GHz": {kind: clock, value: 1e3},
+}
+
 func parseOperand(literal string) operand {
-	digits := strings.TrimRight(literal, "kKMGTiB")
+	rest, perSecond := strings.CutSuffix(literal, "/s")
+	digits := strings.TrimRight(rest, "kKmMGTiBWHz")
 	value, err := strconv.ParseFloat(strings.TrimSpace(digits), 64)
-	scale := map[string]float64{
-		"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40, "kB": 1e3, "KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12,
-	}[literal[len(digits):]]
-	switch {
-	case err == nil && digits == literal:
-		return operand{number, literal, value}
-	case err == nil && scale > 0:
-		return operand{amount, literal, value * scale}
+	switch unit, known := units[rest[len(digits):]]; {
+	case err != nil || !known:
+	case !perSecond:
+		return operand{unit.kind, literal, value * unit.value}
+	case unit.kind == amount:
+		return operand{rate, literal, value * unit.value}
 	}
 	return operand{kind: text, text: literal}
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // answer is ordered so that min is "and" and max is "or".
@@ -139,13 +141,18 @@ func (d demand) openCards(h host) []*api.NodeDeviceResource {
 	if statusOf(h.NodeListStub) != api.NodeStatusReady || slices.ContainsFunc(d.drivers, func(name string) bool { return !h.Drivers[name].Healthy }) {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(h.cards), func(c *api.NodeDeviceResource) bool {
-		return slices.ContainsFunc(c.Instances, func(i *api.NodeDevice) bool { return !i.Healthy })
-	})
+	var open []*api.NodeDeviceResource
+	for _, group := range h.cards {
+		cards := byCard(group)
+		open = append(open, only(*group, func(i *api.NodeDevice) bool { return slices.ContainsFunc(cards[cardOf(i.ID)], isHealthy) }))
+	}
+	return open
 }
 
+func nameOf(card *api.NodeDeviceResource) string { return card.Vendor + "/" + card.Type }
+
 func hasName(card *api.NodeDeviceResource, name string) bool {
-	return name == card.Type || name == deviceName(card.Type) || name == deviceName(card.Type)+"/"+card.Name
+	return name == card.Type || name == nameOf(card) || name == nameOf(card)+"/"+card.Name
 }
 
 func serves(card *api.NodeDeviceResource, request *api.RequestedDevice) answer {
@@ -159,7 +166,7 @@ func serves(card *api.NodeDeviceResource, request *api.RequestedDevice) answer {
 // maxTries bounds pack, which a group with dozens of blocks could keep busy for years.
 const maxTries = 10_000
 
-// pack looks for a way to put each request whole on one card.
+// pack looks for a way to put each request whole in one group.
 func pack(requests []*api.RequestedDevice, cards []*api.NodeDeviceResource) answer {
 	taken, tries := make([]int, len(cards)), 0
 	var put func([]*api.RequestedDevice) answer
@@ -172,7 +179,7 @@ func pack(requests []*api.RequestedDevice, cards []*api.NodeDeviceResource) answ
 		}
 		best, need := no, countOf(requests[0])
 		for i := 0; i < len(cards) && best != yes; i++ {
-			if taken[i]+need > len(cards[i].Instances) {
+			if taken[i]+need > len(cards[i].Instances) || need > mostOf(cards[i]) {
 				continue
 			}
 			if served := serves(cards[i], requests[0]); served > best {
@@ -191,12 +198,15 @@ func pack(requests []*api.RequestedDevice, cards []*api.NodeDeviceResource) answ
 func (d demand) whyNever(hosts []host) string {
 	for _, request := range d.devices {
 		var offered []string
-		named, largest := false, 0
+		named, countsCards, largest := false, false, 0
 		for _, h := range hosts {
 			for _, card := range h.cards {
-				offered, named = append(offered, deviceName(card.Type)), named || hasName(card, request.Name)
+				offered, named = append(offered, nameOf(card)), named || hasName(card, request.Name)
+				if card.Type == model.NVIDIAType {
+					offered = append(offered, nameOf(card)+"/"+card.Name)
+				}
 				if serves(card, request) != no {
-					largest = max(largest, len(card.Instances))
+					largest, countsCards = max(largest, mostOf(card)), card.Type == model.NVIDIAType
 				}
 			}
 		}
@@ -205,6 +215,8 @@ func (d demand) whyNever(hosts []host) string {
 			return noSuchDevice(request.Name, slices.Compact(slices.Sorted(slices.Values(offered))))
 		case largest == 0:
 			return noCardMeets(request.Name)
+		case largest < countOf(request) && countsCards:
+			return moreCardsThanAnyNode(request.Name, countOf(request), largest)
 		case largest < countOf(request):
 			return largerThanAnyCard(request.Name, countOf(request), largest)
 		}

@@ -30,7 +30,7 @@ func demandFor(counts ...uint64) demand {
 
 func TestAFitSaysWhyNotAndNeverGuesses(t *testing.T) {
 	drained := hostWith("drained", 80)
-	drained.cards[0].Instances[0].Healthy = false
+	drained.cards[0].Instances[0].Healthy = false // all instances are this one
 	hosts := []host{hostWith("pair", 23, 14), drained}
 	with := func(d demand, change func(*demand)) demand {
 		change(&d)

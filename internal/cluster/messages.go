@@ -57,7 +57,7 @@ func nodeIsUnreachable(err error) string {
 const (
 	noEligibleNode     = "no node in its datacenters and node pool takes new work"
 	fitNeedsNodeAccess = "This token may not read nodes."
-	noDevicePlugin     = "No node offers gpushare's devices. Load the plugin nomad-device-gpushare on the nodes, or ask with a `gpu` block."
+	noDevicePlugin     = "No node offers GPU devices. Load the plugin nomad-device-gpushare on the nodes, with unit = \"nvidia\" for nvidia/gpu, or ask with a `gpu` block."
 	noNodeAllowed      = "The job's datacenters, node pool, drivers or constraints rule out every node that has cards. Loosen them."
 	notTogether        = "Each `device` block fits a card, but no one node has the cards for all of them. Ask for less, or split the group."
 )
@@ -112,6 +112,10 @@ func noCardMeets(name string) string {
 func largerThanAnyCard(name string, asked, largest int) string {
 	return fmt.Sprintf("It asks for %d of %s, and the largest card that it may use has %d. Lower the count, or use one `device` block for each card.",
 		asked, name, largest)
+}
+
+func moreCardsThanAnyNode(name string, asked, most int) string {
+	return fmt.Sprintf("It asks for %d of %s, which is that many cards of one model, and no node that it may use has more than %d. Lower the count.", asked, name, most)
 }
 
 // Parts of messages.

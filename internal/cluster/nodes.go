@@ -16,15 +16,17 @@ import (
 const driverName = "gpushare"
 
 func newNode(id, name, status string) *Node {
-	return &Node{ID: id, Name: name, Status: status, Problems: []string{}, Cards: []*Card{}, Queue: []Task{}, Other: []Task{}}
+	return &Node{ID: id, Name: name, Status: status, Problems: []string{}, Cards: []*Card{}, Skipped: []SkippedCard{}, Queue: []Task{}, Other: []Task{}}
 }
 
 func (s *survey) addNodes() {
 	for _, stub := range s.nodes {
 		driver := stub.Drivers[driverName]
-		if driver == nil {
+		groups := slices.DeleteFunc(devicesOf(stub), func(g *api.NodeDeviceResource) bool { return !isGPU(g.Vendor, g.Type) })
+		if driver == nil && len(groups) == 0 {
 			continue
 		}
+		driver = cmp.Or(driver, &api.DriverInfo{Healthy: true})
 		n := newNode(stub.ID, stub.Name, statusOf(stub))
 		n.Datacenter = stub.Datacenter
 		switch {
@@ -34,12 +36,8 @@ func (s *survey) addNodes() {
 			n.Problems = append(n.Problems, driverIsUnhealthy(driver.HealthDescription))
 		}
 		n.addCards(driver.Attributes)
-		for _, group := range devicesOf(stub) {
-			c := n.card(group.Name)
-			c.Device, c.Devices = deviceName(group.Type), len(group.Instances)
-			if c.State == "unhealthy" && c.Devices > 0 {
-				c.Problem = group.Instances[0].HealthDescription
-			}
+		for _, group := range groups {
+			n.addDevices(group)
 		}
 		s.Nodes = append(s.Nodes, n)
 	}
@@ -70,6 +68,12 @@ func (n *Node) lacks(problem string) {
 
 // addCards reads the attributes that fingerprint.Node writes. Indexes can have gaps.
 func (n *Node) addCards(attributes map[string]string) {
+	for name, why := range attributes {
+		if index, err := strconv.Atoi(strings.TrimSuffix(strings.TrimPrefix(name, "driver.gpushare.card."), ".skipped")); err == nil && why != "" {
+			n.Skipped = append(n.Skipped, SkippedCard{index, why})
+		}
+	}
+	slices.SortFunc(n.Skipped, func(a, b SkippedCard) int { return a.Index - b.Index })
 	for name, uuid := range attributes {
 		number := strings.TrimSuffix(strings.TrimPrefix(name, "unique.gpushare.card."), ".uuid")
 		index, err := strconv.Atoi(number)
@@ -103,16 +107,6 @@ func (n *Node) card(uuid string) *Card {
 	n.Cards = append(n.Cards, c)
 	return c
 }
-
-// devicesOf has one group for each card, named by its UUID.
-func devicesOf(stub *api.NodeListStub) []*api.NodeDeviceResource {
-	if stub.NodeResources == nil {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(stub.NodeResources.Devices), func(d *api.NodeDeviceResource) bool { return d.Vendor != driverName })
-}
-
-func deviceName(kind string) string { return driverName + "/" + kind }
 
 // finishNodes puts all in order, and has the view and the nodes agree on what is partial.
 func (s *survey) finishNodes() {

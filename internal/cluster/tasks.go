@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 
 	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -23,6 +24,8 @@ type found struct {
 	cards []string
 	// devices counts what Nomad has reserved, by card.
 	devices map[string]int
+	// movable is true if it holds shares as nvidia/gpu, which the node may have moved to other cards.
+	movable bool
 	// folderTaken is true if a task has the name of the reports' folder, so that what is in it is the job's own.
 	folderTaken bool
 	started     time.Time
@@ -94,7 +97,7 @@ func reservedFor(a *api.AllocationListStub, task string) []*api.AllocatedDeviceR
 	if a.AllocatedResources == nil || a.AllocatedResources.Tasks[task] == nil {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(a.AllocatedResources.Tasks[task].Devices), func(d *api.AllocatedDeviceResource) bool { return d.Vendor != driverName })
+	return slices.DeleteFunc(slices.Clone(a.AllocatedResources.Tasks[task].Devices), func(d *api.AllocatedDeviceResource) bool { return !isGPU(d.Vendor, d.Type) })
 }
 
 // meet counts the task's devices, and returns it unless it has ended.
@@ -106,13 +109,18 @@ func (n *Node) meet(a *api.AllocationListStub, group *api.TaskGroup, spec *api.T
 	if spec.Driver != driverName {
 		t.Driver = spec.Driver
 	}
+	reports := hasGPUBlock(spec)
 	for _, d := range reservedFor(a, spec.Name) {
-		c := n.card(d.Name)
-		c.Device, t.cards = deviceName(d.Type), append(t.cards, d.Name)
-		t.devices[d.Name] += len(d.DeviceIDs)
-		// Nomad hands the devices on once it wants the allocation stopped, and not when one of its tasks ends.
-		if a.DesiredStatus == api.AllocDesiredStatusRun {
-			c.DevicesInUse += len(d.DeviceIDs)
+		for _, id := range d.DeviceIDs {
+			c := n.card(cardOf(id))
+			count := c.countOf(d.Type)
+			t.cards, reports = append(t.cards, c.UUID), reports || count != c.Whole
+			t.devices[c.UUID]++
+			// Nomad hands the devices on once it wants the allocation stopped, and not when one of its tasks ends.
+			if a.DesiredStatus == api.AllocDesiredStatusRun {
+				count.DevicesInUse++
+				t.movable = d.Type == model.NVIDIAType && count != c.Whole
+			}
 		}
 	}
 	state := cmp.Or(a.TaskStates[spec.Name], &api.TaskState{})
@@ -121,6 +129,9 @@ func (n *Node) meet(a *api.AllocationListStub, group *api.TaskGroup, spec *api.T
 		return nil
 	case "running":
 		t.State, t.started = Unknown, state.StartedAt
+		if !reports && n.reachable() {
+			t.State = control.Running
+		}
 	default:
 		if spec.Lifecycle != nil && spec.Lifecycle.Hook == api.TaskLifecycleHookPoststop {
 			return nil // its turn may be months away
@@ -139,6 +150,15 @@ func (t *found) place() {
 	n := t.node
 	if t.State == Unknown {
 		n.Partial, t.LastEvent = true, t.lastEvent
+	}
+	if t.movable && t.Share != nil && len(t.cards) > 0 {
+		for uuid, count := range t.devices {
+			n.card(uuid).DevicesInUse -= count
+		}
+		for _, uuid := range t.cards {
+			n.card(uuid).DevicesInUse++
+		}
+		t.devices = nil
 	}
 	switch {
 	// A victim that waits for its rerun keeps its cards, and is in no queue.

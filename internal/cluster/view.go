@@ -23,7 +23,7 @@ type View struct {
 // Unknown is the state of a node, card or task, or the fit of a request, that could not be read.
 const Unknown = "unknown"
 
-// Node is a client that runs the driver.
+// Node is a client that runs the driver, or offers nvidia/gpu.
 type Node struct {
 	ID         string `json:"id"`
 	Name       string `json:"name"`
@@ -32,11 +32,25 @@ type Node struct {
 	Status   string   `json:"status"`
 	Problems []string `json:"problems"`
 	// Partial is true if its cards may have more booked than is shown.
-	Partial bool    `json:"partial"`
-	Cards   []*Card `json:"cards"`
-	Queue   []Task  `json:"queue"`
+	Partial bool          `json:"partial"`
+	Cards   []*Card       `json:"cards"`
+	Skipped []SkippedCard `json:"skipped_cards"`
+	Queue   []Task        `json:"queue"`
 	// Other tasks are on no card that is known: they start, pull an image, or have no report.
 	Other []Task `json:"other"`
+}
+
+// SkippedCard is a card that the driver has found, and does not share.
+type SkippedCard struct {
+	Index  int    `json:"index"`
+	Reason string `json:"reason"`
+}
+
+// DeviceCount is one of the devices as which a card is offered.
+type DeviceCount struct {
+	Device       string `json:"device"`
+	Devices      int    `json:"devices"`
+	DevicesInUse int    `json:"devices_in_use"`
 }
 
 // Card has only its UUID and its tasks for a token that may not read nodes.
@@ -52,9 +66,11 @@ type Card struct {
 	// Booked is the sum of the Holders' shares.
 	Booked size.MiB `json:"booked_mib"`
 
-	Device       string `json:"device"`
-	Devices      int    `json:"devices"`
-	DevicesInUse int    `json:"devices_in_use"`
+	DeviceCount
+	// Spare is nil if the card has no spare devices.
+	Spare *DeviceCount `json:"spare"`
+	// Whole is nil unless nomad-device-nvidia hands the card out. Its tasks have no share.
+	Whole *DeviceCount `json:"whole"`
 
 	Holders []Task `json:"holders"`
 	Asleep  []Task `json:"asleep"`

@@ -63,10 +63,11 @@ func (l *Library) discover() (Inventory, error) {
 	}
 	l.probeIndexes(s, found.count)
 
-	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda}
+	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda, Skipped: map[int]string{}}
 	for index, slot := range l.slots {
 		if slot.device == nil {
 			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, slot.skipped))
+			inventory.Skipped[index] = slot.skipped.Error()
 			inventory.Incomplete = inventory.Incomplete || !errors.Is(slot.skipped, errUnfit)
 			continue
 		}

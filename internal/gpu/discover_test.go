@@ -17,7 +17,7 @@ func TestDiscoverDescribesEveryCard(t *testing.T) {
 		limited.HardLimits = true
 		node, library := newNode(t, simcard.RTX4090, limited)
 		ratings := model.Ratings{BAR1: 256, Watts: 450, CoresMHz: 3120, MemoryMHz: 10501, PCIMBPerSecond: 32768, Display: "0", Persistence: "1"}
-		must.Eq(t, Inventory{DriverVersion: "615.00", CUDAVersion: "13.4", Cards: []Card{
+		must.Eq(t, Inventory{DriverVersion: "615.00", CUDAVersion: "13.4", Skipped: map[int]string{}, Cards: []Card{
 			{UUID: node.Card(0).UUID, Model: "NVIDIA GeForce RTX 4090", ComputeCapability: "8.9", PCIBusID: "00000000:01:00.0", Index: 0, Minor: 3, Total: 24564, Reserve: 372, Ratings: ratings},
 			{UUID: node.Card(1).UUID, Model: "Tesla T4", ComputeCapability: "7.5", PCIBusID: "00000000:02:00.0", Index: 1, Minor: 2, Total: 15360, Reserve: 450, HardLimit: true, Ratings: ratings},
 		}}, discover(t, library))

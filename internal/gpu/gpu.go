@@ -41,10 +41,11 @@ type Card = model.Hardware
 // Inventory is what a node has.
 type Inventory struct {
 	DriverVersion string
-	CUDAVersion   string   // empty if NVML does not say
-	Cards         []Card   // by index
-	Notes         []string // sentences for the operator on what is skipped or limited
-	Incomplete    bool     // a card did not answer, and may be listed next time
+	CUDAVersion   string         // empty if NVML does not say
+	Cards         []Card         // by index
+	Notes         []string       // sentences for the operator on what is skipped or limited
+	Skipped       map[int]string // why each card that is not in Cards cannot be shared, by index
+	Incomplete    bool           // a card did not answer, and may be listed next time
 }
 
 // Process is one process's memory on one card.

@@ -69,6 +69,11 @@ func (inv *Inventory) ignores(c gpu.Card) bool {
 
 func (inv *Inventory) discover() {
 	found, err := inv.Cards.Discover()
+	for _, c := range found.Cards {
+		if inv.ignores(c) {
+			found.Skipped[c.Index] = fmt.Sprintf("this %s is in the agent's ignored_gpu_ids", c.Model)
+		}
+	}
 	found.Cards = slices.DeleteFunc(slices.Clone(found.Cards), inv.ignores)
 	answering := slices.Clone(found.Cards)
 	var uuids []string

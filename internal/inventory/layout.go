@@ -60,7 +60,7 @@ func (inv *Inventory) publish() {
 	l := &Layout{
 		Node: fingerprint.Node{
 			DriverVersion: inv.found.DriverVersion, CUDAVersion: inv.found.CUDAVersion, Pools: inv.settings.applyTo(inv.Pools),
-			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil,
+			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil, Skipped: inv.found.Skipped,
 		},
 		Faults: maps.Clone(inv.faults), Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
 		Released: inv.released, Provisional: inv.found.Incomplete && inv.noCards != nil,
