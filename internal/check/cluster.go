@@ -181,8 +181,7 @@ func (s *scheduler) meet(probes ...probe) int {
 	failed, s.err = s.nomad.Plan(s.ctx, job)
 	met := len(probes)
 	for _, why := range failed {
-		// Nomad does not always count a node with full cards as exhausted, so go by the nodes that it rules out.
-		if why.NodesFiltered == why.NodesEvaluated {
+		if cluster.RuledOut(why) {
 			met--
 		}
 	}

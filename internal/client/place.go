@@ -87,8 +87,6 @@ func (j *Job) offers(spare bool) [][]device {
 // verdict is the scheduler's, and nil if it would place the job now.
 type verdict = *api.AllocationMetric
 
-func ruledOut(v verdict) bool { return v != nil && v.NodesExhausted == 0 }
-
 // Place chooses how the job asks for its cards: with spare devices if it is preemptible, else with ordinary ones, else with a `gpu` block.
 // It returns why the job would wait, if it would, and an error if no node could ever take it.
 func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err error) {
@@ -102,10 +100,19 @@ func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err err
 	if err == nil && j.device.kind == "" {
 		v, err = j.plan(ctx, n, device{})
 	}
-	if ruledOut(v) {
+	if cluster.RuledOut(v) {
 		return "", fmt.Errorf("Nomad cannot place this job: %s", j.whyRuledOut(ctx, n))
 	}
-	return cluster.SchedulersReason(v), err
+	return whyWaiting(v), err
+}
+
+// whyWaiting is empty for a job that need not wait.
+func whyWaiting(v verdict) string {
+	if v == nil {
+		return ""
+	}
+	// The nodes that are ruled out are no reason to wait.
+	return cmp.Or(cluster.SchedulersReason(&api.AllocationMetric{NodesEvaluated: v.NodesEvaluated, DimensionExhausted: v.DimensionExhausted}), "no node has room")
 }
 
 // chooseDevice takes the first unit that has room now, or else the first that will have.
@@ -128,12 +135,12 @@ func (j *Job) chooseDevice(ctx context.Context, n *cluster.Nomad, spare bool) (b
 func (j *Job) firstOffered(ctx context.Context, n *cluster.Nomad, requests []device) (device, verdict, error) {
 	for i, d := range requests {
 		v, err := j.plan(ctx, n, d)
-		if err != nil || !ruledOut(v) {
+		if err != nil || !cluster.RuledOut(v) {
 			return d, v, err
 		}
 		// More instances help only if some card offers the device at all.
 		if i == 0 && len(requests) > 1 {
-			if v, err = j.plan(ctx, n, device{kind: d.kind, count: 1}); err != nil || ruledOut(v) {
+			if v, err = j.plan(ctx, n, device{kind: d.kind, count: 1}); err != nil || cluster.RuledOut(v) {
 				return device{}, nil, err
 			}
 		}
@@ -158,7 +165,7 @@ func (j Job) whyRuledOut(ctx context.Context, n *cluster.Nomad) string {
 	j.needs, j.volumes, j.Network = nil, nil, "host"
 	unmet := func() bool {
 		v, _ := j.plan(ctx, n, device{}) // the last reason is true in any case
-		return ruledOut(v)
+		return cluster.RuledOut(v)
 	}
 	if unmet() {
 		return "no node that takes new work has a healthy gpushare driver: run `gpushare doctor` on a node"

@@ -226,7 +226,7 @@ func (s *Session) showBlocked(ctx context.Context) error {
 	slices.SortFunc(evals, func(a, b *api.Evaluation) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
 	if i := slices.IndexFunc(evals, func(e *api.Evaluation) bool { return e.JobID == s.ID }); i >= 0 {
 		s.ui.Status(fmt.Sprintf("Waiting in Nomad, number %d of %s in namespace %s: %s.",
-			i+1, plural.Count(len(evals), "job"), s.nomad.Namespace, cluster.SchedulersReason(evals[i].FailedTGAllocs[taskName])))
+			i+1, plural.Count(len(evals), "job"), s.nomad.Namespace, cmp.Or(whyWaiting(evals[i].FailedTGAllocs[taskName]), "no node has room")))
 	}
 	job, err := call(ctx, func(q *api.QueryOptions) (*api.Job, *api.QueryMeta, error) { return s.nomad.API.Jobs().Info(s.ID, q) })
 	if err == nil && job.Stop != nil && *job.Stop || cluster.NotFound(err) {

@@ -68,6 +68,10 @@ func (n *Nomad) Plan(ctx context.Context, job *api.Job) (map[string]*api.Allocat
 	return plan.FailedTGAllocs, nil
 }
 
+// RuledOut reports whether a plan found no node that could take the group, even if it were empty.
+// It goes by the nodes that were filtered, as Nomad does not always count one with full cards as exhausted.
+func RuledOut(m *api.AllocationMetric) bool { return m != nil && m.NodesFiltered == m.NodesEvaluated }
+
 // Explain names the cause and the fix for a call that failed while it planned or submitted a job.
 func (n *Nomad) Explain(err error) error {
 	switch {
