@@ -141,7 +141,7 @@ func (m team) booked(t *testing.T, namespace string) (count int) {
 			}
 		}
 	}
-	allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: namespace, Filter: `ClientStatus == "pending" or ClientStatus == "running"`})
+	allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: namespace, Filter: `DesiredStatus == "run" and (ClientStatus == "pending" or ClientStatus == "running")`})
 	must.NoError(t, err)
 	return count + len(allocs)
 }

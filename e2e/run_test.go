@@ -53,7 +53,7 @@ func runGivesOutputAndCode(t *testing.T, m team, user member) {
 	got := user.gpushare("run", "-memory", "6GiB", "--", "sh", "-c", `printf 'of %s\0\377' "$GPUSHARE_MEMORY_MIB"; printf warning >&2; exit 7`)
 	must.Eq(t, "of 6144\x00\xff", got.stdout, must.Sprint(got))
 	must.Eq(t, 7, got.code)
-	containsAll(t, got.stderr, "warning", "gpushare: GPU share granted: 6,144 MiB")
+	must.StrContains(t, got.stderr, "warning")
 	must.Zero(t, m.booked(t, user.namespace))
 
 	got = user.gpushare("run", "-memory", "1GiB", "-volume", "data:/data:ro", "cat", "/data/set.txt")

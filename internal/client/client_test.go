@@ -109,6 +109,17 @@ type silent struct{}
 func (silent) Say(string)    {}
 func (silent) Status(string) {}
 
+func TestAPlainReadNeverGivesAnErrorAsOutput(t *testing.T) {
+	for _, size := range []int{0, 100, bulk/4 - 3, bulk} {
+		next, got := allButTheEnd(strings.NewReader(strings.Repeat(".", size)+"rpc error: EOF")), ""
+		for data, err := next(); err == nil; data, err = next() {
+			got += string(data)
+		}
+		must.Eq(t, "", strings.Trim(got, "."))
+		must.GreaterEq(t, size-bulk/4, len(got))
+	}
+}
+
 // A real Nomad removes a log file only after a gigabyte.
 func TestAStreamKnowsWhenNomadRemovedUnreadOutput(t *testing.T) {
 	var files map[string]string

@@ -10,10 +10,16 @@ import (
 	"time"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/internal/control"
 )
 
-// flushWithin is how long Nomad's collector has to write the last of an ended task's output.
-const flushWithin = 5 * time.Second
+const (
+	// flushWithin is how long Nomad's collector has to write the last of an ended task's output.
+	flushWithin = 5 * time.Second
+	// hurryFor is how long the node itself is asked whether the task has ended. It tells the servers only once a second.
+	hurryFor = 10 * time.Second
+)
 
 var errOutputLost = errors.New("some of the output is missing, as Nomad has removed it or lost it. Read it sooner, or have the program write it to a volume")
 
@@ -21,35 +27,58 @@ var errOutputLost = errors.New("some of the output is missing, as Nomad has remo
 // An error means that there is no such code, or that output is missing. After the context has ended, Follow can be called again.
 func (s *Session) Follow(ctx context.Context) (code int, _ error) {
 	var (
-		// written is how much the task wrote to each stream. It is read once the task has ended.
-		written  *[2]int64
+		// end is nil until the task has ended.
+		end      *control.End
 		deadline time.Time
 	)
-	short := func() bool { return s.streams[0].copied < written[0] || s.streams[1].copied < written[1] }
+	short := func() bool { return s.streams[0].copied < end.LogBytes[0] || s.streams[1].copied < end.LogBytes[1] }
 	lost := func() bool { return s.streams[0].lost || s.streams[1].lost }
 	err := s.until(ctx, func() (done, busy bool, err error) {
-		if s.task().StartedAt.IsZero() {
-			return s.ended(), false, nil
+		if s.ended() && s.task().StartedAt.IsZero() {
+			return true, false, nil
 		}
-		if s.ended() && written == nil {
-			now, err := s.report(ctx)
-			if err != nil {
+		if end == nil {
+			if end, err = s.readEnd(ctx); err != nil {
 				return false, false, err
 			}
-			written, deadline = cmp.Or(now.LogBytes, new([2]int64)), time.Now().Add(flushWithin)
+			deadline = time.Now().Add(flushWithin)
 		}
 		if busy, err = s.copyLogs(ctx); busy {
 			deadline = time.Now().Add(flushWithin)
 		}
-		return written != nil && (!short() || !busy && (lost() || time.Now().After(deadline))), busy, err
+		return end != nil && (!short() || !busy && (lost() || time.Now().After(deadline))), busy, err
 	})
-	if err != nil {
+	switch {
+	case err != nil:
 		return 0, err
+	case s.ended():
+		code, err = s.exit()
+	default:
+		// Nomad hands the devices on as soon as the job is stopped. If that fails, it does so within a second.
+		code = end.ExitCode
+		_ = s.Stop()
 	}
-	if code, err = s.exit(); err == nil && (lost() || written != nil && short()) {
+	if err == nil && (lost() || end != nil && short()) {
 		err = errOutputLost
 	}
 	return code, err
+}
+
+// readEnd returns nil until the servers know of the end, or the node has one that needs no words.
+func (s *Session) readEnd(ctx context.Context) (*control.End, error) {
+	if !s.ended() && time.Since(s.submitted) > hurryFor {
+		return nil, nil
+	}
+	r, err := s.report(ctx)
+	switch end := r.Now.End; {
+	case err != nil:
+		return nil, err
+	case s.ended():
+		return cmp.Or(end, new(control.End)), nil
+	case end != nil && !end.Stopped && r.Now.Reason == nil && r.Verdicts == 0:
+		return end, nil
+	}
+	return nil, nil
 }
 
 // rpcPrefix is what Nomad puts before the cause of a refusal.

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,7 +17,13 @@ import (
 	"github.com/gpushare/gpushare/internal/cluster"
 )
 
-const logFolder = "alloc/logs"
+const (
+	logFolder = "alloc/logs"
+	// bulk is the backlog from which a plain read pays. It is half as fast again as one in frames.
+	bulk = 256 << 10
+	// longestError is far more than any of Nomad's errors.
+	longestError = 8 << 10
+)
 
 // stream copies stdout or stderr from Nomad's numbered log files. It keeps its own place in them: Nomad's
 // call for logs counts from the oldest file that is left, so after a rotation it cannot go on where it was.
@@ -67,8 +74,14 @@ func (s *Session) copyStream(ctx context.Context, st *stream, files []*api.Alloc
 			st.lost = st.lost || i == 0 || number > st.file+1
 			st.file, st.offset = number, 0
 		}
+		path := fmt.Sprintf("%s/%s%d", logFolder, prefix, number)
+		if sizes[number]-st.offset > bulk {
+			if err := s.copyFile(ctx, st, "readat", path, allButTheEnd); err != nil {
+				return err
+			}
+		}
 		if st.offset < sizes[number] {
-			if err := s.copyFile(ctx, st, fmt.Sprintf("%s/%s%d", logFolder, prefix, number)); err != nil {
+			if err := s.copyFile(ctx, st, "stream", path, framesData); err != nil {
 				return err
 			}
 		}
@@ -79,28 +92,52 @@ func (s *Session) copyStream(ctx context.Context, st *stream, files []*api.Alloc
 	return nil
 }
 
-// copyFile goes through NOMAD_ADDR, and asks for frames: a plain read would give one of Nomad's errors as part of the file.
-func (s *Session) copyFile(ctx context.Context, st *stream, path string) error {
+// A decoder returns a function that gives the next of a file's bytes in an answer.
+// Nomad's answer has status 200 whatever happens, and any error after the data.
+type decoder func(io.Reader) func() ([]byte, error)
+
+func framesData(answer io.Reader) func() ([]byte, error) {
+	frames := json.NewDecoder(answer)
+	return func() ([]byte, error) {
+		var frame api.StreamFrame
+		err := frames.Decode(&frame)
+		return frame.Data, err
+	}
+}
+
+// allButTheEnd is for a plain read, in which an error looks like the file's last bytes.
+func allButTheEnd(answer io.Reader) func() ([]byte, error) {
+	ahead, given := bufio.NewReaderSize(answer, bulk/4), 0
+	return func() ([]byte, error) {
+		_, _ = ahead.Discard(given) // they are in the buffer
+		data, err := ahead.Peek(ahead.Size())
+		given = max(0, len(data)-longestError)
+		return data[:given], err
+	}
+}
+
+// copyFile goes through NOMAD_ADDR. The library's own calls dial the node first, which a laptop seldom reaches.
+func (s *Session) copyFile(ctx context.Context, st *stream, call, path string, decode decoder) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	silence := time.AfterFunc(callLimit, cancel)
 	defer silence.Stop()
 	options := api.QueryOptions{Params: map[string]string{"path": path, "origin": "start", "offset": fmt.Sprint(st.offset), "follow": "false"}}
-	body, err := s.nomad.API.Raw().Response("/v1/client/fs/stream/"+s.alloc.ID, options.WithContext(ctx))
+	body, err := s.nomad.API.Raw().Response("/v1/client/fs/"+call+"/"+s.alloc.ID, options.WithContext(ctx))
 	if err != nil {
 		return err
 	}
 	defer func() { _ = body.Close() }()
-	for frames := json.NewDecoder(body); ; silence.Reset(callLimit) {
-		var frame api.StreamFrame
-		if err := frames.Decode(&frame); errors.Is(err, io.EOF) {
+	for next := decode(body); ; silence.Reset(callLimit) {
+		data, err := next()
+		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
 		}
 		silence.Stop() // the reader of our output may take its time
 		s.ui.Status("")
-		n, err := st.to.Write(frame.Data)
+		n, err := st.to.Write(data)
 		if st.offset, st.copied = st.offset+int64(n), st.copied+int64(n); err != nil {
 			return writeError{err}
 		}

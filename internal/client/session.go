@@ -22,8 +22,9 @@ import (
 const (
 	// callLimit bounds a call, or the silence in a stream.
 	callLimit = 20 * time.Second
-	// The pause between two looks at a job is an eighth of the time for which nothing has happened, within these bounds.
-	leastPause, mostPause = 10 * time.Millisecond, time.Second
+	// The pause between two looks at a job grows with the time for which nothing has happened, up to mostPause.
+	// Its floor grows with the job's age, so that a job which prints all day costs the servers little.
+	leastPause, busyPause, mostPause = 15 * time.Millisecond, 250 * time.Millisecond, time.Second
 	// quietFor is how long a wait must last to be shown, and showEvery how often it is then looked up.
 	quietFor, showEvery = 700 * time.Millisecond, time.Second
 	// maxReport is many times the largest that the driver writes.
@@ -50,15 +51,16 @@ type Session struct {
 	// told is the time of the last event that was shown, and showAt when the wait is next looked up.
 	told   int64
 	showAt time.Time
-	// running is true from a grant until the next event that is not routine.
-	running bool
+	// running is true from a grant until the next event, and waited from a wait that was shown until the grant.
+	running, waited bool
+	submitted       time.Time
 	// stopped is true once we have asked Nomad to stop the job.
 	stopped bool
 }
 
 // Submit registers the job. The program's output will go to the two writers.
 func (j *Job) Submit(ctx context.Context, n *cluster.Nomad, ui UI, stdout, stderr io.Writer) (*Session, error) {
-	s := &Session{Job: j, nomad: n, ui: ui, showAt: time.Now().Add(quietFor), streams: []stream{{name: "stdout", to: stdout}, {name: "stderr", to: stderr}}}
+	s := &Session{Job: j, nomad: n, ui: ui, submitted: time.Now(), showAt: time.Now().Add(quietFor), streams: []stream{{name: "stdout", to: stdout}, {name: "stderr", to: stderr}}}
 	// The servers' parser is slow on a long string, so the files are put in afterwards.
 	short := *j
 	short.files = j.files[:min(len(j.files), 1)]
@@ -105,6 +107,8 @@ func (s *Session) until(ctx context.Context, step func() (done, busy bool, err e
 	for active := time.Now(); ; {
 		var done, busy bool
 		changed, err := s.look(ctx)
+		// A node does not know an allocation until it has fetched it.
+		starting := err == nil && s.task().StartedAt.IsZero()
 		if err == nil && s.alloc != nil {
 			done, busy, err = step()
 		}
@@ -118,6 +122,7 @@ func (s *Session) until(ctx context.Context, step func() (done, busy bool, err e
 			return err
 		case err != nil && cluster.Denied(err):
 			return fmt.Errorf("NOMAD_TOKEN may not follow job %s: it must be valid, and have the namespace's policy \"write\"", s.ID)
+		case err != nil && starting && time.Since(active) < callLimit:
 		case err != nil && time.Since(active) > quietFor:
 			s.ui.Status(fmt.Sprintf("No answer about job %s (%s). It goes on, and gpushare keeps trying.", s.ID, cluster.Cause(err)))
 		case changed || busy:
@@ -125,7 +130,7 @@ func (s *Session) until(ctx context.Context, step func() (done, busy bool, err e
 		}
 		select {
 		case <-ctx.Done():
-		case <-time.After(min(max(time.Since(active)/8, leastPause), mostPause)):
+		case <-time.After(min(max(time.Since(active)/16, min(time.Since(s.submitted)/50, busyPause), leastPause), mostPause)):
 		}
 	}
 }
@@ -165,13 +170,14 @@ func (s *Session) look(ctx context.Context) (changed bool, _ error) {
 		return changed, nil
 	}
 	if s.showAt = time.Now().Add(showEvery); s.alloc == nil {
+		s.waited = true
 		return changed, s.showBlocked(ctx)
 	}
 	s.showWait(ctx)
 	return changed, nil
 }
 
-// tellEvents passes on the driver's events, but for those that the status covers.
+// tellEvents passes on the driver's events, but for the routine ones and those that the status covers.
 func (s *Session) tellEvents() {
 	for _, e := range s.task().Events {
 		if e.Time <= s.told || e.Type != api.TaskDriverMessage {
@@ -181,28 +187,39 @@ func (s *Session) tellEvents() {
 		startsWith := func(words ...string) bool {
 			return slices.ContainsFunc(words, func(start string) bool { return strings.HasPrefix(e.DisplayMessage, start) })
 		}
-		if s.running = startsWith("GPU share granted"); !startsWith("Waiting for GPU", "Pulling image", "Refused", "Now starting") {
+		switch s.running = startsWith("GPU share granted"); {
+		case s.running && s.waited:
+			s.ui.Say("It runs on node " + s.alloc.NodeName + ".")
+			s.waited = false
+		case !s.running && !startsWith("Waiting for GPU", "Pulling image", "Refused", "Now starting", "GPU peak"):
 			s.ui.Say(e.DisplayMessage)
 		}
 	}
 }
 
+// report is the part of a task's report that matters here.
+type report struct {
+	Now      control.Now `json:"now"`
+	Verdicts int         `json:"verdict_count"`
+}
+
 // report is the zero value until the task has one.
-func (s *Session) report(ctx context.Context) (control.Now, error) {
+func (s *Session) report(ctx context.Context) (r report, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	var report struct{ Now control.Now }
 	text, err := s.nomad.ReadJSON(ctx, s.nomad.Namespace, s.alloc.ID, path.Join(control.ReportFolder, taskName+".json"), maxReport)
 	if err == nil {
-		err = json.Unmarshal(text, &report)
+		err = json.Unmarshal(text, &r)
 	} else if cluster.NoSuchFile(err) {
 		err = nil
 	}
-	return report.Now, err
+	return r, err
 }
 
 func (s *Session) showWait(ctx context.Context) {
-	switch now, _ := s.report(ctx); { // the next look tries again
+	r, _ := s.report(ctx) // the next look tries again
+	s.waited = s.waited || r.Now.State == control.Waiting || r.Now.State == control.Pulling
+	switch now := r.Now; {
 	case now.Position != nil && now.Reason != nil:
 		s.ui.Status(fmt.Sprintf("Number %d in the queue of node %s: %s.", *now.Position, s.alloc.NodeName, *now.Reason))
 	case now.State == control.Pulling && now.Reason != nil:

@@ -40,8 +40,8 @@ func (s *Session) exec(ctx context.Context, command []string, tty bool, stdin io
 // The tries keep a shell's task alive while it waits.
 func (s *Session) tryScript(ctx context.Context, script string) (out string, err error) {
 	err = s.until(ctx, func() (done, busy bool, _ error) {
-		if s.task().State != "running" {
-			return s.ended(), false, nil
+		if s.ended() {
+			return true, false, nil
 		}
 		ctx, cancel := context.WithTimeout(ctx, callLimit)
 		defer cancel()

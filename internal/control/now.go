@@ -38,10 +38,19 @@ type Now struct {
 	Time  time.Time `json:"time"`
 	// Parked is true while its processes are frozen, and its card memory is in the host's RAM.
 	Parked bool `json:"parked"`
-	// LogBytes is how much an ended task wrote to stdout and to stderr since Nomad last started it.
-	LogBytes *[2]int64 `json:"log_bytes,omitempty"`
+	// End is set in the last report of a task that has run.
+	End *End `json:"end,omitempty"`
 	// Service is nil for a task without a `sleep` block.
 	Service *Service `json:"service"`
+}
+
+// End is how a task ended.
+type End struct {
+	ExitCode int `json:"exit_code"`
+	// Stopped is true if Nomad had asked for the end.
+	Stopped bool `json:"stopped"`
+	// LogBytes is how much it wrote to stdout and to stderr since Nomad last started it.
+	LogBytes [2]int64 `json:"log_bytes"`
 }
 
 // Service counts what a task with a `sleep` block has done since Nomad last started it.

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
 	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/proxy"
@@ -128,7 +129,7 @@ func (t *Task) closeReport() {
 	case t.Phase == ended:
 		last := t.now(t.view.Load(), wait{})
 		if exit := t.status.Exit; exit != nil {
-			last.LogBytes = &exit.LogBytes
+			last.End = &control.End{ExitCode: t.Exit.Code, Stopped: t.Stopping, LogBytes: exit.LogBytes}
 		}
 		t.report.Finish(last)
 	default:
