@@ -83,11 +83,13 @@ func (m *machine) borrow(a *fakeAttempt, loan limiter.Loan) bool {
 	return true
 }
 
-// allocateUnderLimiter asks for a loan above the share, and waits for memory that others have taken.
+// allocateUnderLimiter asks for a loan above the share, and within the share waits for memory that others have taken.
 func (m *machine) allocateUnderLimiter(a *fakeAttempt, want size.MiB) (done bool) {
 	held, source := a.used, oomtext.Refusal
 	if loan := want - a.share; loan <= 0 || want <= a.most && m.borrow(a, limiter.Loan{Least: loan, Most: loan}) {
-		source = oomtext.FailedWait
+		if loan <= 0 {
+			source = oomtext.FailedWait
+		}
 		for began := time.Now(); ; {
 			m.locked(func() {
 				if done = m.take(a, want); done {
@@ -98,7 +100,7 @@ func (m *machine) allocateUnderLimiter(a *fakeAttempt, want size.MiB) (done bool
 			})
 			if done {
 				return true
-			} else if time.Since(began) >= a.terms.Wait || !pause(a.ctx, simStep) {
+			} else if loan > 0 || time.Since(began) >= a.terms.Wait || !pause(a.ctx, simStep) {
 				break
 			}
 		}
