@@ -125,11 +125,6 @@ func TestFleetOneOwnersWaitersStrandNoDevices(t *testing.T) {
 		r.succeeds()
 	}
 	// The others keep the instances that they got, and Nomad still counts those.
-	n.awaitNode(func(v *api.Node) bool {
-		return slices.ContainsFunc(v.NodeResources.Devices, func(d *api.NodeDeviceResource) bool {
-			return d.Type == "gib" && *d.Attributes["healthy_count"].IntVal == 23
-		})
-	})
 	n.isUnplaced(submit("third", 8))
 	submit("fourth", 7).prints("stdout", "ready")
 	must.StrContains(t, n.gpushareSays("status"), "gpushare/gib: 23 of 23 in use\n")

@@ -15,7 +15,7 @@ import (
 const (
 	spareMark = "spare-"
 	extraMark = "extra-"
-	withdrawn = "not offered now: it made up for a task that waited at its owner's max_per_owner"
+	withdrawn = "not offered now: an extra instance takes the place of one whose task waits for max_per_owner, and only for that long"
 )
 
 // owns reports whether an instance is one of the card's.
@@ -23,9 +23,9 @@ func owns(c model.Card, id string) bool { return id == c.UUID || strings.HasPref
 
 func isSpare(id string) bool { return strings.Contains(id, "/"+spareMark) }
 
-// instances lists one device of a card. Offered are those that tasks hold, and as many more as make up the device's
-// count, with the stranded ones left out of the sum. Of the earlier ones, each extra instance stays listed:
-// Nomad fails an allocation whose instance has gone before its task starts.
+// instances lists one device of a card. Just its count are offered: those that tasks hold, and then free ones. An extra
+// instance takes the place of each stranded one. Nomad does not count the rest, and so hands none on when its task ends.
+// Of the earlier ones, each extra instance stays listed: Nomad fails an allocation whose instance has gone before its task starts.
 func (n Node) instances(c model.Card, spare bool, earlier []string) (all []nomadplugin.DeviceInstance) {
 	mine := func(ids []string) []string {
 		return slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return !owns(c, id) || isSpare(id) != spare })
@@ -37,26 +37,32 @@ func (n Node) instances(c model.Card, spare bool, earlier []string) (all []nomad
 	if c.Drained && problem == "" {
 		problem = "drained by `gpushare drain`"
 	}
-	offered := map[string]bool{}
+	stranded, offered, left := mine(n.Stranded), map[string]bool{}, count
 	for _, id := range mine(earlier) {
 		if strings.HasPrefix(id, prefix+extraMark) {
 			offered[id] = false
 		}
 	}
-	held := mine(n.Held)
-	for _, id := range held {
-		offered[id] = true
-	}
-	for i, free := 0, count+len(mine(n.Stranded))-len(held); i < count || free > 0; i++ {
-		id := fmt.Sprint(prefix, i)
-		if i >= count {
-			id = fmt.Sprint(prefix, extraMark, i-count)
-		} else if i == 0 && !spare && c.Pool.Unit == model.UnitNVIDIA {
-			id = c.UUID // as with nomad-device-nvidia, for a job's constraint on ${device.ids}
+	offer := func(id string) {
+		if offered[id] {
+			return
 		}
-		if !offered[id] {
-			offered[id] = free > 0
-			free--
+		offered[id] = left > 0 && !slices.Contains(stranded, id)
+		if offered[id] {
+			left--
+		}
+	}
+	for _, id := range append(mine(n.Held), stranded...) {
+		offer(id)
+	}
+	for i := 0; i < count || left > 0; i++ {
+		switch {
+		case i >= count:
+			offer(fmt.Sprint(prefix, extraMark, i-count))
+		case i == 0 && !spare && c.Pool.Unit == model.UnitNVIDIA:
+			offer(c.UUID) // as with nomad-device-nvidia, for a job's constraint on ${device.ids}
+		default:
+			offer(fmt.Sprint(prefix, i))
 		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(offered)) {
@@ -90,7 +96,7 @@ func (n Node) groups(last []nomadplugin.DeviceGroup) (groups []nomadplugin.Devic
 			}
 			g := &groups[i]
 			g.Instances = append(g.Instances, n.instances(c, spare, earlier)...)
-			// Nomad retries blocked jobs only when an attribute changes, as this one does with each instance that comes.
+			// Nomad retries blocked jobs only when an attribute changes, as this one does on recovery.
 			g.Attributes["healthy_count"] = len(slices.DeleteFunc(slices.Clone(g.Instances), func(i nomadplugin.DeviceInstance) bool { return i.Problem != "" }))
 			if d.Type == model.NVIDIAType {
 				g.Attributes["healthy_cards"] = len(slices.DeleteFunc(slices.Clone(n.Cards), func(o model.Card) bool { return !o.IsLike(c) || o.State() != "healthy" }))

@@ -99,6 +99,7 @@ func TestEachNVIDIADeviceIsOnACardOfItsOwn(t *testing.T) {
 	}{
 		{[]string{"GPU-0/1"}, map[string]int{"GPU-0": 3}, "GPU-0"},
 		{[]string{"GPU-0/1"}, map[string]int{"GPU-0": 4, "GPU-2": 4, "GPU-3": 3}, "GPU-3"},
+		{[]string{"GPU-2/1"}, map[string]int{"GPU-0": 4, "GPU-2": 4, "GPU-3": 4}, "GPU-2"},
 		{[]string{"GPU-3", "GPU-0/2"}, map[string]int{"GPU-0": 3}, "GPU-0,GPU-3"},
 		{[]string{"GPU-0/1", "GPU-0/2"}, map[string]int{"GPU-2": 1}, "GPU-0,GPU-3"},
 	} {
@@ -112,8 +113,8 @@ func TestEachNVIDIADeviceIsOnACardOfItsOwn(t *testing.T) {
 	must.ErrorContains(t, err, `this node has 1 of the model "B"`)
 }
 
-// Nomad counts a held instance only while it is healthy, and fails a task whose instance is no longer listed.
-func TestNomadSeesTheRoomThatStrandedTasksLeave(t *testing.T) {
+// Nomad counts a held instance only while it is healthy, hands it on as soon as its task ends, and fails a task whose instance is no longer listed.
+func TestNomadSeesTheRoomThatStrandedTasksLeaveAndNeverMoreThanACard(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		n := likeCards(byShare, "A")
 		groups := n.groups(nil)
@@ -126,23 +127,21 @@ func TestNomadSeesTheRoomThatStrandedTasksLeave(t *testing.T) {
 			return ids
 		}
 		for range 30 {
-			id := rapid.SampledFrom(slices.Concat(free(), n.Held)).Draw(t, "instance")
-			others := func(ids []string) []string {
-				return slices.DeleteFunc(ids, func(other string) bool { return other == id })
-			}
-			switch ends := rapid.Bool().Draw(t, "ends"); {
-			case !slices.Contains(n.Held, id):
-				n.Held = append(n.Held, id)
+			id := rapid.SampledFrom(slices.Concat(free(), n.Held, n.Stranded)).Draw(t, "instance")
+			held, stranded := slices.Contains(n.Held, id), slices.Contains(n.Stranded, id)
+			isID := func(other string) bool { return other == id }
+			n.Held, n.Stranded = slices.DeleteFunc(n.Held, isID), slices.DeleteFunc(n.Stranded, isID)
+			switch ends := (held || stranded) && rapid.Bool().Draw(t, "ends"); {
 			case ends:
-				n.Held, n.Stranded = others(n.Held), others(n.Stranded)
-			case slices.Contains(n.Stranded, id):
-				n.Stranded = others(n.Stranded)
-			default:
+			case held:
 				n.Stranded = append(n.Stranded, id)
+			default:
+				n.Held = append(n.Held, id)
 			}
 			listed := idsOf(groups[0])
 			groups = n.groups(groups)
-			must.Len(t, max(0, byShare.RunsPerCard-len(n.Held)+len(n.Stranded)), free())
+			must.Len(t, max(0, byShare.RunsPerCard-len(n.Held)), free())
+			must.Eq[any](t, byShare.RunsPerCard, groups[0].Attributes["healthy_count"])
 			must.SliceContainsSubset(t, idsOf(groups[0]), listed)
 		}
 	})

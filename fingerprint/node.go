@@ -26,7 +26,8 @@ type Node struct {
 	ContextAllowance *size.MiB
 	// Limiter is true unless the limiter is off, or has failed its try.
 	Limiter bool
-	// Held are the instances that tasks have in pools with max_per_owner, and Stranded are those whose tasks that limit keeps waiting.
+	// Stranded are the instances of tasks that max_per_owner keeps waiting. Held are the others that tasks have in such pools.
+	// Where those are more than a card's count, the last are not offered.
 	Held, Stranded []string `json:",omitempty"`
 }
 

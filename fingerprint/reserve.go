@@ -81,11 +81,15 @@ func (n Node) cardsFor(ids []string, taken func() map[string]int) ([]model.Card,
 	}
 	if len(cards) > len(ids) {
 		shares := taken()
+		// Nomad's choice stands unless another card has room and its own has none.
 		cost := func(c model.Card) int {
-			if given(c) && shares[c.UUID] < c.Instances() {
-				return -1
+			switch {
+			case !given(c):
+				return 2*shares[c.UUID] + 1
+			case shares[c.UUID] < c.Instances():
+				return 0
 			}
-			return shares[c.UUID]
+			return 2 * shares[c.UUID]
 		}
 		slices.SortStableFunc(cards, func(a, b model.Card) int { return cmp.Compare(cost(a), cost(b)) })
 	}

@@ -6,8 +6,12 @@ import (
 	"time"
 )
 
-// amongWakesAfter is how long a task waits before it takes its turn among services that keep waking.
-const amongWakesAfter = 10 * time.Second
+const (
+	// amongWakesAfter is how long a task waits before it takes its turn among services that keep waking.
+	amongWakesAfter = 10 * time.Second
+	// handedOnWithin is how soon Nomad reserves the devices of a task that has ended for a job that was blocked.
+	handedOnWithin = 2 * time.Second
+)
 
 // Admit grants every share that can be granted now, in the queue's order, and decides who yields.
 // It returns the claims that have a new order. Call it after any change, and now and then as time passes.
@@ -57,10 +61,14 @@ func (l *Ledger) consider(e *entry) bool {
 		e.earmarks, e.promised, e.amongWakes = nil, false, false
 		return false
 	}
-	d := l.demand(e)
+	d, wasLimited := l.demand(e), e.limited
 	if e.limited = e.own == nil && l.overLimit(e, d); e.limited {
 		e.earmarks = nil
 		return false
+	}
+	if wasLimited && e.Request.Cards != nil && !e.Request.Spare {
+		// Nomad does not count its devices, and may be giving the room to a task that cannot wait.
+		e.notBefore = l.now.Add(handedOnWithin)
 	}
 	lacks, fitting := l.lacks[:0], 0
 	for _, c := range l.cards {

@@ -105,6 +105,8 @@ type Claim struct {
 	// Preemptible tasks yield to a higher priority. Sleeps is true for a service that gives its share up when idle.
 	Preemptible, Sleeps bool
 	Lifespan            Lifespan
+	// Guest is true of a task of another driver, and of a reservation that may be for one whose room another device could take.
+	Guest bool
 
 	State   State
 	Attempt int

@@ -39,7 +39,7 @@ const (
 	Sleepers Obstacle = 10
 	// Excess is what running tasks use beyond their shares, such as loans.
 	Excess Obstacle = 11
-	// Reservation is a Reserved claim. It holds only against loans, spare tasks, and shares that the ledger chooses.
+	// Reservation is a Reserved claim. It holds only against loans, spare tasks, shares that the ledger chooses and, if it is a Guest's, other devices.
 	Reservation Obstacle = 12
 )
 

@@ -37,7 +37,10 @@ func (c *card) empty() size.MiB { return c.Usable - c.spill(c.Steady) }
 
 // counts reports whether a hold is in e's way.
 func (e *entry) counts(h *hold) bool {
-	return (h.entry == nil || h.entry != e.own || h.outside) && (h.kind != Reservation || e.chosen() || e.Request.Spare && !h.Request.Spare)
+	if h.kind == Reservation {
+		return e.chosen() || !h.Request.Spare && (e.Request.Spare || h.Guest && e.Request.Cards != nil && e.own == nil)
+	}
+	return h.entry == nil || h.entry != e.own || h.outside
 }
 
 func (l *Ledger) lack(e *entry, d demand, c *card) lack {

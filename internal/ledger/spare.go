@@ -27,10 +27,11 @@ func (l *Ledger) clearSpares(c *card) {
 			offers = append(offers, offer{entry: h.entry, cause: Priority, givesShare: true})
 		}
 	}
-	if offers == nil || !c.working() {
+	awaited := slices.ContainsFunc(c.holders, (*entry).isAwaited)
+	// A card that the config has made smaller is overbooked too, and nobody needs its room.
+	if offers == nil || !c.working() || !awaited && !slices.ContainsFunc(c.holders, func(h *entry) bool { return h.Guest && h.State == Running }) {
 		return
 	}
-	awaited := slices.ContainsFunc(c.holders, (*entry).isAwaited)
 	enough := func(offers []offer) bool {
 		return 0 <= c.room(func(h *hold) bool {
 			// A share that is kept is most likely kept for the task that is awaited.

@@ -87,3 +87,30 @@ func TestALoanGoesBeforeASpareTasksShare(t *testing.T) {
 	n.reserve("device", 8000)
 	must.Eq(t, []string{"borrower"}, n.yielders())
 }
+
+func guest(c *Claim) { c.Guest = true }
+
+func TestOnACardThatIsOverbookedSpareTasksYieldOnlyForAGuest(t *testing.T) {
+	n := newNode("A")
+	n.join("spare", fixed(usable), spare)
+	n.list[0].Usable -= 2000
+	n.pass(time.Second)
+	must.SliceEmpty(t, n.yielders())
+	n.reserve("guest", 4000, guest, func(c *Claim) { c.State = Running })
+	must.Eq(t, []string{"spare"}, n.yielders())
+}
+
+func TestADeviceThatLeavesItsOwnersLimitLeavesNomadsNextReservationItsRoom(t *testing.T) {
+	n := newNode("A")
+	n.pools[""] = model.Pool{RunsPerCard: 4, MaxPerOwner: 16000}
+	device := Request{Count: 1, Memory: 14000, Cards: []string{"A"}}
+	n.join("a1", device)
+	n.join("a2", device)
+	n.exit("a1")
+	n.pass(time.Second)
+	n.reserve("device", 14000, guest)
+	n.pass(handedOnWithin)
+	must.Eq(t, Reservation, n.obstacle("a2"))
+	n.exit("device")
+	must.True(t, n.runs("a2"))
+}

@@ -61,6 +61,10 @@ func (c Card) Device(spare bool) Device {
 	return d
 }
 
+// MayOverpromise reports whether Nomad can hand out more of a card's devices than fit on it.
+// Nomad counts nvidia/gpu by model, and learns only after seconds that max_per_owner has let a task go.
+func (p Pool) MayOverpromise() bool { return p.Unit == UnitNVIDIA || p.MaxPerOwner > 0 }
+
 // Instances is how many devices make up the whole card.
 func (c Card) Instances() int {
 	switch {

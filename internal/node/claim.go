@@ -60,7 +60,7 @@ func (n *Node) claim(t *tenant) (changed bool) {
 	for _, grant := range v.grants() {
 		c := n.claimOf(t, v)
 		if c.Grant = grant; t.driver != "" {
-			c.ID, c.Role, c.Owner = guestClaim(t.key, grant), t.key, ledger.Owner{}
+			c.ID, c.Role, c.Owner, c.Guest = guestClaim(t.key, grant), t.key, ledger.Owner{}, true
 		}
 		if v.Phase != ended {
 			changed = n.ledger.Set(c, now) || changed

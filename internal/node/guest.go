@@ -70,7 +70,7 @@ func (n *Node) newGuest(r guestRecord) *Guest {
 		g.Task.DeviceEnv[e.Token] = e.Card
 		g.Job.Devices = append(g.Job.Devices, deviceOf(e))
 		// A spare guest makes way by being killed, so it counts as ordinary on a node that kills none.
-		if w := n.config.Watchdog; model.IsSpare(e.Type) && !w.ReportOnly && !w.ReportGuests {
+		if model.IsSpare(e.Type) && n.killsGuests() {
 			g.Job.Request.Spare, g.Job.Preemptible, g.Job.Priority, g.Job.Keep = true, true, jobspec.DefaultPriority, nil
 		}
 	}
@@ -167,7 +167,7 @@ func (g *Guest) end() {
 		g.verdict(control.ShareExceeded, *g.Order)
 	} else if g.Yield != nil {
 		g.Yields, g.Exit.Code = 1, 128+int(syscall.SIGKILL)
-		g.tellVerdict(control.Yield, guestMadeWay(*g.Yield, g.Task.Namespace), "")
+		g.tellVerdict(control.Yield, guestMadeWay(*g.Yield, g.Job.Request.Spare, g.Task.Namespace), "")
 	}
 	g.report.Ended(time.Now(), g.Exit.Code)
 	g.report.Finish(control.Now{State: control.Ended, Time: time.Now()})

@@ -22,7 +22,11 @@ func guestExceeded(card model.Card, n enforcer.Notice, share size.MiB, j Job) st
 		n.Used, cardName(card), share, outcome, advice)
 }
 
-func guestMadeWay(y yield, namespace string) string {
+func guestMadeWay(y yield, spare bool, namespace string) string {
+	if !spare {
+		return "No room on the card: other tasks' devices fill it, which Nomad could not tell. A task of another driver cannot wait, so gpushare killed it as it started (exit code 137). " +
+			"The job's `restart` and `reschedule` blocks try it again. Under the gpushare driver it would wait."
+	}
 	waiter := "another task"
 	if y.For.Alloc != "" {
 		waiter = describeTask(y.For, namespace)

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/guest"
+	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/statefile"
@@ -48,6 +49,10 @@ func newLookout() *lookout {
 func (l *lookout) overdue() bool {
 	began := l.began.Load()
 	return began != nil && time.Since(*began) >= lookWithin
+}
+
+func (n *Node) killsGuests() bool {
+	return !n.config.Watchdog.ReportOnly && !n.config.Watchdog.ReportGuests
 }
 
 func (n *Node) guestPath(key string) string {
@@ -180,6 +185,11 @@ func (n *Node) findGuests() {
 		g := n.newGuest(r)
 		g.log().Info("booking a task of another driver")
 		g.book()
+		if n.killsGuests() && g.overbooks() {
+			// It cannot wait, and would take memory from tasks that are within their shares.
+			g.Yield, g.Job.Keep = &yield{Cause: ledger.Priority}, nil
+			g.commit()
+		}
 		go func() {
 			g.save()
 			go n.adjustGuard()

@@ -41,8 +41,11 @@ func (n *Node) claimReservations(open []reservation.Entry) {
 	n.reserved = nil
 	for _, e := range open {
 		c, until := ledger.Claim{ID: e.Token, State: ledger.Reserved, Grant: grantsOf([]reservation.Entry{e})[0]}, e.Made.Add(reservedFor)
+		c.Guest = n.card(e.Card).Pool.MayOverpromise()
 		for _, t := range n.tenants() {
-			if v := t.view.Load(); v.has(e) && t.driver != "" && v.Phase == ended {
+			v := t.view.Load()
+			c.Guest = c.Guest && !v.has(e)
+			if v.has(e) && t.driver != "" && v.Phase == ended {
 				c.Attempt, until = 1, v.Meter.At.Add(restartWithin)
 			} else if v.uses(e) {
 				until = now
