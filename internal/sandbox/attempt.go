@@ -115,6 +115,9 @@ func (a *attempt) start(logs [2]*os.File) (err error) {
 	if a.mounts, err = os.Open(fmt.Sprintf("/proc/%d/ns/mnt", a.mainChild.pid)); err != nil {
 		return err
 	}
+	if err := a.checkWorkDir(); err != nil {
+		return err
+	}
 	go a.keepAdopting()
 	a.startClock()
 	return a.container.Exec()

@@ -190,11 +190,14 @@ func (a *attempt) exec(command []string, files []*os.File, cancelled <-chan stru
 	}
 	started, err, away := child{}, ErrNotRunning, false
 	a.onOwnThread(func() {
-		if a.locked(func() { away = a.parked || a.copying }); !away {
+		if a.locked(func() { away = a.parked || a.copying }); away {
+			return
+		}
+		if err = a.giveWorkDir(p); err == nil {
 			started, err = a.reaper.children.start(a.container.Run, p)
 		}
 	})
-	if closeAll(files...); errors.Is(err, ErrNotRunning) {
+	if closeAll(append(files, p.ExtraFiles...)...); errors.Is(err, ErrNotRunning) {
 		return nil
 	} else if err != nil {
 		return startFailure(err)

@@ -39,6 +39,7 @@ func Main(args []string) error {
 		if err := installSeccomp(); err != nil {
 			return err
 		}
+		unix.CloseOnExec(workDirFD)
 		libcontainer.Init()
 	}
 	return supervise(args[0])
