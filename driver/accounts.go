@@ -3,7 +3,6 @@ package driver
 import (
 	"cmp"
 	"slices"
-	"strings"
 
 	"github.com/gpushare/gpushare/internal/account"
 	"github.com/gpushare/gpushare/internal/jobspec"
@@ -14,7 +13,7 @@ import (
 func (b agentBlock) readAccounts(r *jobspec.Reader) account.Policy {
 	for _, rule := range b.Accounts {
 		unknown := func(namespace string) bool {
-			return namespace == "" || namespace != account.OwnNamespace && namespace != "*" && strings.ContainsAny(namespace, "$*")
+			return namespace != account.OwnNamespace && !namespaceName.MatchString(namespace)
 		}
 		switch what := cmp.Or(rule.Name, rule.Group); {
 		case (rule.Name == "") == (rule.Group == ""):
@@ -32,6 +31,9 @@ func (b agentBlock) readMaxPriority(r *jobspec.Reader) map[string]int {
 	limits := map[string]int{}
 	for _, block := range b.MaxPriority {
 		for namespace, text := range block {
+			if !namespaceName.MatchString(namespace) {
+				r.Failf(`max_priority has the key %q: write a namespace's whole name, or "*" for all others`, namespace)
+			}
 			limits[namespace] = r.Whole("max_priority."+namespace, cmp.Or(text, " "), 0, 1, jobspec.MaxPriority)
 		}
 	}

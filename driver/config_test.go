@@ -82,6 +82,8 @@ func TestAgentMistakesNameTheKeyAndTheMend(t *testing.T) {
 		`{"account": [{"name": "a", "namespaces": ["$user"]}]}`: `"$name" for the one`,
 		`{"account": [{"name": "nobody"}]}`:                     "cannot be bound",
 		`{"max_priority": [{"*": "0"}]}`:                        "max_priority.* = 0 must be a whole number from 1 to 100",
+		`{"max_priority": [{"team-*": "10"}]}`:                  "write a namespace's whole name",
+		`{"account": [{"name": "a", "namespaces": ["a, b"]}]}`:  "list their names",
 		`{"pool": [{"name": "class"}]}`:                         `pool "class" has no cards`,
 	} {
 		_, err := typed[agentBlock](t, text).read()

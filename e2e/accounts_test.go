@@ -60,17 +60,20 @@ func within(namespace string, j rig.Job) rig.Job {
 }
 
 func TestFleetAccountsBelongToTheirNamespaces(t *testing.T) {
-	const passwd = `acct-a:x:21001:21001::HOMES/acct-a:/bin/bash
+	const passwd = `early:x:21006:21004::HOMES/open:/bin/bash
+acct-a:x:21001:21001::HOMES/acct-a:/bin/bash
 acct-b:x:21002:21100::HOMES/acct-b:/bin/dash
 service:x:21003:21003::HOMES/service:/bin/bash
 open:x:21004:21004::HOMES/open:/bin/bash
 alias-a:x:21001:21004::HOMES/acct-a:/bin/bash
 alias-s:x:21003:21004::HOMES/service:/bin/bash
 homeless:x:21005:21100::HOMES/none:/bin/bash
+late:x:21006:21100::HOMES/data:/bin/bash
 `
 	const group = "acct-a:x:21001:\nservice:x:21003:\nopen:x:21004:\nlab:x:21100:acct-a,root\ndata:x:21200:acct-a,service\n"
 	var homes, directory string
-	n := startNode(t, rig.NodeConfig{
+	c := startTeam(t, rig.NodeConfig{
+		Cards: oneCard,
 		Plugin: `allowed_users = ["acct-a", "open", "alias-a", "alias-s"]
 			account {
 				group      = "lab"
@@ -87,13 +90,15 @@ homeless:x:21005:21100::HOMES/none:/bin/bash
 			// Each folder is open to its owner and its group.
 			for name, ids := range map[string][2]int{"acct-a": {21001, 21001}, "acct-b": {21002, 21002}, "service": {21003, 21003}, "data": {0, 21200}} {
 				dir := filepath.Join(homes, name)
-				err = errors.Join(err, os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, "secret"), []byte("of "+name+"\n"), 0o644),
+				err = errors.Join(err, os.MkdirAll(dir+"/project", 0o755), os.WriteFile(dir+"/secret", []byte("of "+name+"\n"), 0o644),
+					os.WriteFile(dir+"/project/notes", []byte("by "+name+"\n"), 0o644),
 					os.Chown(dir, ids[0], ids[1]), os.Chmod(dir, 0o770))
 			}
 			return errors.Join(err, withDirectory(t, config, directory, strings.ReplaceAll(passwd, "HOMES", homes), group))
 		},
 	})
-	n.addNamespaces("acct-a", "acct-b", "acct-admins", "alias-a")
+	n, owner, other := c.nodes[0], c.member(t, "acct-a"), c.member(t, "acct-b")
+	n.addNamespaces("acct-admins", "alias-a", "early", "late")
 	images := newAppImages(t)
 	job := func(namespace, user, script string) rig.Job {
 		j := rig.Job{Shell: script, Group: groupVolume("homes"), Task: volumeMount("homes", homes, "read_only = true")}
@@ -106,8 +111,13 @@ homeless:x:21005:21100::HOMES/none:/bin/bash
 		j.Config, j.Shell = images.key(t, config, j.Shell), ""
 		return j
 	}
+	workingIn := func(dir string, j rig.Job) rig.Job {
+		j.Config += fmt.Sprintf("\nwork_dir = %q", dir)
+		return j
+	}
 	const identity = "uid=21001(acct-a) gid=21001(acct-a) groups=21001(acct-a),21100(lab),21200(data)"
 	home, kept := filepath.Join(homes, "acct-a"), failsWith("keeps from the namespace")
+	closed := failsWith("working directory", "permission denied", "`user`")
 	atHome := fmt.Sprintf(`set -e; id; id acct-a; echo $HOME ~acct-a $SHELL; cat ~/secret %s/data/secret; echo >~/"$NOMAD_ALLOC_ID"`, homes)
 	// It has the uid inside its image, but not on the host.
 	pry := fmt.Sprintf("id -u; cat %s/secret 2>/dev/null || echo refused", home)
@@ -124,6 +134,9 @@ homeless:x:21005:21100::HOMES/none:/bin/bash
 		{"without home", job("acct-a", "service", "id -Gn; echo $HOME"), succeedsWith("service data", "/home/task")},
 		{"an unbound account of allowed_users", job("acct-b", "open", "whoami"), succeedsWith("open")},
 		{"its own uid as the image's USER", inImage(v1.Config{User: "21001"}, job("acct-a", "", pry)), succeedsWith("21001", "of acct-a")},
+		{"a member that is not its uid's first name", job("late", "late", "echo $HOME"), succeedsWith(homes + "/data")},
+		{"working in its group's folder", workingIn(homes+"/data/project", job("acct-a", "service", "cat notes")), succeedsWith("by data")},
+		{"working below an image's closed folder", workingIn("/root/app", inImage(v1.Config{}, job("acct-b", "", "echo x >f; cat f"))), succeedsWith("x")},
 		{"a missing home", job("acct-admins", "homeless", "true"), failsWith(homes+"/none", "remove `home`")},
 
 		{"another's name", job("acct-b", "acct-a", "true"), kept},
@@ -131,27 +144,52 @@ homeless:x:21005:21100::HOMES/none:/bin/bash
 		{"another's name in an image", inImage(v1.Config{}, job("acct-b", "acct-a", "true")), kept},
 		{"an alias of a group's member", job("acct-b", "alias-a", "true"), kept},
 		{"an alias, in the namespace of its name", job("alias-a", "alias-a", "true"), kept},
+		{"a member, in the namespace of its uid's first name", job("early", "late", "true"), kept},
+		{"working in another's home", workingIn(home+"/project", job("acct-b", "acct-b", "cat notes")), closed},
+		{"working in another's home, in an image", inImage(v1.Config{WorkingDir: home + "/project"}, job("acct-b", "", "cat notes")), closed},
 		{"an alias of a named account", job("acct-b", "alias-s", "true"), kept},
 		{"another's uid as the image's USER", inImage(v1.Config{User: "21001:21001"}, job("acct-b", "", pry)), succeedsWith("21001", "refused")},
 		{"another's uid in an image", inImage(v1.Config{}, job("acct-b", "21001", pry)), succeedsWith("21001", "refused")},
 		{"another's gid in an image", inImage(v1.Config{}, job("acct-b", "21002:21001", pry)), succeedsWith("21002", "refused")},
 		// As when the directory is down.
-		{"a uid that NSS does not know", job("acct-b", "nomad-21009", "true"), failsWith("`account` block")},
+		{"a uid that NSS does not know", job("acct-b", "nomad-21009", "true"), failsWith("has no account", "getent passwd")},
 		{"a volume of homes", job("acct-b", "", "cat "+home+"/secret"), func(t *testing.T, r run) {
 			_, message := r.fails("May need access to a volume", "`user`", "`account`").Exit()
 			must.StrNotContains(t, message, "chown")
 		}},
 	}
 	for _, spelling := range []string{"21001", "nomad-21001", "acct-a:lab"} {
-		cases = append(cases, jobCase{spelling, job("acct-b", spelling, "true"), failsWith("`account` block")})
+		cases = append(cases, jobCase{spelling, job("acct-b", spelling, "true"), failsWith("has no account")})
 	}
 	stays := n.submit(job("acct-a", "acct-a", idle))
+	moves := n.submit(workingIn("/local/dir", job("acct-b", "", idle)))
 	n.runCases(cases)
 
 	running := stays.whenRunning()
 	t.Run("exec", func(t *testing.T) {
 		got := n.in(t).execIn(running, "", "sh", "-c", "id; echo $HOME $SHELL; cat ~/secret")
 		must.Eq(t, identity+"\n"+home+" /bin/bash\nof acct-a\n", got.stdout)
+	})
+	t.Run("exec in a working directory that the task has replaced", func(t *testing.T) {
+		n, a := n.in(t), moves.whenRunning()
+		must.Eq(t, execResult{}, n.execIn(a, "", "sh", "-c", "cd /local; rmdir dir; mkdir dir"))
+		must.Eq(t, "/local/dir\n0 1 2 3\n", n.execIn(a, "", "sh", "-c", "pwd; cd /proc/$$/fd; echo *").stdout)
+		must.Eq(t, execResult{}, n.execIn(a, "", "sh", "-c", "cd /local; rmdir dir; ln -s "+home+"/project dir"))
+		got := n.execIn(a, "", "cat", "notes")
+		must.Eq(t, "", got.stdout)
+		must.StrContains(t, got.stderr, "permission denied")
+	})
+	t.Run("users with tokens of their own", func(t *testing.T) {
+		command := []string{"run", "-user", "acct-a", "--", "sh", "-c", "cat ~/secret"}
+		must.Eq(t, "of acct-a\n", owner.in(t).gpushare(command...).stdout)
+		refused := other.in(t).gpushare(command...)
+		must.Eq(t, "", refused.stdout)
+		must.StrContains(t, refused.stderr, "keeps from the namespace")
+	})
+	t.Run("status warns of allowed_users beside a group", func(t *testing.T) {
+		s, err := n.Control.Status()
+		must.NoError(t, err)
+		containsAll(t, strings.Join(s.Notes, "\n"), "every namespace", `"open"`)
 	})
 	accounts := filepath.Join(directory, "extrausers")
 	t.Run("a group that NSS has lost opens nothing", func(t *testing.T) {

@@ -34,14 +34,23 @@ const (
 )
 
 // ErrNoAnswer may pass by itself.
-var ErrNoAnswer = fmt.Errorf("the node's accounts gave no answer within %s: run the job again, or have the operator check NSS, as with `getent passwd`", answerWithin)
+var ErrNoAnswer = fmt.Errorf("no answer within %s", answerWithin)
 
-var overdue atomic.Int32
+// source is something that can hang. Each has its own count, so that a dead file server does not close the directory.
+type source struct {
+	silence error
+	overdue atomic.Int32
+}
+
+var (
+	directory = &source{silence: fmt.Errorf("the node's accounts gave %w: run the job again, or have the operator check NSS, as with `getent passwd`", ErrNoAnswer)}
+	homes     = &source{silence: fmt.Errorf("the node's homes gave %w: run the job again, or have the operator check their file server", ErrNoAnswer)}
+)
 
 // inTime gives up on a lookup at the deadline, and at once while several others are overdue.
-func inTime[T any](lookup func() (T, error)) (none T, _ error) {
-	if overdue.Load() >= maxOverdue {
-		return none, ErrNoAnswer
+func inTime[T any](s *source, lookup func() (T, error)) (none T, _ error) {
+	if s.overdue.Load() >= maxOverdue {
+		return none, s.silence
 	}
 	var (
 		found T
@@ -56,15 +65,15 @@ func inTime[T any](lookup func() (T, error)) (none T, _ error) {
 	case err := <-done:
 		return found, err
 	case <-time.After(answerWithin):
-		overdue.Add(1)
-		go func() { <-done; overdue.Add(-1) }()
-		return none, ErrNoAnswer
+		s.overdue.Add(1)
+		go func() { <-done; s.overdue.Add(-1) }()
+		return none, s.silence
 	}
 }
 
 // NameOf returns the name of the account with this uid, or "" if there is none.
 func NameOf(uid int) (string, error) {
-	return inTime(func() (string, error) {
+	return inTime(directory, func() (string, error) {
 		u, err := user.LookupId(strconv.Itoa(uid))
 		if err != nil {
 			return "", unless[user.UnknownUserIdError](err)
@@ -75,7 +84,7 @@ func NameOf(uid int) (string, error) {
 
 // Unclaimed reports whether an id is nobody's on this host, as a user or as a group.
 func Unclaimed(id int) (bool, error) {
-	return inTime(func() (bool, error) {
+	return inTime(directory, func() (bool, error) {
 		_, noUser := user.LookupId(strconv.Itoa(id))
 		_, noGroup := user.LookupGroupId(strconv.Itoa(id))
 		return errors.As(noUser, new(user.UnknownUserIdError)) && errors.As(noGroup, new(user.UnknownGroupIdError)), nil

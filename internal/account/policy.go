@@ -48,16 +48,17 @@ func refuse(format string, args ...any) error { return Refusal{fmt.Errorf(format
 func (p Policy) Open(name, namespace string) (Account, error) {
 	allowed := slices.Contains(p.Allowed, name)
 	notListed := refuse("user = %q is not in this node's allowed_users %q, nor in an `account` block: remove `user` from the task, or ask the operator to allow it", name, p.Allowed)
+	noAccount := fmt.Errorf("user = %q has no account on this node: remove `user` from the task, or have the operator look for the account with `getent passwd`", name)
 	if !allowed && len(p.Rules) == 0 {
 		return Account{}, notListed
 	}
-	return inTime(func() (Account, error) {
+	a, err := inTime(directory, func() (Account, error) {
 		asked, err := withGroups(user.Lookup(name))
 		switch unknown := errors.As(err, new(user.UnknownUserError)); {
 		case unknown && !allowed && !slices.ContainsFunc(p.Rules, func(r Rule) bool { return r.Name == name }):
-			return Account{}, notListed
+			return Account{}, Refusal{noAccount} // an image may have the name
 		case unknown:
-			return Account{}, fmt.Errorf("user = %q has no account on this node: create it, or remove `user` from the task", name)
+			return Account{}, noAccount
 		case err != nil:
 			return Account{}, fmt.Errorf("looking up user = %q: %w", name, err)
 		}
@@ -77,12 +78,24 @@ func (p Policy) Open(name, namespace string) (Account, error) {
 		}
 		return asked.account(v.home)
 	})
+	if err != nil || a.Home == "" {
+		return a, err
+	}
+	return inTime(homes, func() (Account, error) { return a, a.checkHome() })
 }
 
-// Unbound lists the allowed accounts that are sure to be open to all namespaces. It looks nothing up.
+func (a Account) checkHome() error {
+	// The dot has an automounter mount the home now. Where root may not enter, as on NFS, the account still may.
+	if _, err := os.Stat(a.Home + "/."); !path.IsAbs(a.Home) || a.Home == "/" || err != nil && !os.IsPermission(err) {
+		return fmt.Errorf("user = %q has the home %q, which is no folder below / on this node: ask the operator to make it, or to remove `home` from the `account` block", a.Name, a.Home)
+	}
+	return nil
+}
+
+// Unbound lists the allowed accounts that no block names. It looks nothing up, so a group may still bind some.
 func (p Policy) Unbound() []string {
 	return slices.DeleteFunc(slices.Clone(p.Allowed), func(name string) bool {
-		return name == "nobody" || slices.ContainsFunc(p.Rules, func(r Rule) bool { return r.Name == name || r.Group != "" })
+		return name == "nobody" || slices.ContainsFunc(p.Rules, func(r Rule) bool { return r.Name == name })
 	})
 }
 
@@ -120,7 +133,7 @@ func (p Policy) judge(asked entry, namespace string) (v verdict, _ error) {
 			v.bound = v.bound || slices.Contains(asked.groups, group.Gid) || slices.Contains(first.groups, group.Gid)
 		}
 		lists := func(n string) bool {
-			return n == "*" || n == namespace || n == OwnNamespace && namespace == cmp.Or(r.Name, first.Username)
+			return n == "*" || n == namespace || n == OwnNamespace && namespace == cmp.Or(r.Name, asked.Username)
 		}
 		if covers && slices.ContainsFunc(r.Namespaces, lists) {
 			v.granted, v.home = true, v.home || r.Home
@@ -142,10 +155,6 @@ func (e entry) account(realHome bool) (Account, error) {
 	}
 	if realHome {
 		a.Home, a.Shell = path.Clean(e.HomeDir), cmp.Or(e.shell(), "/bin/sh")
-		// The dot has an automounter mount the home now. Where root may not enter, as on NFS, the account still may.
-		if _, err := os.Stat(a.Home + "/."); !path.IsAbs(a.Home) || a.Home == "/" || err != nil && !os.IsPermission(err) {
-			return a, fmt.Errorf("user = %q has the home %q, which is no folder below / on this node: ask the operator to make it, or to remove `home` from the `account` block", a.Name, e.HomeDir)
-		}
 	}
 	return a, errors.Join(badUID, badGID)
 }

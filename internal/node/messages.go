@@ -68,7 +68,8 @@ func errTooMuch(asked, most ledger.Request) error {
 func clampedTo(asked, most ledger.Request) string { return "Clamped: " + shortfall(asked, most) + "." }
 
 func openAccounts(names []string) string {
-	return fmt.Sprintf("every namespace may run as the allowed_users %q and open their files: give each an `account` block with its namespaces, or with [\"*\"] if that is meant", names)
+	return fmt.Sprintf("every namespace may run as the allowed_users %q and open their files, unless a group binds them: "+
+		"move each to an `account` block with its namespaces, or with [\"*\"] if that is meant", names)
 }
 
 func errNotInImage(name string, onHost error) error {
