@@ -1,13 +1,18 @@
 package check
 
 import (
+	"encoding/json"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test"
 	"github.com/shoenig/test/must"
 )
 
@@ -211,10 +216,41 @@ func TestDynamicBlocks(t *testing.T) {
 }`)
 }
 
+func TestADynamicBlockInAConfigIsOneMistake(t *testing.T) {
+	expectMarked(t, New(), inConfig(`dynamic "mount" { # want: expands no
+  for_each = ["/a"]
+  content { target = mount.value }
+}`))
+}
+
 func TestAFunctionThatIsNotKnownIsNamedAndIsNoMistake(t *testing.T) {
 	c := New()
 	expectMarked(t, c, inConfig(`time_limit = md5("a")`+"\nargs = split(\" \", uuidv4())"))
 	must.SliceContainsAll(t, []string{"what md5() returns", "what uuidv4() returns"}, c.Skipped)
+}
+
+// The simulated node has too few cards for this, so a stand-in answers the plans.
+func TestAPoolMayBeOnALargeNodesLastCards(t *testing.T) {
+	scheduler := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var plan api.JobPlanRequest
+		test.NoError(t, json.NewDecoder(r.Body).Decode(&plan))
+		failed := map[string]*api.AllocationMetric{}
+		for _, group := range plan.Job.TaskGroups {
+			if c := group.Tasks[0].Constraints; c != nil && (c[0].LTarget != "${attr.driver.gpushare.card.55.pool}" || c[0].RTarget != "last") {
+				failed[*group.Name] = &api.AllocationMetric{NodesEvaluated: 1, NodesFiltered: 1}
+			}
+		}
+		test.NoError(t, json.NewEncoder(w).Encode(api.JobPlanResponse{FailedTGAllocs: failed}))
+	}))
+	defer scheduler.Close()
+	t.Setenv("NOMAD_ADDR", scheduler.URL)
+	for pool, mistakes := range map[string]int{"last": 0, "none": 1} {
+		c := New()
+		c.ReadJob("j", []byte(inConfig(fmt.Sprintf("gpu { pool = %q }", pool))))
+		c.AskCluster(t.Context())
+		must.SliceEmpty(t, c.Skipped)
+		must.Len(t, mistakes, c.Mistakes())
+	}
 }
 
 func TestJSONJobsHaveLinesToo(t *testing.T) {

@@ -61,7 +61,7 @@ func (f *file) devicesOf(task *item, driver string) (devices []device) {
 }
 
 // maxCards is the most cards of one node that are looked at.
-const maxCards = 16
+const maxCards = 64
 
 // reservationsOf gives what the device plugin would. The count of nvidia/gpu is a number of cards.
 func reservationsOf(devices []device) (all []fingerprint.Reservation) {

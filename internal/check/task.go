@@ -87,7 +87,7 @@ func (f *file) expand(config, task *item, hasDevices bool) {
 	anyName := slices.ContainsFunc(task.all("template", "Templates"), func(t *item) bool { return t.text("env", "Envvars") == "true" })
 	config.walk("", func(key string, part *item) {
 		text, _ := part.value.(string)
-		if !strings.Contains(text, "${") && !strings.Contains(text, "%{") {
+		if !strings.Contains(text, "${") && !strings.Contains(text, "%{") || strings.HasPrefix(key, "dynamic.") {
 			return
 		}
 		part.value = jobspec.Unknown
