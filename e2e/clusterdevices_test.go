@@ -65,11 +65,8 @@ func withWholeCards(n *rig.Node, config *rig.NodeConfig) error {
 }
 
 func TestFleetClusterStatusShowsNVIDIAJobsSpareDevicesAndSkippedCards(t *testing.T) {
-	t.Parallel()
-	needsAgents(t)
-	c, err := rig.Start(patient(t), rig.Config{})
-	must.NoError(t, err)
-	t.Cleanup(func() { must.NoError(t, c.Close()) })
+	group := startTeam(t)
+	c := group.Cluster
 	ours := nodeOf(t, c, rig.NodeConfig{
 		Cards: []simcard.Spec{simcard.RTX4090, simcard.RTX4090, simcard.T4, simcard.RTX4060, simcard.T4}, DevicePlugin: true,
 		Plugin: `unit = "nvidia"
@@ -118,7 +115,7 @@ func TestFleetClusterStatusShowsNVIDIAJobsSpareDevicesAndSkippedCards(t *testing
 	}
 	must.NoError(t, c.Run(patient(t), blocked))
 
-	l := laptop{t: t, address: c.Address}
+	l := laptop{t, c.Address, c.Token, c.Env()}
 	shared := "healthy booked 5,984 of 23,936 MiB nvidia/gpu: 1 of 4 spare gpushare/share-spare: 0 of 4 TASK ALLOC STATE USED SHARE BUSY " + row(pair)
 	text := l.sees(
 		"Card 0 NVIDIA GeForce RTX 4090 pool default "+shared, "Card 1 NVIDIA GeForce RTX 4090 pool default "+shared,
@@ -136,5 +133,10 @@ func TestFleetClusterStatusShowsNVIDIAJobsSpareDevicesAndSkippedCards(t *testing
 	must.Len(t, 3, v.Nodes[0].Cards)
 	must.Len(t, 2, v.Nodes[0].Skipped)
 	must.Eq(t, 24*size.GiB, *v.Nodes[1].Cards[0].Total)
+
+	// A token that may not read nodes is not told whose cards these are.
+	own := group.member(t, api.DefaultNamespace).gpushare("status", "-cluster").stdout
+	containsAll(t, strings.Join(strings.Fields(own), " "), "(raw_exec) "+row(whole), row(pair), row(spare), "next/group 1 of nvidia/gpu")
+	must.StrNotContains(t, own, "has no report")
 	must.NoError(t, c.Follow(blocked).Stop(patient(t), true))
 }

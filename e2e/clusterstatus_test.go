@@ -26,6 +26,8 @@ import (
 type laptop struct {
 	t              *testing.T
 	address, token string
+	// tls has the variables for a cluster with TLS.
+	tls []string
 }
 
 func (l laptop) run(args ...string) (string, error) {
@@ -34,7 +36,7 @@ func (l laptop) run(args ...string) (string, error) {
 	must.NoError(l.t, err)
 	defer func() { _ = program.Close() }()
 	cmd := exec.CommandContext(patient(l.t), "/proc/self/fd/3", append([]string{"status", "-cluster"}, args...)...)
-	cmd.Env, cmd.ExtraFiles = []string{"NOMAD_ADDR=" + l.address, "NOMAD_TOKEN=" + l.token}, []*os.File{program}
+	cmd.Env, cmd.ExtraFiles = append(l.tls, "NOMAD_ADDR="+l.address, "NOMAD_TOKEN="+l.token), []*os.File{program}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	out, err := cmd.CombinedOutput()
 	return string(out), err
@@ -71,7 +73,7 @@ func laptopWith(t *testing.T, c *rig.Cluster, rules string) laptop {
 	must.NoError(t, err)
 	token, _, err := c.API.ACLTokens().Create(&api.ACLToken{Type: "client", Policies: []string{name}}, nil)
 	must.NoError(t, err)
-	return laptop{t, c.Address, token.SecretID}
+	return laptop{t, c.Address, token.SecretID, nil}
 }
 
 func TestClusterStatusOnThreeNodesWithACLs(t *testing.T) {
@@ -92,7 +94,7 @@ func TestClusterStatusOnThreeNodesWithACLs(t *testing.T) {
 		_, err := c.API.Namespaces().Register(&api.Namespace{Name: name}, nil)
 		must.NoError(t, err)
 	}
-	admin := func(t *testing.T) laptop { return laptop{t, c.Address, c.Token} }
+	admin := func(t *testing.T) laptop { return laptop{t, c.Address, c.Token, nil} }
 	admin(t).sees("gpushare/gib: 0 of 23", "gpushare/gib: 0 of 14", "gpushare/gib: 0 of 7")
 
 	t.Run("a fit is what Nomad would place", func(t *testing.T) { fitsAreNomads(t, admin(t), nodes) })
@@ -132,7 +134,7 @@ func TestClusterStatusOnThreeNodesWithACLs(t *testing.T) {
 		// A client's address serves as well as a server's.
 		var v view.View
 		eventually(t, func() error {
-			v = laptop{t, t4.Address, c.Token}.view()
+			v = laptop{t, t4.Address, c.Token, nil}.view()
 			return expect(!v.Partial, "the view is partial: %+v", v)
 		})
 		must.Len(t, 3, v.Nodes)
@@ -168,7 +170,7 @@ func TestClusterStatusOnThreeNodesWithACLs(t *testing.T) {
 
 	t.Run("no token and a wrong one are told what to set", func(t *testing.T) {
 		for token, want := range map[string]string{"": "NOMAD_TOKEN is not set", secret.alloc().ID: "does not accept NOMAD_TOKEN"} {
-			out, err := laptop{t, c.Address, token}.run()
+			out, err := laptop{t, c.Address, token, nil}.run()
 			must.EqError(t, err, "exit status 1")
 			must.StrContains(t, out, want)
 		}

@@ -97,6 +97,8 @@ func (s *survey) explainUnread(ctx context.Context, tasks []*found) {
 			t.node.lacks(nodeIsSilent(s.callLimit))
 		case errors.Is(err, errStale):
 			t.node.lacks(reportsAreOld)
+		case NoSuchFile(err) && t.mayBeWhole:
+			t.State = control.Running
 		case NoSuchFile(err) && time.Since(t.started) < firstReport:
 			t.State = starting
 		case errors.Is(err, errNoReport), NoSuchFile(err):

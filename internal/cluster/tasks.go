@@ -26,6 +26,8 @@ type found struct {
 	devices map[string]int
 	// movable is true if it holds shares as nvidia/gpu, which the node may have moved to other cards.
 	movable bool
+	// mayBeWhole is true if, for all that the token may read, its cards are nomad-device-nvidia's. Such a task has no report.
+	mayBeWhole bool
 	// folderTaken is true if a task has the name of the reports' folder, so that what is in it is the job's own.
 	folderTaken bool
 	started     time.Time
@@ -116,6 +118,7 @@ func (n *Node) meet(a *api.AllocationListStub, group *api.TaskGroup, spec *api.T
 			count := c.countOf(d.Type)
 			t.cards, reports = append(t.cards, c.UUID), reports || count != c.Whole
 			t.devices[c.UUID]++
+			t.mayBeWhole = n.Status == Unknown && id == c.UUID && !hasGPUBlock(spec)
 			// Nomad hands the devices on once it wants the allocation stopped, and not when one of its tasks ends.
 			if a.DesiredStatus == api.AllocDesiredStatusRun {
 				count.DevicesInUse++

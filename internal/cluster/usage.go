@@ -214,6 +214,8 @@ func (p *poll) result(wait time.Duration) (Usage, error) {
 			shortened = append(shortened, node.Name)
 		}
 	}
+	// Nodes with the same retention cut the window at nearly the same moment, and the title then shows what was counted.
+	u.Partial = u.Partial || slices.ContainsFunc(u.Nodes, func(n *UsageNode) bool { return n.shortened && n.from.Sub(p.sums.From) > time.Hour })
 	u.Report = p.sums.Report()
 	for i, row := range u.Rows {
 		if row.Node != "" {

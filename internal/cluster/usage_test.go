@@ -80,3 +80,16 @@ func TestUsageOfAnUntidyCluster(t *testing.T) {
 	must.Len(t, 2, purged)
 	must.Eq(t, usageJobPrefix+"killed000000", purged[0])
 }
+
+func TestSumsArePartialIfOneNodeKeepsLessOfTheWindow(t *testing.T) {
+	from := time.Now().AddDate(0, 0, -30)
+	for later, partial := range map[time.Duration]bool{time.Second: false, 48 * time.Hour: true} {
+		p := &poll{Nomad: &Nomad{}, sums: usage.NewSummary(usage.Query{From: from.AddDate(-1, 0, 0), By: "job"}), nodes: map[string]*UsageNode{
+			"a": {Name: "a", Answered: true, shortened: true, from: from},
+			"b": {Name: "b", Answered: true, shortened: true, from: from.Add(later)},
+		}}
+		u, err := p.result(time.Second)
+		must.NoError(t, err)
+		must.Eq(t, partial, u.Partial)
+	}
+}
