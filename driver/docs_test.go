@@ -50,7 +50,7 @@ func TestReferencesListExactlyTheSchemasKeys(t *testing.T) {
 func TestJobReferenceListsEveryAttribute(t *testing.T) {
 	documented := firstColumn(t, "job-reference.md", "Attribute")
 	for name := range (fingerprint.Node{Cards: []model.Card{{}}}).Attributes() {
-		name = strings.Replace(name, ".0.", ".<index>.", 1)
+		name = strings.NewReplacer(".0.", ".<index>.", "..", ".<name>.").Replace(name)
 		short := strings.TrimPrefix(name, "driver.gpushare.card.<index>")
 		must.True(t, slices.Contains(documented, name) || slices.Contains(documented, short), must.Sprint(name))
 	}

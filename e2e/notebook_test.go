@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/chromedp/chromedp"
@@ -62,10 +63,12 @@ func TestFleetNotebookInABrowser(t *testing.T) {
 		"--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly", "--expose-app-in-browser")
 	server, token, _ := strings.Cut(s.shows(s.stdout, `^(http://127\.0\.0\.1:\d+/lab\?token=.{32,})\n$`), "/lab?token=")
 
-	refused, err := http.Get(server + "/api/kernels")
-	must.NoError(t, err)
-	must.NoError(t, refused.Body.Close())
-	must.Eq(t, http.StatusForbidden, refused.StatusCode)
+	for path, status := range map[string]int{"/api/kernels": http.StatusForbidden, "/api/contents/none?token=" + token: http.StatusNotFound} {
+		refused, err := http.Get(server + path)
+		must.NoError(t, err)
+		must.NoError(t, refused.Body.Close())
+		must.Eq(t, status, refused.StatusCode)
+	}
 
 	b := openBrowser(t, chromium)
 	b.do(chromedp.Navigate(strings.TrimSpace(s.stdout.String())))
@@ -107,6 +110,6 @@ func TestFleetNotebookInABrowser(t *testing.T) {
 
 	must.NoError(t, s.Process.Signal(os.Interrupt))
 	got := s.ends()
-	must.Zero(t, got.code, must.Sprint(got))
+	must.Eq(t, -int(syscall.SIGINT), got.code, must.Sprint(got))
 	must.Zero(t, m.booked(t, "vision"))
 }

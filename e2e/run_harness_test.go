@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/creack/pty"
@@ -102,9 +104,28 @@ func (s started) types(text string) {
 	must.NoError(s.t, err)
 }
 
+// ends gives the negative of a signal for the code of a command that died of it.
 func (s started) ends() outcome {
 	<-s.ended.Done()
-	return outcome{s.stdout.String(), s.stderr.String(), s.ProcessState.ExitCode()}
+	code := s.ProcessState.ExitCode()
+	if status := s.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		code = -int(status.Signal())
+	}
+	return outcome{s.stdout.String(), s.stderr.String(), code}
+}
+
+// startUnread returns once the command has written a byte to stdout. The rest waits in the pipe.
+func (m member) startUnread(args ...string) (started, *os.File) {
+	m.t.Helper()
+	s := started{Cmd: m.command(args...), t: m.t, stdout: new(transcript), stderr: new(transcript)}
+	out, in, err := os.Pipe()
+	must.NoError(m.t, err)
+	m.t.Cleanup(func() { _ = out.Close() })
+	s.Stdout, s.Stderr = in, s.stderr
+	must.NoError(m.t, errors.Join(s.Start(), in.Close()))
+	_, err = out.Read(make([]byte, 1))
+	must.NoError(m.t, err, must.Sprint(s.stderr))
+	return s.reaped(func() {}), out
 }
 
 // write puts a file in the member's home, with the folders above it.

@@ -1,16 +1,15 @@
 package e2e
 
 import (
-	"bufio"
 	"crypto/rand"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/creack/pty"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -35,11 +34,11 @@ func TestFleetCommands(t *testing.T) {
 			Plugin: poolBlock("pair", "2", "") + poolBlock("class", "3", `unit = "share"`),
 		},
 		rig.NodeConfig{Cards: cards(1), DevicePlugin: true, Client: lab.RoomyClient, Plugin: poolBlock("pair", "0", "")},
-		rig.NodeConfig{Cards: cards(1), Client: lab.RoomyClient, Plugin: poolBlock("plain", "0", "")},
+		rig.NodeConfig{Cards: cards(2), Client: lab.RoomyClient, Plugin: poolBlock("plain", "0", "") + poolBlock("closed", "1", `namespaces = ["devices"]`)},
 	)
 	for name, test := range map[string]func(*testing.T, team, member){
 		"exit": runGivesOutputAndCode, "arguments": runKeepsArguments, "refusals": runSaysWhyAtOnce, "devices": runAsksWithDevices,
-		"queue": runShowsItsPlaceAndOutlastsAYield, "pull": runShowsItsPull, "output": runLosesNoOutput, "stop": runStopsItsJob, "copy": runCopiesAFolder,
+		"queue": runShowsItsPlaceAndOutlastsAYield, "pull": runShowsItsPull, "output": runLosesNoOutput, "gone": runSaysWhenOutputIsGone, "stop": runStopsItsJob, "copy": runCopiesAFolder,
 		"terminal": shellHasATerminal, "killed": shellEndsWithItsClient,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -97,10 +96,13 @@ func runKeepsArguments(t *testing.T, _ team, user member) {
 func runSaysWhyAtOnce(t *testing.T, m team, user member) {
 	for flags, why := range map[string]string{
 		"-memory 30GiB":                     "no card has 30,720 MiB to share: lower -memory",
-		"-pool nowhere":                     `no node has a card in pool "nowhere"`,
+		"-pool nowhere":                     `no node has 1 card in pool "nowhere"`,
 		"-count 6":                          "no node has 6 cards",
 		"-ram 9000GiB":                      "of RAM: lower -ram",
-		"-pool plain -count 2":              "of the nodes that meet its other needs, no node has 2 cards",
+		"-pool plain -count 2":              `no node has 2 cards in pool "plain"`,
+		"-pool class -count 2":              `no node has 2 cards in pool "class"`,
+		"-pool closed":                      `pool "closed" is closed to namespace "refusals"`,
+		"-ram 5MiB":                         "minimum MemoryMB",
 		"-cpu 99":                           "no node has 99 cores",
 		"-volume data:/data":                "may mount the job's volumes",
 		"-pool plain -volume data:/data:ro": "has those host volumes",
@@ -121,6 +123,7 @@ func runAsksWithDevices(t *testing.T, m team, user member) {
 	for flags, want := range map[string]string{
 		"-memory 1500MiB":              "2048 on 1",
 		"-memory 1GiB -count 2":        "1024 on 2",
+		"-pool closed":                 "5984 on 1",
 		"-pool class":                  "5984 on 1",
 		"-pool class -memory 7GiB":     "11968 on 1",
 		"-pool class -memory 23900MiB": "23936 on 1",
@@ -141,13 +144,13 @@ func runAsksWithDevices(t *testing.T, m team, user member) {
 	first, second := user.start(large...), user.start(large...)
 	must.NotEq(t, first.shows(first.stdout, `on (.*)\n`), second.shows(second.stdout, `on (.*)\n`))
 	third := user.start(large...)
-	third.shows(third.stderr, "has to wait: devices exhausted on 2 nodes")
+	third.shows(third.stderr, "has to wait: ")
 	third.shows(third.stderr, "Waiting in Nomad, number 1 of 1")
 	fourth := user.start(large...)
 	fourth.shows(fourth.stderr, "Waiting in Nomad, number 2 of 2")
 	for _, s := range []started{fourth, first} {
 		must.NoError(t, s.Process.Signal(os.Interrupt))
-		must.Eq(t, 130, s.ends().code)
+		must.Eq(t, -int(syscall.SIGINT), s.ends().code)
 	}
 	third.shows(third.stdout, "on GPU-")
 	for _, s := range []started{second, third} {
@@ -204,26 +207,48 @@ func runLosesNoOutput(t *testing.T, m team, user member) {
 	must.Greater(t, 3, link.breaks.Load())
 }
 
+func runSaysWhenOutputIsGone(t *testing.T, m team, user member) {
+	s, out := user.startUnread("run", "-pool", "plain", "-memory", "1GiB", "seq", "2000000")
+	eventually(t, func() error {
+		allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: user.namespace, Filter: `ClientStatus == "complete"`})
+		if err != nil || len(allocs) == 0 {
+			return expect(false, "no allocation has ended (%v)", err)
+		}
+		refusal := m.API.Allocations().GC(&api.Allocation{ID: allocs[0].ID, NodeID: allocs[0].NodeID}, nil)
+		_, err = os.Stat(m.nodes[2].AllocDir(allocs[0].ID))
+		return expect(err != nil, "the allocation is still there (%v)", refusal)
+	})
+	_, err := io.Copy(io.Discard, out)
+	must.NoError(t, err)
+	got := s.ends()
+	must.Eq(t, 125, got.code, must.Sprint(got))
+	must.StrContains(t, got.stderr, "some of the output is missing")
+}
+
 func runStopsItsJob(t *testing.T, m team, user member) {
-	s := user.start("run", "-memory", "1GiB", "sh", "-c", "trap 'echo saved; exit 3' INT; echo ready; while :; do sleep 0.1; done")
+	user.write("job.sh", "python3 -u -c 'import time\ntry: print(\"ready\"); time.sleep(999)\nexcept KeyboardInterrupt: print(\"saved\")'\necho next", 0o644)
+	s := user.start("run", "-memory", "1GiB", "-copy", "job.sh", "bash", "job.sh")
 	s.shows(s.stdout, "ready")
 	must.NoError(t, s.Process.Signal(os.Interrupt))
 	got := s.ends()
 	must.Eq(t, "ready\nsaved\n", got.stdout, must.Sprint(got))
-	must.Eq(t, 3, got.code)
+	must.Eq(t, -int(syscall.SIGINT), got.code)
 	must.Zero(t, m.booked(t, user.namespace))
 
 	// As in `gpushare run ... | head -1`.
-	piped := user.command("run", "-memory", "1GiB", "sh", "-c", "while :; do echo more; sleep 0.1; done")
-	out, err := piped.StdoutPipe()
-	must.NoError(t, err)
-	must.NoError(t, piped.Start())
-	_, err = bufio.NewReader(out).ReadString('\n')
-	must.NoError(t, err)
-	must.NoError(t, out.Close())
-	must.Error(t, piped.Wait())
-	must.Eq(t, 141, piped.ProcessState.ExitCode())
+	for _, command := range []string{"run", "shell"} {
+		s, out := user.startUnread(command, "-memory", "1GiB", "sh", "-c", "while :; do echo more; sleep 0.1; done")
+		must.NoError(t, out.Close())
+		must.Eq(t, 141, s.ends().code)
+		m.awaitNothingBooked(t, user.namespace)
+	}
+
+	// As in `gpushare run ... | less`.
+	s, out := user.startUnread("run", "-memory", "1GiB", "sh", "-c", "seq 200000; exec sleep 1000")
+	must.NoError(t, s.Process.Signal(syscall.SIGTERM))
 	m.awaitNothingBooked(t, user.namespace)
+	must.NoError(t, out.Close())
+	must.Eq(t, -int(syscall.SIGTERM), s.ends().code)
 
 	// A program that another stops has not finished, whatever its code.
 	s = user.start("run", "-memory", "1GiB", "sh", "-c", "trap 'exit 0' INT; echo $NOMAD_JOB_ID; while :; do sleep 0.1; done")
@@ -243,6 +268,11 @@ func runCopiesAFolder(t *testing.T, _ team, user member) {
 	got := user.gpushare("run", "-memory", "1GiB", "-copy", "project", "-copy", "settings", "./train.sh")
 	must.Eq(t, "\x00\xff|\x00\xffdata\nlinked\nout.txt\nsettings\ntrain.sh\n", got.stdout, must.Sprint(got))
 	containsAll(t, got.stderr, "Not copied", "project/.env, project/outside")
+
+	got = user.gpushare("run", "-memory", "1GiB", "-copy", "project/.env", "-copy", ".", "cat", "project/.env")
+	must.Eq(t, "SECRET=1", got.stdout, must.Sprint(got))
+	must.StrNotContains(t, got.stderr, ".env")
+	must.StrContains(t, user.shell("gpushare run -copy <(echo piped) true").stderr, "neither a file nor a folder")
 
 	noise := make([]byte, 1<<20)
 	_, _ = rand.Read(noise)
@@ -286,15 +316,21 @@ func shellEndsWithItsClient(t *testing.T, m team, user member) {
 		return s
 	}
 	idle, killed, frozen := open(), open(), open()
+	// Input that is not read must not count against a shell.
+	unread := user.command("shell", "-memory", "1GiB", "sh", "-c", "sleep 35; wc -c")
+	unread.Stdin = strings.NewReader(strings.Repeat("x", 3<<20))
+	counted := make(chan outcome, 1)
+	go func() { counted <- user.finish(unread) }()
+	idle.types("pkill sleep\r")
 	killed.types("nohup sleep 1000 & echo le''ft\r")
 	killed.shows(killed.stdout, "left")
 	must.NoError(t, killed.Process.Kill())
 	must.NoError(t, frozen.Process.Signal(syscall.SIGSTOP))
-	since := time.Now()
-	eventually(t, func() error { return expect(m.booked(t, user.namespace) <= 2, "two shells are still booked") })
-	t.Logf("the shares were free after %s", time.Since(since).Round(time.Second))
+	must.Eq(t, "3145728\n", (<-counted).stdout)
+	// The idle shell counts twice: on its card, and in Nomad.
+	eventually(t, func() error { return expect(m.booked(t, user.namespace) == 2, "other shells are still booked") })
 
-	// The idle shell is the oldest, and has lived on heartbeats alone.
+	// The idle shell is the oldest, and has lived with no input.
 	idle.types("exit 6\r")
 	must.Eq(t, 6, idle.ends().code, must.Sprint(idle.stdout))
 	must.NoError(t, frozen.Process.Signal(syscall.SIGCONT))

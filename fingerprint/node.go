@@ -119,6 +119,14 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 		attributes[prefix+card+"state"] = c.State()
 		attributes[prefix+card+"skipped"] = "" // Nomad keeps an attribute that is only left out
 		attributes["unique.gpushare."+card+"uuid"] = c.UUID
+
+		pool, namespaces := prefix+"pool."+c.Pool.Name+".", "*"
+		if c.Pool.Namespaces != nil {
+			namespaces = strings.Join(c.Pool.Namespaces, ",")
+		}
+		cards, _ := attributes[pool+"cards"].(int)
+		most, _ := attributes[pool+"max_share_mib"].(int)
+		attributes[pool+"cards"], attributes[pool+"max_share_mib"], attributes[pool+"namespaces"] = cards+1, max(most, int(c.Usable)), namespaces
 	}
 	slices.Sort(pools)
 	attributes[prefix+"version"] = version.Number

@@ -50,13 +50,10 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	if err = errors.Join(in.out.flush(), err); err == nil {
 		return 0
 	}
-	exit, own := errors.AsType[exitError](err)
-	if !own || exit.cause != nil {
-		_, _ = fmt.Fprintf(stderr, "gpushare: %s\n", harmless(err.Error()))
-	}
-	if own {
+	if exit, own := errors.AsType[exitError](err); own {
 		return exit.code
 	}
+	_, _ = fmt.Fprintf(stderr, "gpushare: %s\n", harmless(err.Error()))
 	if _, mistyped := errors.AsType[usageError](err); mistyped {
 		_, _ = fmt.Fprintln(stderr, "Run `gpushare -help` for the commands and their flags.")
 		return exitUsage

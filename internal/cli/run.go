@@ -1,14 +1,18 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"strings"
+	"sync"
 	"syscall"
+	"time"
 
 	"github.com/gpushare/gpushare/internal/client"
 	"github.com/gpushare/gpushare/internal/cluster"
@@ -19,13 +23,10 @@ import (
 // exitOurs is for a failure of gpushare or Nomad, where 1 could be the program's own code. Docker and timeout(1) use it so too.
 const exitOurs = 125
 
-// exitError ends gpushare with a code of its own, and with no message if it has no cause.
-type exitError struct {
-	code  int
-	cause error
-}
+// exitError ends gpushare with a code of its own, and no message.
+type exitError struct{ code int }
 
-func (e exitError) Error() string { return fmt.Sprint(e.cause) }
+func (e exitError) Error() string { return fmt.Sprint("exit code ", e.code) }
 
 // jobOptions are the flags of the three commands.
 type jobOptions struct {
@@ -74,29 +75,46 @@ func runJob(in *invocation) error {
 	defer ui.Status("")
 	// With SIGPIPE ignored, a reader that has gone is an error, after which the job can be stopped.
 	signal.Ignore(syscall.SIGPIPE)
-	interrupts := []os.Signal{os.Interrupt, syscall.SIGTERM}
-	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
-		interrupts = append(interrupts, syscall.SIGHUP)
-	}
-	ctx, restore := signal.NotifyContext(context.Background(), interrupts...)
-	defer restore()
-
+	ctx := untilInterrupted()
 	session, err := in.submit(ctx, job, ui)
 	var code int
 	if session != nil {
-		code, err = in.attend(ctx, session, ui, restore)
+		code, err = in.attend(ctx, session, ui)
 	}
-	switch {
+	switch by, interrupted := errors.AsType[interrupt](context.Cause(ctx)); {
+	case interrupted:
+		// Only a command that dies of the signal ends a shell's loop.
+		ui.Status("")
+		signal.Reset(by.Signal)
+		_ = syscall.Kill(os.Getpid(), by.Signal)
+		time.Sleep(time.Second) // a signal that was ignored at our start stays so
+		return exitError{code: 128 + int(by.Signal)}
 	case errors.Is(err, syscall.EPIPE):
 		return exitError{code: 128 + int(syscall.SIGPIPE)}
-	case errors.Is(err, context.Canceled):
-		return exitError{code: 128 + int(syscall.SIGINT)}
-	case err != nil && code == 0:
-		code = exitOurs
-	case err == nil && code == 0:
-		return nil
+	case err != nil:
+		ui.Say(err.Error())
+		return exitError{code: cmp.Or(code, exitOurs)}
 	}
-	return exitError{code, err}
+	return exitError{code: code}
+}
+
+// interrupt is the cause of a context that a signal has ended.
+type interrupt struct{ syscall.Signal }
+
+func (i interrupt) Error() string { return i.String() }
+
+var interrupts = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP}
+
+func untilInterrupted() context.Context {
+	ctx, end := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	for _, s := range interrupts {
+		if s != syscall.SIGHUP || !signal.Ignored(s) { // nohup ignores it
+			signal.Notify(signals, s)
+		}
+	}
+	go func() { end(interrupt{(<-signals).(syscall.Signal)}) }()
+	return ctx
 }
 
 // submit returns no session for -print.
@@ -122,7 +140,7 @@ func (in *invocation) submit(ctx context.Context, job *client.Job, ui *narrator)
 		if err != nil {
 			ui.Say(fmt.Sprintf("The jobspec asks with a `gpu` block: %v.", err))
 		}
-		_, err = in.out.WriteString(job.HCL(nomad.Namespace))
+		_, err = io.WriteString(in.out.to, job.HCL(nomad.Namespace))
 		return nil, err
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
@@ -131,12 +149,23 @@ func (in *invocation) submit(ctx context.Context, job *client.Job, ui *narrator)
 	case wait != "":
 		ui.Say(fmt.Sprintf("Job %s has to wait: %s.", job.ID, wait))
 	}
+	stdout := in.out.to
+	if in.out.terminal != nil {
+		stdout = ui.beside(stdout)
+	}
 	// An interrupt must not cut this call short, or the job might start after it had been stopped.
-	return job.Submit(context.WithoutCancel(ctx), nomad, ui, in.out.to, in.stderr)
+	return job.Submit(context.WithoutCancel(ctx), nomad, ui, stdout, ui.beside(in.stderr))
 }
 
-// attend stays with the job, and leaves it running only for -detach. restore gives signals their usual effect again.
-func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrator, restore func()) (code int, err error) {
+// attend stays with the job, and leaves it running only for -detach.
+func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrator) (code int, err error) {
+	// A further signal ends this program at once, so the job is stopped first.
+	stop := sync.OnceValue(func() error {
+		defer signal.Reset(interrupts...)
+		return s.Stop()
+	})
+	// This goroutine may be stuck in a write when the signal comes.
+	defer context.AfterFunc(ctx, func() { _ = stop() })()
 	switch {
 	case s.Kind == client.Shell:
 		code, err = s.Attach(ctx, os.Stdin, in.out.to, in.stderr)
@@ -153,24 +182,20 @@ func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrato
 			ui.Say("Ctrl-C stops the notebook, job " + s.ID + ".")
 			code, err = s.Follow(ctx)
 		}
-	case in.job.detach:
+	case in.job.detach && ctx.Err() == nil:
 		in.out.line(plain("%s", s.ID))
-		return 0, nil
+		return 0, in.out.flush()
 	default:
 		code, err = s.Follow(ctx)
 	}
 	if err == nil && s.Kind != client.Shell {
 		return code, nil
 	}
-	interrupted := ctx.Err() != nil
-	restore()
-	if stopErr := s.Stop(); stopErr != nil {
+	if stopErr := stop(); stopErr != nil {
 		ui.Say(stopErr.Error())
-	} else if interrupted && s.Kind != client.Shell {
+	} else if ctx.Err() != nil && s.Kind != client.Shell {
 		ui.Say("Stopping job " + s.ID + ". Ctrl-C again stops only the waiting.")
-		if code, ended := s.Follow(context.Background()); ended == nil {
-			return code, nil
-		}
+		return s.Follow(context.Background())
 	}
 	return code, err
 }

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/gpushare/gpushare/internal/jobspec"
@@ -35,8 +36,12 @@ func (j *Job) Pack() (leftOut []string, _ error) {
 	}
 	p := &packer{taken: map[string]bool{}}
 	p.archive = zip.NewWriter(&p.packed)
+	var paths []string
 	for _, path := range j.Copy {
-		if err := p.add(path); errors.Is(err, errTooLarge) {
+		paths = append(paths, filepath.Clean(path))
+	}
+	for _, path := range paths {
+		if err := p.add(path, paths); errors.Is(err, errTooLarge) {
 			return nil, err
 		} else if err != nil {
 			return nil, fmt.Errorf("-copy %s: %w", path, err)
@@ -49,13 +54,31 @@ func (j *Job) Pack() (leftOut []string, _ error) {
 	return p.leftOut, nil
 }
 
+// placeOf gives a path's name in the archive: its place in another path's folder if it is in one, and else the top.
+func placeOf(path string, all []string, isFolder bool) string {
+	for _, folder := range all {
+		if inside, err := filepath.Rel(folder, path); err == nil && inside != "." && filepath.IsLocal(inside) {
+			return filepath.Join(placeOf(folder, all, true), inside)
+		}
+	}
+	if isFolder {
+		return "."
+	}
+	return filepath.Base(path)
+}
+
 // add takes a file, or what is in a folder. Whoever may read the job can read the archive,
 // so hidden files, which often hold secrets, and links that leave the folder stay here.
-func (p *packer) add(path string) error {
-	if info, err := os.Stat(path); err != nil {
+func (p *packer) add(path string, all []string) error {
+	info, err := os.Stat(path)
+	if err != nil {
 		return errors.Unwrap(err)
-	} else if info.Mode().IsRegular() {
-		return p.addEntry(os.DirFS(filepath.Dir(path)), filepath.Base(path), info)
+	}
+	place := placeOf(path, all, info.IsDir())
+	if info.Mode().IsRegular() {
+		return p.addEntry(place, info, func() (*os.File, error) { return os.Open(path) })
+	} else if !info.IsDir() {
+		return errors.New("it is neither a file nor a folder: save its contents to a file first")
 	}
 	root, err := os.OpenRoot(path)
 	if err != nil {
@@ -67,11 +90,12 @@ func (p *packer) add(path string) error {
 			return err
 		}
 		info, err := root.Stat(name)
-		if err == nil && !strings.HasPrefix(entry.Name(), ".") && entry.Name() != "__pycache__" && (entry.IsDir() || info.Mode().IsRegular()) {
-			return p.addEntry(root.FS(), name, info)
-		}
-		if entry.Name() != "__pycache__" {
-			p.leftOut = append(p.leftOut, filepath.Join(path, name))
+		switch whole := filepath.Join(path, name); {
+		case entry.Name() == "__pycache__", slices.Contains(all, whole):
+		case err != nil || strings.HasPrefix(entry.Name(), ".") || !entry.IsDir() && !info.Mode().IsRegular():
+			p.leftOut = append(p.leftOut, whole)
+		default:
+			return p.addEntry(filepath.Join(place, name), info, func() (*os.File, error) { return root.Open(name) })
 		}
 		if entry.IsDir() {
 			return fs.SkipDir
@@ -80,7 +104,7 @@ func (p *packer) add(path string) error {
 	})
 }
 
-func (p *packer) addEntry(from fs.FS, name string, info fs.FileInfo) error {
+func (p *packer) addEntry(name string, info fs.FileInfo, open func() (*os.File, error)) error {
 	if folder, taken := p.taken[name]; taken && folder && info.IsDir() {
 		return nil
 	} else if taken {
@@ -103,7 +127,7 @@ func (p *packer) addEntry(from fs.FS, name string, info fs.FileInfo) error {
 	if err != nil || info.IsDir() {
 		return err
 	}
-	file, err := from.Open(name)
+	file, err := open()
 	if err != nil {
 		return err
 	}

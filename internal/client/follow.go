@@ -19,7 +19,12 @@ const (
 	flushWithin = 5 * time.Second
 	// hurryFor is how long the node itself is asked whether the task has ended. It tells the servers only once a second.
 	hurryFor = 10 * time.Second
+	// nodeAway is how long the node of an ended allocation may fail to answer while the servers do.
+	nodeAway = 5 * time.Minute
 )
+
+// collected matches Nomad's errors for an allocation that its node or the servers have removed.
+var collected = regexp.MustCompile(`(?i)unknown allocation|not found on client|alloc not found`)
 
 var errOutputLost = errors.New("some of the output is missing, as Nomad has removed it or lost it. Read it sooner, or have the program write it to a volume")
 
@@ -33,7 +38,7 @@ func (s *Session) Follow(ctx context.Context) (code int, _ error) {
 	)
 	short := func() bool { return s.streams[0].copied < end.LogBytes[0] || s.streams[1].copied < end.LogBytes[1] }
 	lost := func() bool { return s.streams[0].lost || s.streams[1].lost }
-	err := s.until(ctx, func() (done, busy bool, err error) {
+	step := func() (done, busy bool, err error) {
 		if s.ended() && s.task().StartedAt.IsZero() {
 			return true, false, nil
 		}
@@ -47,6 +52,17 @@ func (s *Session) Follow(ctx context.Context) (code int, _ error) {
 			deadline = time.Now().Add(flushWithin)
 		}
 		return end != nil && (!short() || !busy && (lost() || time.Now().After(deadline))), busy, err
+	}
+	// An ended allocation's files are gone if its node has collected it, or has not answered for long.
+	gone, answered := false, time.Now()
+	err := s.until(ctx, func() (done, busy bool, err error) {
+		if done, busy, err = step(); err == nil || busy || !s.ended() {
+			answered = time.Now()
+		}
+		if _, unwritten := errors.AsType[writeError](err); err != nil && !unwritten && s.ended() && (collected.MatchString(err.Error()) || time.Since(answered) > nodeAway) {
+			gone, done, err = true, true, nil
+		}
+		return done, busy, err
 	})
 	switch {
 	case err != nil:
@@ -58,7 +74,7 @@ func (s *Session) Follow(ctx context.Context) (code int, _ error) {
 		code = end.ExitCode
 		_ = s.Stop()
 	}
-	if err == nil && (lost() || end != nil && short()) {
+	if err == nil && (gone || lost() || end != nil && short()) {
 		err = errOutputLost
 	}
 	return code, err
@@ -94,10 +110,12 @@ func (s *Session) exit() (int, error) {
 		switch {
 		case e.Type == api.TaskTerminated && e.ExitCode < 0:
 			return 0, errors.New(e.Message)
-		case e.Type == api.TaskTerminated && !s.stopped && s.alloc.DesiredStatus != api.AllocDesiredStatusRun:
+		case e.Type == api.TaskTerminated && !s.stopped.Load() && s.alloc.DesiredStatus != api.AllocDesiredStatusRun:
 			return e.ExitCode, fmt.Errorf("Nomad stopped the job: %s", s.alloc.DesiredDescription)
 		case e.Type == api.TaskTerminated:
-			if e.Message != "" {
+			if e.Details["oom_killed"] == "true" {
+				s.ui.Say(e.Message + " With this command, raise -ram.")
+			} else if e.Message != "" {
 				s.ui.Say(e.Message)
 			}
 			return e.ExitCode, nil

@@ -174,7 +174,6 @@ func (j *Job) writeConfig(config body, sessionEnv []string) {
 			gpu.text("pool", j.Pool)
 		}
 	}
-	if len(argv)+len(sessionEnv)+len(timeout)+len(j.files) > 0 {
-		config.block("session").list("argv", escaped(argv)).list("env", escaped(sessionEnv)).text("timeout", timeout).text("files", j.files)
-	}
+	session := config.block("session").flag("relay_stop", j.Kind == Run).text("timeout", timeout)
+	session.list("argv", escaped(argv)).list("env", escaped(sessionEnv)).text("files", j.files)
 }

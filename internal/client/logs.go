@@ -136,7 +136,6 @@ func (s *Session) copyFile(ctx context.Context, st *stream, call, path string, d
 			return err
 		}
 		silence.Stop() // the reader of our output may take its time
-		s.ui.Status("")
 		n, err := st.to.Write(data)
 		if st.offset, st.copied = st.offset+int64(n), st.copied+int64(n); err != nil {
 			return writeError{err}

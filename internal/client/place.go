@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/cluster"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -33,18 +34,17 @@ func atLeast[N int | int64](attribute string, least N, unmet string, args ...any
 	return constraint{"${" + attribute + "}", ">=", fmt.Sprint(least), fmt.Sprintf(unmet, args...)}
 }
 
-func (j *Job) constraints() []constraint {
+func (j *Job) constraints(namespace string) []constraint {
+	pool := "attr.driver.gpushare.pool." + j.Pool
 	all := []constraint{
-		{"${attr.driver.gpushare.pools}", "set_contains", j.Pool, fmt.Sprintf("no node has a card in pool %q: change -pool, or run `gpushare doctor` on a node", j.Pool)},
+		atLeast(pool+".cards", j.cards, "no node has %s in pool %q: change -count or -pool", plural.Count(j.cards, "card"), j.Pool),
+		{"${" + pool + ".namespaces}", "set_contains_any", "*," + namespace, fmt.Sprintf("pool %q is closed to namespace %q: change -pool, or ask the operator", j.Pool, namespace)},
+		atLeast(pool+".max_share_mib", int(j.memory), "no card has %s to share: lower -memory, which is for each card, or raise -count", j.memory),
 		atLeast("attr.memory.totalbytes", j.ram.Bytes(), "no node has %s of RAM: lower -ram", j.ram),
 		atLeast("attr.cpu.totalcompute", j.mhz, "no node has %d MHz: lower -cpu", j.mhz),
 		atLeast("attr.cpu.numcores", j.cores, "no node has %d cores: lower -cpu", j.cores),
-		atLeast("attr.driver.gpushare.max_share_mib", int(j.memory), "no card has %s to share: lower -memory, which is for each card, or raise -count", j.memory),
 	}
-	if j.cards > 1 {
-		all = append(all, atLeast("attr.driver.gpushare.cards", j.cards, "no node has %d cards: lower -count", j.cards))
-	}
-	return slices.DeleteFunc(all, func(c constraint) bool { return c.operator == ">=" && c.value == "0" })
+	return slices.DeleteFunc(all, func(c constraint) bool { return c.value == "0" })
 }
 
 // device is what one `device` block asks for.
@@ -91,6 +91,7 @@ type verdict = *api.AllocationMetric
 // It returns why the job would wait, if it would, and an error if no node could ever take it.
 func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err error) {
 	var v verdict
+	j.needs = j.constraints(n.Namespace)
 	if j.Preemptible && !j.auto {
 		v, err = j.chooseDevice(ctx, n, true)
 	}

@@ -48,7 +48,8 @@ type Job struct {
 	cards, cores, mhz int
 	env               []string
 	volumes           []volume
-	needs             []constraint
+	// needs are set by Place.
+	needs []constraint
 	// files is the archive of what -copy names, in base64.
 	files string
 	// device is how it asks for each card. It is the zero value where a `gpu` block asks.
@@ -98,7 +99,6 @@ func (q Request) Check() (*Job, error) {
 	if q.Kind == Notebook && j.Network == "none" {
 		r.Failf("a browser cannot reach a notebook with -network none: remove the flag")
 	}
-	j.needs = j.constraints()
 	return j, r.Err()
 }
 

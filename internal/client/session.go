@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -55,7 +56,7 @@ type Session struct {
 	running, waited bool
 	submitted       time.Time
 	// stopped is true once we have asked Nomad to stop the job.
-	stopped bool
+	stopped atomic.Bool
 }
 
 // Submit registers the job. The program's output will go to the two writers.
@@ -80,14 +81,14 @@ func (j *Job) Submit(ctx context.Context, n *cluster.Nomad, ui UI, stdout, stder
 	return s, nil
 }
 
-// Stop has Nomad end the job, and does not wait for that.
+// Stop has Nomad end the job, and does not wait for that. It may be called while another method runs.
 func (s *Session) Stop() error {
+	s.stopped.Store(true)
 	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
 	defer cancel()
 	if _, _, err := s.nomad.API.Jobs().Deregister(s.ID, false, new(api.WriteOptions).WithContext(ctx)); err != nil && !cluster.NotFound(err) {
 		return fmt.Errorf("the job could not be stopped (%s): run `nomad job stop %s`", cluster.Cause(err), s.ID)
 	}
-	s.stopped = true
 	return nil
 }
 
@@ -99,7 +100,7 @@ func call[T any](ctx context.Context, ask func(*api.QueryOptions) (T, *api.Query
 }
 
 // errGone ends a session whose job will never have an allocation.
-var errGone = errors.New("the job was stopped or purged")
+var errGone = errors.New("Nomad no longer has the job: it was stopped, or has been collected with any output that was left")
 
 // until looks at the job and calls step, until step is done or the allocation has ended. It outlasts a dropped connection.
 // step is called only once there is an allocation, and reports whether it had work.
@@ -122,11 +123,11 @@ func (s *Session) until(ctx context.Context, step func() (done, busy bool, err e
 			return err
 		case err != nil && cluster.Denied(err):
 			return fmt.Errorf("NOMAD_TOKEN may not follow job %s: it must be valid, and have the namespace's policy \"write\"", s.ID)
+		case changed || busy:
+			active = time.Now()
 		case err != nil && starting && time.Since(active) < callLimit:
 		case err != nil && time.Since(active) > quietFor:
 			s.ui.Status(fmt.Sprintf("No answer about job %s (%s). It goes on, and gpushare keeps trying.", s.ID, cluster.Cause(err)))
-		case changed || busy:
-			active = time.Now()
 		}
 		select {
 		case <-ctx.Done():
@@ -159,7 +160,7 @@ func (s *Session) look(ctx context.Context) (changed bool, _ error) {
 	switch {
 	case err != nil:
 		return false, err
-	case len(allocs) == 0 && (s.alloc != nil || s.stopped):
+	case len(allocs) == 0 && !s.ended() && (s.alloc != nil || s.stopped.Load()):
 		return false, errGone
 	case len(allocs) > 0:
 		first := slices.MinFunc(allocs, func(a, b *api.AllocationListStub) int { return cmp.Compare(a.CreateIndex, b.CreateIndex) })
@@ -191,6 +192,8 @@ func (s *Session) tellEvents() {
 		case s.running && s.waited:
 			s.ui.Say("It runs on node " + s.alloc.NodeName + ".")
 			s.waited = false
+		case startsWith("To give it more"):
+			s.ui.Say(e.DisplayMessage + ". With this command, raise -memory.")
 		case !s.running && !startsWith("Waiting for GPU", "Pulling image", "Refused", "Now starting", "GPU peak"):
 			s.ui.Say(e.DisplayMessage)
 		}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"golang.org/x/term"
@@ -16,11 +17,15 @@ import (
 	"github.com/gpushare/gpushare/internal/cluster"
 )
 
-// shellTimeout is three of the heartbeats that Nomad's library sends in an exec.
-const shellTimeout = "30s"
+const (
+	// The node ends a shell's task shellTimeout after the last exec, so the client starts one every touchEvery.
+	// The terminal's own heartbeats would not do, as they queue behind input that the shell has not read.
+	shellTimeout = "30s"
+	touchEvery   = 10 * time.Second
+)
 
-// shellHolder keeps a shell's task alive. The terminal is an exec beside it.
-var shellHolder = []string{"/bin/sh", "-c", "exec sleep 2147483647"}
+// shellHolder keeps a shell's task alive. The terminal is an exec beside it, in which `pkill sleep` must do no harm.
+var shellHolder = []string{"/bin/sh", "-c", "while sleep 86400 || [ $? -gt 128 ]; do :; done"}
 
 const (
 	// goHome leaves the top of the filesystem, which is the working directory only for want of another.
@@ -30,27 +35,32 @@ const (
 		`[ $# -gt 0 ] || set -- "${SHELL:-$(command -v bash || echo /bin/sh)}"; exec "$@"`
 )
 
-func (s *Session) exec(ctx context.Context, command []string, tty bool, stdin io.Reader, stdout, stderr io.Writer, sizes <-chan api.TerminalSize) (int, error) {
+func (s *Session) exec(ctx context.Context, alloc string, command []string, tty bool, stdin io.Reader, stdout, stderr io.Writer, sizes <-chan api.TerminalSize) (int, error) {
 	// With no node's id the library does not dial the node first, which a laptop seldom reaches.
-	alloc := &api.Allocation{ID: s.alloc.ID, NodeID: "-"}
-	return s.nomad.API.Allocations().Exec(ctx, alloc, taskName, tty, command, stdin, stdout, stderr, sizes, nil)
+	return s.nomad.API.Allocations().Exec(ctx, &api.Allocation{ID: alloc, NodeID: "-"}, taskName, tty, command, stdin, stdout, stderr, sizes, nil)
+}
+
+// script runs a short script in the task, and returns its output if it succeeds.
+func (s *Session) script(ctx context.Context, alloc, script string) (out string, succeeded bool, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	var stdout strings.Builder
+	code, err := s.exec(ctx, alloc, []string{"/bin/sh", "-c", script}, false, strings.NewReader(""), &stdout, io.Discard, nil)
+	if err != nil || code != 0 {
+		return "", false, err
+	}
+	return stdout.String(), true, nil
 }
 
 // tryScript runs a script in the task until it succeeds or the task has ended, and returns its output.
 // The tries keep a shell's task alive while it waits.
 func (s *Session) tryScript(ctx context.Context, script string) (out string, err error) {
-	err = s.until(ctx, func() (done, busy bool, _ error) {
+	err = s.until(ctx, func() (done, busy bool, err error) {
 		if s.ended() {
 			return true, false, nil
 		}
-		ctx, cancel := context.WithTimeout(ctx, callLimit)
-		defer cancel()
-		var try strings.Builder
-		code, err := s.exec(ctx, []string{"/bin/sh", "-c", script}, false, strings.NewReader(""), &try, io.Discard, nil)
-		if err == nil && code == 0 {
-			out = try.String()
-		}
-		return code == 0, false, err
+		out, done, err = s.script(ctx, s.alloc.ID, script)
+		return done, false, err
 	})
 	return out, err
 }
@@ -73,9 +83,13 @@ func (s *Session) Attach(ctx context.Context, stdin *os.File, stdout, stderr io.
 	if _, err := s.awaitScript(ctx, ":"); err != nil {
 		return 0, err
 	}
-	code, err := s.converse(ctx, stdin, stdout, stderr)
+	// Nomad's library ignores a write that fails.
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	go s.keepAttended(ctx, s.alloc.ID)
+	code, err := s.converse(ctx, stdin, failingWriter{stdout, fail}, failingWriter{stderr, fail})
 	if ctx.Err() != nil {
-		return 0, ctx.Err()
+		return 0, context.Cause(ctx)
 	}
 	// The driver ends a task with SIGKILL, and Nomad hears why a moment later.
 	if err != nil || code == 128+int(syscall.SIGKILL) {
@@ -89,6 +103,30 @@ func (s *Session) Attach(ctx context.Context, stdin *os.File, stdout, stderr io.
 		return 0, fmt.Errorf("the connection to the terminal broke (%s), so the shell has ended", cluster.Cause(err))
 	}
 	return code, nil
+}
+
+type failingWriter struct {
+	io.Writer
+	fail context.CancelCauseFunc
+}
+
+func (w failingWriter) Write(p []byte) (int, error) {
+	n, err := w.Writer.Write(p)
+	if err != nil {
+		w.fail(err)
+	}
+	return n, err
+}
+
+func (s *Session) keepAttended(ctx context.Context, alloc string) {
+	for ticks := time.Tick(touchEvery); ; {
+		select {
+		case <-ticks:
+			go func() { _, _, _ = s.script(ctx, alloc, ":") }() // the next one may get through
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 func (s *Session) converse(ctx context.Context, stdin *os.File, stdout, stderr io.Writer) (int, error) {
@@ -105,7 +143,7 @@ func (s *Session) converse(ctx context.Context, stdin *os.File, stdout, stderr i
 		go sendSizes(ctx, fd, sizes)
 	}
 	command := slices.Concat([]string{"/bin/sh", "-c", startShell, "sh", os.Getenv("TERM"), fmt.Sprint(rows), fmt.Sprint(columns)}, s.Command)
-	return s.exec(ctx, command, notTerminal == nil, stdin, stdout, stderr, sizes)
+	return s.exec(ctx, s.alloc.ID, command, notTerminal == nil, stdin, stdout, stderr, sizes)
 }
 
 // sendSizes sends the terminal's size at once, and at each change.

@@ -81,7 +81,7 @@ func (n *Nomad) Explain(err error) error {
 		return fmt.Errorf("Nomad at %s does not let NOMAD_TOKEN submit this job in namespace %q: set NOMAD_NAMESPACE to your own, "+
 			"and check that the token is valid and may mount the job's volumes", n.address, n.Namespace)
 	case statusCode(err) >= http.StatusBadRequest && !NotFound(err) && !strings.Contains(err.Error(), "HTTPS server") && !strings.Contains(err.Error(), "leader"):
-		return fmt.Errorf("Nomad at %s refuses the job: %s", n.address, Cause(err))
+		return fmt.Errorf("Nomad at %s refuses the job: %.500s", n.address, strings.Join(strings.Fields(err.Error()), " "))
 	}
 	return n.errUnreachable(err)
 }

@@ -27,6 +27,7 @@ type sessionBlock struct {
 	Env     []string `json:"env"`
 	Files   string   `json:"files"`
 	Timeout string   `json:"timeout"`
+	Relay   bool     `json:"relay_stop"`
 }
 
 // Session is a `session` block, decoded.
@@ -36,14 +37,16 @@ type Session struct {
 	Env  []string `json:"env,omitempty"`
 	// Files are unpacked at the task's start, and so are no part of its record.
 	Files fs.FS `json:"-"`
-	// Timeout is how long the task lives with no sign of an exec's client. It is 0 for no limit.
+	// RelayStop has a stop's signal find the programs behind a script, as Ctrl-C does.
+	RelayStop bool `json:"relay_stop,omitempty"`
+	// Timeout is how long the task lives after the last exec was asked for. It is 0 for no limit.
 	Timeout time.Duration `json:"timeout_ns,omitempty"`
 }
 
 func (b Block) readSession(r *Reader) Session {
 	s := Session{
 		Argv: r.unescape("session.argv", b.Session.Argv), Env: r.unescape("session.env", b.Session.Env),
-		Files: r.archive(b.Session.Files), Timeout: r.Duration("session.timeout", b.Session.Timeout, 0),
+		Files: r.archive(b.Session.Files), Timeout: r.Duration("session.timeout", b.Session.Timeout, 0), RelayStop: b.Session.Relay,
 	}
 	if len(s.Argv) > 0 && (b.Command != "" || len(b.Args)+len(b.Entrypoint) > 0) {
 		r.Failf("session.argv is the whole command line: remove `command`, `args` and `entrypoint`")

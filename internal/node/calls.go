@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
@@ -62,12 +63,7 @@ func (t *Task) Exec(ctx context.Context, e nomadplugin.Exec) (nomadplugin.Exit, 
 		return nomadplugin.Exit{}, errors.New("there is no command to run")
 	}
 	if !e.Script {
-		t.attend()
-		go func() {
-			for range e.Heard {
-				t.attend()
-			}
-		}()
+		nudge.Send(t.attended)
 	}
 	exit, err := t.supervisor.Exec(ctx, sandbox.Exec{Command: e.Command, Stdin: e.Stdin, Stdout: e.Stdout, Stderr: e.Stderr, TTY: e.TTY, Resize: e.Resize, Use: !e.Script})
 	if errors.Is(err, sandbox.ErrNotRunning) && e.Script && t.view.Load().Slept {

@@ -72,6 +72,7 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 		Devices: t.devices(cards),
 		Network: t.network(), Options: t.Job.Options, Volumes: t.image.Config.Volumes, ServicePort: share.Port, Resumes: share.Resumed,
 		Cgroup: t.Cgroup, Limits: t.limits(), TimeLimit: t.Job.TimeLimit, OOMPatterns: t.Job.OOMPatterns, Limiter: t.terms(share),
+		RelayStop: t.Job.Session.RelayStop,
 	}
 	if t.Job.Preemptible {
 		l.Grace = new(t.yieldOrder())

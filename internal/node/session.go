@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
-	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 // This file carries out a job's `session` block.
@@ -40,10 +39,7 @@ func unpackFiles(task nomadplugin.Task, files fs.FS) error {
 	return alloc.Rename(filepath.Base(staging), target)
 }
 
-// attend notes a sign of life from an exec's client.
-func (t *Task) attend() { nudge.Send(t.attended) }
-
-// endIfUnattended kills the task once no exec's client has been heard from for the timeout.
+// endIfUnattended kills the task once no exec has been asked for during the timeout.
 // A new driver starts the time afresh.
 func (t *Task) endIfUnattended(timeout time.Duration) {
 	for {

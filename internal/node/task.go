@@ -50,7 +50,7 @@ type Task struct {
 	waits      chan wait
 	// refused has a value when a loan has been.
 	refused chan struct{}
-	// attended has a value when an exec's client has been heard from.
+	// attended has a value when someone has asked for an exec.
 	attended chan struct{}
 	// use is the service's, as last heard. It is never nil.
 	use atomic.Pointer[proxy.State]

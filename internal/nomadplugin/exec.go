@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/gpushare/gpushare/internal/nomadplugin/pb"
-	"github.com/gpushare/gpushare/internal/nudge"
 )
 
 // Exec is a command to run inside a task.
@@ -23,8 +22,6 @@ type Exec struct {
 	Script bool
 	// Resize carries the terminal's rows and columns.
 	Resize <-chan [2]uint16
-	// Heard has a value when the client has sent anything, which it does every 10 s. It is closed with the stream, and nil for a script.
-	Heard <-chan struct{}
 }
 
 // oneShotLimit bounds each stream of a script check, far below gRPC's 4 MiB a message.
@@ -63,8 +60,8 @@ func (s *driverServer) ExecTaskStreaming(stream execStream) error {
 
 	stdin, feed := io.Pipe()
 	defer func() { _ = stdin.Close() }()
-	resize, heard := make(chan [2]uint16, 1), make(chan struct{}, 1)
-	go receiveInput(stream, feed, resize, heard)
+	resize := make(chan [2]uint16, 1)
+	go receiveInput(stream, feed, resize)
 
 	var sending sync.Mutex
 	output := func(wrap func(*pb.Chunk) *pb.ExecOutput) io.Writer {
@@ -75,7 +72,7 @@ func (s *driverServer) ExecTaskStreaming(stream execStream) error {
 		})
 	}
 	exit, err := s.driver.Exec(stream.Context(), setup.GetId(), Exec{
-		Command: setup.GetCommand(), TTY: setup.GetTty(), Stdin: stdin, Resize: resize, Heard: heard,
+		Command: setup.GetCommand(), TTY: setup.GetTty(), Stdin: stdin, Resize: resize,
 		Stdout: output(func(c *pb.Chunk) *pb.ExecOutput { return &pb.ExecOutput{Stdout: c} }),
 		Stderr: output(func(c *pb.Chunk) *pb.ExecOutput { return &pb.ExecOutput{Stderr: c} }),
 	})
@@ -85,15 +82,13 @@ func (s *driverServer) ExecTaskStreaming(stream execStream) error {
 	return stream.Send(&pb.ExecOutput{Exited: true, Exit: exit.wire()})
 }
 
-func receiveInput(stream execStream, stdin *io.PipeWriter, resize chan [2]uint16, heard chan struct{}) {
-	defer close(heard)
+func receiveInput(stream execStream, stdin *io.PipeWriter, resize chan [2]uint16) {
 	defer func() { _ = stdin.Close() }()
 	for {
 		in, err := stream.Recv()
 		if err != nil {
 			return
 		}
-		nudge.Send(heard)
 		if size := in.GetSize(); size != nil {
 			select {
 			case <-resize: // only the latest size matters

@@ -42,6 +42,8 @@ type Launch struct {
 	// Grace is set for a task that saves its work. The task then gets this signal and time at its TimeLimit,
 	// and a stop's signal is delivered as a yield's is.
 	Grace *Yield `json:"grace,omitempty"`
+	// RelayStop has a stop's signal delivered as it is with Grace.
+	RelayStop bool `json:"relay_stop,omitempty"`
 
 	Options Options `json:"options"`
 	// Volumes are the image's folders for data, which become the user's.

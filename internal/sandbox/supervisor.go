@@ -126,7 +126,7 @@ func (s *supervisor) answer(conn *net.UnixConn, r request, files []*os.File) rep
 	case opSignal:
 		if a := s.attempt(); a != nil {
 			a.adoptAgain() // Nomad signals as soon as it has rendered a template
-			if r.Stop && a.Grace != nil && !a.yielded.Load() {
+			if r.Stop && (a.Grace != nil || a.RelayStop) && !a.yielded.Load() {
 				go a.deliver(r.Signal)
 			} else {
 				_ = a.main.Signal(r.Signal) // it may just have ended
