@@ -119,6 +119,7 @@ func TestFleetOneOwnersWaitersStrandNoDevices(t *testing.T) {
 		r.prints("stdout", "ready")
 	}
 	must.StrContains(t, n.gpushareSays("status"), "gpushare/gib: 37 of 37 in use, 14 by tasks that wait for max_per_owner")
+	laptop{t: t, address: n.Cluster.Address}.sees("gpushare/gib: 37 of 37")
 
 	n.raise("greedy")
 	for _, r := range greedy {

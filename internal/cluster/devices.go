@@ -92,6 +92,8 @@ func (n *Node) addDevices(group *api.NodeDeviceResource) {
 			// A card that takes tasks has withdrawn its unhealthy instances.
 			if i.Healthy || !open && !isExtra(i) {
 				count.Devices++
+			} else {
+				n.withdrawn[i.ID] = true
 			}
 		}
 		if c.State == "unhealthy" && c.Problem == "" {

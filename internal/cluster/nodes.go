@@ -16,7 +16,7 @@ import (
 const driverName = "gpushare"
 
 func newNode(id, name, status string) *Node {
-	return &Node{ID: id, Name: name, Status: status, Problems: []string{}, Cards: []*Card{}, Skipped: []SkippedCard{}, Queue: []Task{}, Other: []Task{}}
+	return &Node{ID: id, Name: name, Status: status, Problems: []string{}, Cards: []*Card{}, Skipped: []SkippedCard{}, Queue: []Task{}, Other: []Task{}, withdrawn: map[string]bool{}}
 }
 
 func (s *survey) addNodes() {

@@ -122,6 +122,9 @@ func (n *Node) meet(a *api.AllocationListStub, group *api.TaskGroup, spec *api.T
 			// Nomad hands the devices on once it wants the allocation stopped, and not when one of its tasks ends.
 			if a.DesiredStatus == api.AllocDesiredStatusRun {
 				count.DevicesInUse++
+				if n.withdrawn[id] {
+					count.Devices++
+				}
 				t.movable = d.Type == model.NVIDIAType && count != c.Whole
 			}
 		}

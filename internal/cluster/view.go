@@ -38,6 +38,9 @@ type Node struct {
 	Queue   []Task        `json:"queue"`
 	// Other tasks are on no card that is known: they start, pull an image, or have no report.
 	Other []Task `json:"other"`
+
+	// withdrawn are the instances that are not offered now. Each counts among the devices only while a task holds it.
+	withdrawn map[string]bool
 }
 
 // SkippedCard is a card that the driver has found, and does not share.
