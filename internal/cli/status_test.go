@@ -32,6 +32,7 @@ func busyNode() control.Status {
 			UUID: "GPU-0", Model: "NVIDIA GeForce RTX 4090", Pool: "default", Healthy: true, Readable: true, Utilization: new(63),
 			Total: 24564, Usable: 23858, Booked: 17892, Room: 5282, Used: 10840, Unowned: 40,
 			DeviceCount: control.DeviceCount{Device: "gpushare/gib", Devices: 23, DevicesInUse: 6},
+			Spare:       &control.DeviceCount{Device: "gpushare/gib-spare", Devices: 23},
 			Holders: []control.Holder{
 				{Task: task("resnet", "5f3a9c1e"), Share: 5964, Used: mib(4200), Peak: mib(4310), Busy: new(61), Attempt: 2, Since: now.Add(-75 * time.Second)},
 				{Task: task("bert", "0b77d2aa"), Share: 5964, Used: mib(5700), Peak: mib(5700), Busy: new(0), Attempt: 1, Since: now.Add(-3 * time.Hour)},
