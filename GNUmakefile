@@ -74,7 +74,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-fleet test-cuda cuda-builds later-tools test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -136,14 +136,9 @@ test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated c
 cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama-0.12,$(CUDA)/$(name)/.stand-ins)
 	@rm -rf $(CUDA)/packages
 
-# What the later suites need is fetched and compiled in the CPU time that `test` leaves. The last suites mostly wait, so they run side by side.
-test-all: build $(NOMAD) $(TEST_TOOLS) ## Run `test` and all the other suites
-	nice -n 19 $(MAKE) later-tools & $(MAKE) test && wait $$!
-	$(MAKE) test-programs test-parking test-fleet test-cuda test-cgroup2
-	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-upgrade test-older
-
-later-tools: $(PROGRAM_TOOLS) $(FIRST_RELEASE) $(LAST_RELEASE) $(NFPM) .tools/guest/vmlinuz $(OLDER_NOMADS:%=.tools/nomad-%/bin/nomad)
-	for os in linux darwin; do GOWORK=off CGO_ENABLED=0 GOOS=$$os go build -trimpath -o /dev/null ./cmd/gpushare || exit; done
+# The last suites mostly wait, so they run side by side.
+test-all: test test-programs test-parking test-cuda test-cgroup2 ## Run `test` and all the other suites
+	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-fleet test-upgrade test-older
 
 test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_FIRST_RELEASE="$(CURDIR)/$(FIRST_RELEASE)" GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" \

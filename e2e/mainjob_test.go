@@ -85,6 +85,8 @@ func TestMainJobVictimOfABurstIsRerunInItsAllocation(t *testing.T) {
 
 	hog.fails("GPU share exceeded", "20,480 MiB")
 	victim.event(retrying, hog.ID, "20,480 MiB", quarterText, "Attempt 2 of 4")
+	// While the hog's memory lingers, the victim keeps its share and is in no queue.
+	must.NoError(t, checkBookings(n.awaitStatus(func(control.Status) bool { return true })))
 	a := victim.succeeds()
 	must.Eq(t, 0, a.TaskStates[rig.TaskName].Restarts)
 	must.Eq(t, "GPUSHARE_ATTEMPT=1\nGPUSHARE_ATTEMPT=2\ntrained\n", victim.prints("stdout", "trained"))

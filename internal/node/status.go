@@ -81,6 +81,9 @@ func (n *Node) snapshot() control.Status {
 		s.Cards = append(s.Cards, n.cardStatus(c, held))
 	}
 	for _, w := range n.waits(everyone) {
+		if w.State == ledger.Rerunning && w.HasBooking {
+			continue // a victim that has kept its share is among the holders
+		}
 		s.Queue = append(s.Queue, control.Waiter{
 			Task: w.Task, Pool: w.Request.Pool, Cards: w.Request.Count, Needs: w.Share, Since: w.Since, Reason: whyWaiting(w.Waiter), InTheWay: w.inTheWay(),
 			Priority: w.Priority, Owner: w.Owner.Name, Parked: n.tasks[w.ID].view.Load().Parked,
