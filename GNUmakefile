@@ -114,11 +114,11 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -p 6 -race $$(go list work | grep -Ev '/e2e(/gpucheck|/cudabuilds)?$$') $(ARGS)
 
 # These run large programs, and so take much of a small machine's time.
-PROGRAM_TESTS := ^Test(Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|Serving|PreemptedTraining|UI)
+PROGRAM_TESTS := ^Test(Chaos|Image|.*Docker|Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|Serving|PreemptedTraining|UI)
 test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs', the waits', parking's and the fleet's (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|^TestPark|^TestFleet|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
-test-programs: build build/programs/demo $(NOMAD) $(PROGRAM_TOOLS) ## Run the examples, real frameworks and servers, the UI and gpu-check
+test-programs: build build/programs/demo $(NOMAD) $(PROGRAM_TOOLS) ## Run the examples, images, Docker, real frameworks and servers, chaos, the UI and gpu-check
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
 
 test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and without (options: ARGS='-run NAME')

@@ -73,7 +73,12 @@ func TestRoutineWakesAreCountedAndAreNoEvents(t *testing.T) {
 	// Its last answer there is all that the sleeping service has to show.
 	s.answers("/health", http.StatusOK, s.ID+" attempt 7")
 
-	counts := s.reports(control.Asleep).Service
+	// For a few seconds, the report can still be that of an earlier sleep.
+	var counts *control.Service
+	eventually(t, func() error {
+		counts = s.reports(control.Asleep).Service
+		return expect(counts.Requests >= 7, "the report has %+v", counts)
+	})
 	must.Eq(t, []int{7, 6, 0}, []int{counts.Requests, counts.Wakes, counts.FailedWakes})
 	must.Positive(t, counts.LastWakeSeconds)
 	must.Greater(t, counts.LastWakeSeconds, counts.WakeSeconds)

@@ -14,9 +14,14 @@ import (
 )
 
 var (
-	hostName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,253}$`)
-	oneWord  = regexp.MustCompile(`^[[:graph:]]{1,253}$`)
+	hostName = word{regexp.MustCompile(`^[A-Za-z0-9_.-]+$`)}
+	oneWord  = word{regexp.MustCompile(`^[[:graph:]]+$`)}
 )
+
+// word bounds the length itself. In the pattern, the bound would add 2 ms to the start of each of a task's helper processes.
+type word struct{ pattern *regexp.Regexp }
+
+func (w word) MatchString(text string) bool { return len(text) <= 253 && w.pattern.MatchString(text) }
 
 // readNetwork returns what the job sets, over what its group does.
 func (b Block) readNetwork(r *Reader, t nomadplugin.Task, o *model.Options) model.Network {
