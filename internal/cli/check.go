@@ -25,10 +25,7 @@ func checkCommand() command {
 			}
 			return nil
 		})
-		set.Func("var-file", "-var-file FILE: Set HCL variables from a file; may repeat", func(path string) error {
-			files = append(files, path)
-			return nil
-		})
+		repeated(set, &files, "var-file", "-var-file FILE: Set HCL variables from a file; may repeat")
 		set.BoolVar(&offline, "offline", false, "-offline: Ask no cluster")
 	}
 	return command{

@@ -27,6 +27,14 @@ func (c command) flagSet(in *invocation) *flag.FlagSet {
 	return set
 }
 
+// repeated defines a flag that may be given more than once.
+func repeated(set *flag.FlagSet, list *[]string, name, usage string) {
+	set.Func(name, usage, func(value string) error {
+		*list = append(*list, value)
+		return nil
+	})
+}
+
 func clusterFlag(in *invocation, set *flag.FlagSet) {
 	set.BoolVar(&in.cluster, "cluster", false, "-cluster: Show every node, through Nomad's API")
 }
@@ -48,8 +56,5 @@ func allFlag(in *invocation, set *flag.FlagSet) {
 }
 
 func configFlag(in *invocation, set *flag.FlagSet) {
-	set.Func("config", "-config PATH: Agent config file or folder; may repeat (default "+defaultConfig+")", func(path string) error {
-		in.configs = append(in.configs, path)
-		return nil
-	})
+	repeated(set, &in.configs, "config", "-config PATH: Agent config file or folder; may repeat (default "+defaultConfig+")")
 }

@@ -36,21 +36,15 @@ type jobOptions struct {
 
 func jobFlags(in *invocation, set *flag.FlagSet) {
 	q := &in.job
-	repeated := func(list *[]string, name, usage string) {
-		set.Func(name, usage, func(value string) error {
-			*list = append(*list, value)
-			return nil
-		})
-	}
 	set.StringVar(&q.Memory, "memory", "", "-memory SIZE: GPU memory on each card, such as 6GiB (default: one share, or 4GiB)")
 	set.StringVar(&q.Count, "count", "", "-count N: Cards (default 1)")
 	set.StringVar(&q.Pool, "pool", "", "-pool P: The pool of cards")
 	set.StringVar(&q.Image, "image", "", "-image REF: An OCI image, in place of the node's own programs")
 	set.StringVar(&q.RAM, "ram", "", "-ram SIZE: The host's memory (default 4GiB)")
 	set.StringVar(&q.CPU, "cpu", "", "-cpu N: Whole cores, such as 4, or a share of all, such as 2000MHz (default 1000MHz)")
-	repeated(&q.Env, "env", "-env NAME[=VALUE]: A variable, by default with its value here; may repeat")
-	repeated(&q.Volumes, "volume", "-volume NAME:PATH[:ro]: One of the nodes' host volumes; may repeat")
-	repeated(&q.Copy, "copy", "-copy PATH: A small folder's files, or one file, for the working directory; may repeat")
+	repeated(set, &q.Env, "env", "-env NAME[=VALUE]: A variable, by default with its value here; may repeat")
+	repeated(set, &q.Volumes, "volume", "-volume NAME:PATH[:ro]: One of the nodes' host volumes; may repeat")
+	repeated(set, &q.Copy, "copy", "-copy PATH: A small folder's files, or one file, for the working directory; may repeat")
 	set.StringVar(&q.Dir, "dir", "", "-dir PATH: The working directory")
 	set.StringVar(&q.User, "user", "", "-user NAME: The account to run as")
 	set.StringVar(&q.Time, "time", "", "-time TIME: The longest that it may run, such as 2h")

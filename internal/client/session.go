@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -28,8 +27,6 @@ const (
 	leastPause, busyPause, mostPause = 15 * time.Millisecond, 250 * time.Millisecond, time.Second
 	// quietFor is how long a wait must last to be shown, and showEvery how often it is then looked up.
 	quietFor, showEvery = 700 * time.Millisecond, time.Second
-	// maxReport is many times the largest that the driver writes.
-	maxReport = 4 << 20
 )
 
 // UI shows gpushare's own words.
@@ -93,10 +90,7 @@ func (s *Session) Stop() error {
 }
 
 func call[T any](ctx context.Context, ask func(*api.QueryOptions) (T, *api.QueryMeta, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, callLimit)
-	defer cancel()
-	answer, _, err := ask(new(api.QueryOptions).WithContext(ctx))
-	return answer, err
+	return cluster.Ask(ctx, callLimit, api.QueryOptions{}, ask)
 }
 
 // errGone ends a session whose job will never have an allocation.
@@ -210,7 +204,7 @@ type report struct {
 func (s *Session) report(ctx context.Context) (r report, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	text, err := s.nomad.ReadJSON(ctx, s.nomad.Namespace, s.alloc.ID, path.Join(control.ReportFolder, taskName+".json"), maxReport)
+	text, err := s.nomad.ReadReport(ctx, s.nomad.Namespace, s.alloc.ID, taskName)
 	if err == nil {
 		err = json.Unmarshal(text, &r)
 	} else if cluster.NoSuchFile(err) {

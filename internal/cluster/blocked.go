@@ -17,7 +17,7 @@ func (s *survey) addBlocked(ctx context.Context) {
 	// An evaluation's own count is not kept up as allocations are placed.
 	summaries, errs := make([]*api.JobSummary, len(evals)), make([]error, len(evals))
 	each(evals, func(i int, e *api.Evaluation) {
-		summaries[i], errs[i] = ask(ctx, s.callLimit, api.QueryOptions{Namespace: e.Namespace}, func(q *api.QueryOptions) (*api.JobSummary, *api.QueryMeta, error) {
+		summaries[i], errs[i] = Ask(ctx, s.callLimit, api.QueryOptions{Namespace: e.Namespace}, func(q *api.QueryOptions) (*api.JobSummary, *api.QueryMeta, error) {
 			return s.API.Jobs().Summary(e.JobID, q)
 		})
 	})
@@ -96,7 +96,7 @@ func (s *survey) readHosts(ctx context.Context, demands []demand) (hosts []host)
 	if slices.ContainsFunc(demands, func(d demand) bool { return len(d.devices) > 0 && len(d.constraints) > 0 }) {
 		each(hosts, func(i int, h host) {
 			// Without an answer, the fit is unknown.
-			hosts[i].full, _ = ask(ctx, s.callLimit, api.QueryOptions{}, func(q *api.QueryOptions) (*api.Node, *api.QueryMeta, error) {
+			hosts[i].full, _ = Ask(ctx, s.callLimit, api.QueryOptions{}, func(q *api.QueryOptions) (*api.Node, *api.QueryMeta, error) {
 				return s.API.Nodes().Info(h.ID, q)
 			})
 		})

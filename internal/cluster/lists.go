@@ -25,17 +25,17 @@ func (s *survey) readLists(ctx context.Context) error {
 		token                                   identity
 		tokenErr, nodesErr, allocsErr, evalsErr error
 	)
-	calls.Go(func() { token, tokenErr = ask(ctx, s.listLimit, api.QueryOptions{}, s.whoAmI) })
+	calls.Go(func() { token, tokenErr = Ask(ctx, s.listLimit, api.QueryOptions{}, s.whoAmI) })
 	calls.Go(func() {
-		s.nodes, nodesErr = ask(ctx, s.listLimit, api.QueryOptions{Params: map[string]string{"resources": "true"}}, s.API.Nodes().List)
+		s.nodes, nodesErr = Ask(ctx, s.listLimit, api.QueryOptions{Params: map[string]string{"resources": "true"}}, s.API.Nodes().List)
 	})
 	calls.Go(func() {
-		s.allocs, allocsErr = ask(ctx, s.listLimit, api.QueryOptions{
+		s.allocs, allocsErr = Ask(ctx, s.listLimit, api.QueryOptions{
 			Namespace: api.AllNamespacesNamespace, Filter: liveAllocs, Params: map[string]string{"resources": "true"},
 		}, s.API.Allocations().List)
 	})
 	calls.Go(func() {
-		s.evals, evalsErr = ask(ctx, s.listLimit, api.QueryOptions{
+		s.evals, evalsErr = Ask(ctx, s.listLimit, api.QueryOptions{
 			Namespace: api.AllNamespacesNamespace, Params: map[string]string{"status": api.EvalStatusBlocked},
 		}, s.API.Evaluations().List)
 	})

@@ -86,13 +86,8 @@ func (n *Nomad) Explain(err error) error {
 	return n.errUnreachable(err)
 }
 
-// ReadJSON returns up to limit bytes of an allocation's file that holds a JSON object.
+// readFile returns up to limit bytes of an allocation's file that has a known start.
 // It goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
-func (n *Nomad) ReadJSON(ctx context.Context, namespace, alloc, file string, limit int64) ([]byte, error) {
-	return n.readFile(ctx, namespace, alloc, file, "{", limit)
-}
-
-// readFile is for a file with a known start.
 func (n *Nomad) readFile(ctx context.Context, namespace, alloc, file, start string, limit int64) ([]byte, error) {
 	options := api.QueryOptions{Namespace: namespace, Params: map[string]string{"path": file}}
 	body, err := n.API.Raw().Response("/v1/client/fs/cat/"+alloc, options.WithContext(ctx))

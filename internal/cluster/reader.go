@@ -74,8 +74,8 @@ func (s *survey) lacks(note string) {
 	s.Partial, s.Notes = true, append(s.Notes, note)
 }
 
-// ask makes one call within a limit.
-func ask[T any](ctx context.Context, limit time.Duration, options api.QueryOptions, call func(*api.QueryOptions) (T, *api.QueryMeta, error)) (T, error) {
+// Ask makes one call within a limit.
+func Ask[T any](ctx context.Context, limit time.Duration, options api.QueryOptions, call func(*api.QueryOptions) (T, *api.QueryMeta, error)) (T, error) {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	answer, _, err := call(options.WithContext(ctx))
@@ -108,7 +108,7 @@ func (s *survey) loadJobs(ctx context.Context, sources []jobSource) {
 	jobs, errs := make([]*api.Job, len(sources)), make([]error, len(sources))
 	each(sources, func(i int, source jobSource) {
 		if jobs[i] = s.knownJobs[source.eval]; jobs[i] == nil {
-			jobs[i], errs[i] = ask(ctx, s.callLimit, api.QueryOptions{Namespace: source.namespace}, source.get)
+			jobs[i], errs[i] = Ask(ctx, s.callLimit, api.QueryOptions{Namespace: source.namespace}, source.get)
 		}
 	})
 	for i, source := range sources {

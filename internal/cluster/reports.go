@@ -57,13 +57,18 @@ func (s *survey) readReports(ctx context.Context, tasks []*found) {
 	s.explainUnread(ctx, slices.Concat(first, rest))
 }
 
+// ReadReport returns the JSON of a task's report.
+func (n *Nomad) ReadReport(ctx context.Context, namespace, alloc, task string) ([]byte, error) {
+	return n.readFile(ctx, namespace, alloc, path.Join(control.ReportFolder, control.ReportName(task)+".json"), "{", maxReport)
+}
+
 func (s *survey) readReport(ctx context.Context, t *found) error {
 	if t.folderTaken {
 		return errNoReport
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.callLimit)
 	defer cancel()
-	text, err := s.ReadJSON(ctx, t.Namespace, t.Alloc, path.Join(control.ReportFolder, control.ReportName(t.Name)+".json"), maxReport)
+	text, err := s.ReadReport(ctx, t.Namespace, t.Alloc, t.Name)
 	if err != nil {
 		return err
 	}

@@ -68,7 +68,7 @@ func (p *poll) remove(ctx context.Context, submitted bool) error {
 
 // removeAbandoned removes the jobs of commands that were killed. What it cannot remove, the next command tries again.
 func (p *poll) removeAbandoned(ctx context.Context) {
-	jobs, _ := ask(ctx, p.listLimit, api.QueryOptions{Prefix: usageJobPrefix}, p.API.Jobs().List)
+	jobs, _ := Ask(ctx, p.listLimit, api.QueryOptions{Prefix: usageJobPrefix}, p.API.Jobs().List)
 	// The servers' own times are compared, as this machine's clock may be wrong.
 	var newest int64
 	for _, job := range jobs {

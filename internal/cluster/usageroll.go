@@ -32,7 +32,7 @@ type roll struct {
 func (p *poll) callRoll(ctx context.Context) (r roll) {
 	ctx, cancel := context.WithTimeout(ctx, p.listLimit)
 	defer cancel()
-	stubs, err := ask(ctx, p.listLimit, api.QueryOptions{}, p.API.Nodes().List)
+	stubs, err := Ask(ctx, p.listLimit, api.QueryOptions{}, p.API.Nodes().List)
 	if err != nil {
 		if r.unlisted = "the token lacks node:read"; !Denied(err) {
 			r.unlisted = "the nodes could not be listed: " + Cause(err)
@@ -74,7 +74,7 @@ func (p *poll) countDrivers(ctx context.Context) (healthy, unhealthy int) {
 
 // nodesWithOurTasks names the nodes on which Nomad remembers a gpushare task of this namespace.
 func (p *poll) nodesWithOurTasks(ctx context.Context) (nodes []*UsageNode) {
-	allocs, _ := ask(ctx, p.listLimit, api.QueryOptions{Params: map[string]string{"task_states": "false"}}, p.API.Allocations().List)
+	allocs, _ := Ask(ctx, p.listLimit, api.QueryOptions{Params: map[string]string{"task_states": "false"}}, p.API.Allocations().List)
 	named := map[string]bool{}
 	for _, a := range allocs {
 		named[a.NodeID] = named[a.NodeID] || a.JobID == *p.job.ID
