@@ -8,6 +8,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 func TestAKeptShareGoesToItsSuccessorOrElseToTheQueue(t *testing.T) {
@@ -326,4 +327,73 @@ func TestAReplicaOnAnotherDeviceTakesOnlyAShareThatNoSiblingNeeds(t *testing.T) 
 		must.Eq(t, "B", n.on("service2"))
 		must.SliceEmpty(t, n.Kept())
 	})
+}
+
+func TestKeptShareGivesWayAsItsTaskWould(t *testing.T) {
+	n := newNode("A")
+	n.join("old", whole, preemptible)
+	n.end("old", 720*time.Hour)
+	n.join("equal", whole)
+	must.Eq(t, KeptShare, n.obstacle("equal"))
+	n.join("urgent", whole, priority(90))
+	must.True(t, n.runs("urgent"))
+}
+
+func TestKeptShareLapses(t *testing.T) {
+	keep := func(keep time.Duration, successors ...string) *node {
+		n := newNode("A")
+		n.join("old1", whole)
+		n.join("waiter", whole)
+		n.end("old1", keep)
+		for _, id := range successors {
+			n.join(id, whole, pulling)
+		}
+		return n
+	}
+	lapsesAfter := func(n *node, want time.Duration, eachSecond func()) {
+		t.Helper()
+		began := n.now
+		for ; !n.runs("waiter") && n.now.Sub(began) < time.Hour; n.pass(time.Second) {
+			eachSecond()
+		}
+		must.Eq(t, want, n.now.Sub(began))
+	}
+	lapsesAfter(keep(720*time.Hour), 10*time.Minute, func() {})
+	lapsesAfter(keep(720*time.Hour, "old2"), pullSilence, func() {})
+	n := keep(time.Second, "old2")
+	lapsesAfter(n, 10*time.Minute, func() { n.edit("old2", func(c *Claim) { c.Since = n.now }) })
+}
+
+func TestKeptShareLapsesOnlyIfAGuestHasItsRoom(t *testing.T) {
+	for guest, kept := range map[size.MiB]int{10000: 1, 12000: 0} {
+		n := newNode("A")
+		n.join("old", fixed(4000))
+		n.join("borrower", borrowing(4000, 20000))
+		n.uses("borrower", 10000)
+		n.stop("old")
+		n.Set(Claim{ID: "guest", State: Running, Grant: Grant{Cards: []string{"A"}, Share: guest}}, n.now)
+		must.Len(t, kept, n.Kept())
+		must.NonNegative(t, n.Claims("A").Room, must.Sprint("the watchdog would stop the borrower"))
+	}
+}
+
+func TestReservationWaitsForMemoryThatLingersUnlessItsShareIsKept(t *testing.T) {
+	for keep, waits := range map[time.Duration]bool{0: true, time.Second: false} {
+		n := newNode("A")
+		n.join("old", fixed(16000))
+		n.end("old", keep)
+		n.Set(Claim{ID: "device", State: Reserved, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+		n.see("A", Pressure{Lingering: 16000})
+		must.Eq(t, waits, n.MakingWay("device"))
+		n.see("A", Pressure{})
+		must.False(t, n.MakingWay("device"))
+	}
+}
+
+func TestGrantThatWasNeverTakenIsNotKept(t *testing.T) {
+	n := newNode("A")
+	n.add(Claim{ID: "task", Request: whole})
+	must.Eq(t, []string{"task"}, n.Admit(n.now))
+	n.stop("task")
+	must.SliceEmpty(t, n.Kept())
 }

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"testing"
+	"time"
 
 	"github.com/shoenig/test/must"
 
@@ -63,4 +64,87 @@ func TestMemoryTakenUnaskedIsNotLentOverAnothersLoan(t *testing.T) {
 	n.lends(t, "a", 8000, 8000, 8000, false)
 	n.uses("b", 12000)
 	n.lends(t, "b", 8000, 8000, 0, false)
+}
+
+func TestOneOfTwoStarvedBorrowersYieldsAndWaitsForTheOther(t *testing.T) {
+	n, starves := newNode("A"), func(c *Claim) { c.StarvedUntil = c.Since.Add(time.Minute) }
+	for _, id := range []string{"older", "younger"} {
+		n.join(id, borrowing(4000, 20000), ends)
+		n.uses(id, 11000)
+	}
+	n.edit("younger", starves)
+	n.pass(time.Second)
+	must.SliceEmpty(t, n.yielders())
+	n.edit("older", starves)
+	n.pass(time.Second)
+	must.Eq(t, []string{"younger"}, n.yielders())
+	n.uses("older", 16000)
+	n.raise("younger", 16000, true)
+	n.pass(time.Hour)
+	must.SliceEmpty(t, n.yielders())
+	n.exit("older")
+	must.Eq(t, 20000, n.running["younger"].Share)
+}
+
+func TestStarvedBorrowerYieldsToOneThatIsWithinItsShare(t *testing.T) {
+	n := newNode("A")
+	n.join("lent", borrowing(4000, 20000))
+	n.uses("lent", 11000)
+	n.join("within", borrowing(11000, 20000))
+	for _, id := range []string{"lent", "within"} {
+		n.edit(id, func(c *Claim) { c.StarvedUntil = n.now.Add(time.Minute) })
+	}
+	n.pass(0)
+	must.Eq(t, []string{"lent"}, n.yielders())
+	must.Eq(t, "within", n.Order("lent").For.Alloc)
+}
+
+func TestBorrowerPreemptsForItsShareButNotForItsLoan(t *testing.T) {
+	for low, yielders := range map[size.MiB]int{16000: 1, 10000: 0} {
+		n := sleeping([]string{"A"}, 10000)
+		n.join("low", fixed(low), preemptible, priority(20))
+		n.join("borrower", borrowing(4000, 20000))
+		n.raise("borrower", 15000, true)
+		must.Len(t, yielders, n.yielders())
+	}
+}
+
+func TestReservationOfATaskThatHasEndedIsNotLentAndRecallsNothing(t *testing.T) {
+	n := newNode("A")
+	n.join("borrower", borrowing(4000, 20000))
+	n.uses("borrower", 13000)
+	n.Set(Claim{ID: "device", State: Reserved, Attempt: 1, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+	n.pass(0)
+	must.SliceEmpty(t, n.yielders())
+	n.lends(t, "borrower", 10000, 10000, 0, false)
+}
+
+func TestSmallLoansYieldToo(t *testing.T) {
+	n := newNode("A")
+	for _, id := range []string{"a", "b", "c"} {
+		n.join(id, borrowing(4000, 20000))
+		n.uses(id, 4250)
+	}
+	n.join("rest", fixed(12000))
+	must.Len(t, 1, n.yielders(), must.Sprint("its share goes with its loan"))
+}
+
+func TestLoansMakeWayForAReservationAndStayAway(t *testing.T) {
+	n := newNode("A")
+	n.join("borrower", borrowing(4000, 20000))
+	n.uses("borrower", 18000)
+	n.Set(Claim{ID: "device", State: Reserved, Grant: Grant{Cards: []string{"A"}, Share: 12000}}, n.now)
+	n.pass(0)
+	must.Eq(t, []string{"borrower"}, n.yielders())
+	must.NonNegative(t, n.Claims("A").Room, must.Sprint("it has its time to save"))
+	must.True(t, n.MakingWay("device"))
+	n.observe("A", Pressure{Lingering: 18000})
+	n.raise("borrower", 18000, false)
+	must.True(t, n.MakingWay("device"))
+	n.see("A", Pressure{})
+	must.False(t, n.MakingWay("device"))
+	must.Eq(t, Reservation, n.obstacle("borrower"))
+
+	n.join("sized", fixed(20000), priority(60))
+	must.True(t, n.runs("sized"), must.Sprint("the device's task may never come"))
 }
