@@ -304,6 +304,7 @@ func (c *card) roomForReservations() size.MiB {
 // MakingWay reports whether a reservation lacks the memory of borrowers or spare tasks that yield, or of tasks that have ended.
 // It does not wait for memory whose share is kept, which might lapse meanwhile.
 func (l *Ledger) MakingWay(id string) bool {
+	l.Trace("MakingWay", id) // it remembers that there was something to wait for
 	e := l.entries[id]
 	if e == nil {
 		return false

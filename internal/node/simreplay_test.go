@@ -215,6 +215,23 @@ func TestReplayFailsIfAnyLineOfATraceIsMissing(t *testing.T) {
 	}
 }
 
+func TestAReplayedLedgerMakesWayForAReservationAsTheFirstDid(t *testing.T) {
+	l, replayed, tr, now := simLedger(), simLedger(), &trace{}, time.Now()
+	l.Trace = tr.add
+	l.Configure([]model.Card{{Hardware: model.Hardware{UUID: "card"}, Usable: fakeUsable}}, nil)
+	l.Set(ledger.Claim{ID: "device", State: ledger.Reserved, Grant: ledger.Grant{Cards: []string{"card"}, Share: fakeUsable}}, now)
+	// Only a ledger that has seen the memory linger goes on waiting for it.
+	for _, p := range []ledger.Pressure{{Lingering: 4000}, {Excess: 4000}} {
+		l.Observe("card", p, 4000, nil, now)
+		l.Admit(now)
+		must.True(t, l.MakingWay("device"))
+	}
+	for _, line := range tr.lines {
+		must.NoError(t, apply(replayed, line))
+	}
+	must.True(t, replayed.MakingWay("device"))
+}
+
 func TestTheSeedDecidesAnEpisodesPlan(t *testing.T) {
 	same := func(a, b *plan) bool {
 		return reflect.DeepEqual([]any{a.cards, a.hidesTypes, a.breaksLimiter, a.tasks, a.faults}, []any{b.cards, b.hidesTypes, b.breaksLimiter, b.tasks, b.faults})
