@@ -18,7 +18,10 @@ import (
 // hoarder adds its attempt's number to a file in each folder and prints the files. It removes one of the image's, and then serves.
 const hoarder = `for file in /data/db /root/.cache/model /opt/installed; do printf $GPUSHARE_ATTEMPT >>$file; read text <$file; printf "$text "; done
 	[ -e /opt/old ] && rm /opt/old && printf removed; echo
-	exec perl -e 'socket(S, 2, 1, 0); bind(S, pack("S n C4 x8", 2, $ENV{GPUSHARE_PORT}, 127, 0, 0, 1)); listen(S, 9);
+	` + answerAll
+
+// answerAll is a server that needs nothing but Perl's binary.
+const answerAll = `exec perl -e 'socket(S, 2, 1, 0); bind(S, pack("S n C4 x8", 2, $ENV{GPUSHARE_PORT}, 127, 0, 0, 1)); listen(S, 9);
 		while (accept(C, S)) { sysread(C, $_, 4096) and syswrite(C, "HTTP/1.0 200 OK\r\n\r\n"); close C }'`
 
 func TestWhatATaskWroteOutlastsASleepAndAYield(t *testing.T) {

@@ -1,7 +1,9 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -10,8 +12,10 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/internal/testbed/imagetest"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
 
@@ -56,6 +60,30 @@ func TestServicesThatWakeTogetherAnswerOnlyTheirOwnRequests(t *testing.T) {
 	n.awaitLoad(24, 0)
 	n.raise("all")
 	asking.Wait()
+}
+
+// Nomad lists a service as soon as its task has started.
+func TestServingHoldsARequestThatComesDuringThePull(t *testing.T) {
+	n, registry := startNode(t, rig.NodeConfig{Cards: oneCard}), imagetest.NewRegistry(t)
+	image := registry.Push(t, "server:1", scriptImage(t, answerAll, programLayer(t, "perl")))
+	resume := registry.StallBlobs()
+	s := n.sleeper(rig.Job{
+		Type: "service", Group: httpPort,
+		Config: imageKey(image.Ref) + gpuBlock(`memory = "1GiB"`) + "sleep {\nport = \"http\"\nignore_paths = [\"/health\"]\n}",
+	})
+	s.await(func(a rig.Alloc) bool { return a.ClientStatus == api.AllocClientStatusRunning })
+
+	request, err := net.Dial("tcp", strings.TrimPrefix(s.url, "http://"))
+	must.NoError(t, err)
+	context.AfterFunc(patient(t), func() { _ = request.Close() })
+	_, err = io.WriteString(request, "GET / HTTP/1.0\r\n\r\n")
+	must.NoError(t, err)
+	s.answers("/health", http.StatusServiceUnavailable)
+
+	resume()
+	answer, err := io.ReadAll(request)
+	must.NoError(t, err)
+	must.StrHasPrefix(t, "HTTP/1.0 200 OK", string(answer))
 }
 
 func TestAProgramThatTakesAServicesPortGetsNoRequestAndFailsNoStart(t *testing.T) {

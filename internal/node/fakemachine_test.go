@@ -136,6 +136,9 @@ type fakeTask struct {
 	attempts  []*fakeAttempt
 	hardLimit size.MiB
 
+	// portOpen is true once its supervisor has been told to hold a service's port.
+	portOpen bool
+
 	supervised bool
 	status     sandbox.Status
 	changed    chan struct{}

@@ -101,6 +101,7 @@ func (s fakeSupervisor) call(do func(*fakeTask)) error {
 func (s fakeSupervisor) Start(t sandbox.Task) error {
 	defer s.act()()
 	f := s.task()
+	f.portOpen = false
 	f.supervised, f.frozen, f.status, f.changed = true, nil, sandbox.Status{Protocol: 1, Memo: t.Memo}, make(chan struct{})
 	return nil
 }
@@ -193,7 +194,7 @@ func (s fakeSupervisor) Stay(sandbox.Yield) error {
 
 func (s fakeSupervisor) Serve(service sandbox.Service) error {
 	return s.call(func(f *fakeTask) {
-		if service.Failure != "" {
+		if f.portOpen = true; service.Failure != "" {
 			f.asked, f.status.Service.Wanted, f.wakeFailure = 0, time.Time{}, service.Failure
 			f.publish(f.status.Attempt, f.status.Exit)
 		}

@@ -92,6 +92,8 @@ func (s *simulation) follow(f *fakeTask) {
 
 // started plans all that follows a task's start.
 func (s *simulation) started(f *fakeTask) {
+	// Nomad now lists the service.
+	s.audit.require(f.job.Sleep == nil || f.portOpen || f.froze || !f.supervised, "%s has started, and its port is closed", f)
 	if f.stopAfter > 0 {
 		s.after(f.stopAfter, func() { s.stop(f) })
 	}

@@ -13,8 +13,12 @@ import (
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
-// replaceWithin is how long a repeated start waits for the half-done one to go.
-const replaceWithin = 3 * time.Second
+const (
+	// replaceWithin is how long a repeated start waits for the half-done one to go.
+	replaceWithin = 3 * time.Second
+	// listenWithin is how long a start waits for a new supervisor to open a service's port.
+	listenWithin = 3 * time.Second
+)
 
 // Start refuses what can be known to fail, and leaves all waiting to the task's goroutine.
 func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
@@ -22,22 +26,40 @@ func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
 		return errUnpacking(err)
 	}
 	job.Session.Files = nil
+	t, err := n.addTask(nomadTask, job)
+	if t == nil {
+		return err
+	}
+	// Nomad lists a service as soon as this returns, so its port must be open by then.
+	opened := t.openPort()
+	go t.run()
+	go t.removeIfAbandoned()
+	go n.adjustGuard()
+	select {
+	case <-opened: // an earlier start may still hold the port, so it is await that reports a failure
+	case <-time.After(listenWithin):
+	}
+	return nil
+}
+
+// addTask returns no task if the start is refused, or is a repeat.
+func (n *Node) addTask(nomadTask nomadplugin.Task, job Job) (*Task, error) {
 	t := n.newTask(keyOf(nomadTask.ID))
 	n.starting.Lock()
 	defer n.starting.Unlock()
 	var refusal error
 	t.record, refusal = n.newRecord(nomadTask, job)
 	if already, err := n.makeWayFor(t); already || err != nil {
-		return err
+		return nil, err
 	}
 	if refusal != nil {
-		return refusal
+		return nil, refusal
 	}
 	t.Arrived = n.placeInQueue(t)
 	t.publish()
 	if err := t.spawn(); err != nil {
 		n.inventory.CheckStateDir()
-		return nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
+		return nil, nomadplugin.Recoverable(errors.Join(fmt.Errorf("starting the task's supervisor: %w", err), t.supervisor.Remove()))
 	}
 	t.saved.Store(t.publish())
 	// Here rather than in its goroutine, so that the queue has the order of the starts.
@@ -45,10 +67,7 @@ func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
 		n.tasks[t.key] = t
 		n.claim(&t.tenant)
 	})
-	go t.run()
-	go t.removeIfAbandoned()
-	go n.adjustGuard()
-	return nil
+	return t, nil
 }
 
 // makeWayFor finds the task if this start is a repeat. It kills an earlier start
