@@ -173,6 +173,8 @@ func (l *Ledger) set(c Claim, now time.Time) {
 	if e.State != Pulling {
 		e.disown()
 	}
+	// A victim that could not queue at once has given up its booking, and others may have the room by now.
+	keeps := c.State == Rerunning && (e.State != Asleep || !slices.ContainsFunc(c.Grant.Cards, func(uuid string) bool { return l.Claims(uuid).Lendable < c.Grant.Share }))
 	e.Claim, e.order, e.wait = c, Order{}, wait{own: e.own}
 	if e.waits() {
 		i, _ := slices.BinarySearchFunc(l.queue, e, byArrival)
@@ -180,10 +182,10 @@ func (l *Ledger) set(c Claim, now time.Time) {
 	} else {
 		l.rest = append(l.rest, e)
 	}
-	if c.State == Rerunning {
+	if keeps {
 		e.own, e.successor, e.handedAt = e, e, c.Since
 	}
-	if c.State == Running || c.State == Rerunning || c.State == Kept || c.State == Reserved {
+	if c.State == Running || keeps || c.State == Kept || c.State == Reserved {
 		l.book(e, c.Grant, now)
 	}
 }

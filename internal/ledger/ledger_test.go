@@ -168,6 +168,20 @@ func TestVictimKeepsItsBookingThenTakesAnyCardFirst(t *testing.T) {
 	must.Eq(t, "B", n.on("victim"))
 }
 
+// A victim cannot queue while its supervisor is frozen, and gives up its booking meanwhile.
+func TestVictimThatQueuesLateGetsItsBookingBackOnlyIfNobodyHasTheRoom(t *testing.T) {
+	for other, booked := range map[size.MiB]size.MiB{4000: 20000, 16000: 16000} {
+		n := newNode("A")
+		n.join("victim", fixed(16000))
+		n.move("victim", Asleep)
+		n.join("other", fixed(other))
+		n.move("victim", Rerunning)
+		must.Eq(t, booked, n.Claims("A").Booked)
+		n.exit("other")
+		must.Eq(t, "A", n.on("victim"))
+	}
+}
+
 func TestRestartedOffenderStaysOffItsVictimsCardForTenMinutes(t *testing.T) {
 	n := newNode("A")
 	n.arrive(quarter, "victim", "hog", "pig")

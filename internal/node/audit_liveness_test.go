@@ -18,7 +18,7 @@ const (
 	// outwaitWithin is for a node that must first see that holders stay: an earmark lapses after a minute, and the next after two.
 	outwaitWithin = 3*time.Minute + startWithin
 	// settleWithin is for tasks that start again and again, and never finish.
-	settleWithin = 10 * time.Minute
+	settleWithin = 15 * time.Minute
 	// firstStartTurn is how long a new service that is not ready may keep a wake waiting. It doubles with each try.
 	firstStartTurn = 30 * time.Second
 	// stalledPullKeeps is how long a share is kept for a pull that gets no data.
