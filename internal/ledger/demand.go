@@ -41,6 +41,12 @@ func (l *Ledger) demand(e *entry) demand {
 		return l.choose(e)
 	case had.Share > 0:
 		// A rerun gets no less than it had, even if the default share or the card has shrunk since.
+		// Only a fraction that its own card can no longer hold is taken anew, or it would wait for ever.
+		for _, uuid := range had.Cards {
+			if usable := l.card(uuid).Usable; had.Fraction > 0 && e.own != e && usable > 0 && usable < had.Share {
+				had.Share = demand{fraction: had.Fraction}.of(usable)
+			}
+		}
 		if d = (demand{fraction: had.Fraction, least: had.Share}); had.Fraction == 0 || e.Sleeps || e.own == e {
 			d.memory = had.Share
 		}

@@ -126,3 +126,14 @@ func TestChosenShareGivesUpItsMarginBesideAReservation(t *testing.T) {
 	n.pass(patience)
 	must.Eq(t, 11500, n.running["auto"].Share)
 }
+
+func TestFractionFollowsACardThatCanNoLongerHoldWhatItHad(t *testing.T) {
+	for _, state := range []State{Waiting, Rerunning} {
+		n := newNode("A")
+		n.join("whole", whole)
+		n.list[0].Usable -= 1000
+		n.move("whole", state)
+		n.pass(patience)
+		must.Eq(t, usable-1000, n.running["whole"].Share)
+	}
+}
