@@ -23,6 +23,9 @@ func owns(c model.Card, id string) bool { return id == c.UUID || strings.HasPref
 
 func isSpare(id string) bool { return strings.Contains(id, "/"+spareMark) }
 
+// IsExtra is true of an instance that is offered only while max_per_owner keeps a task waiting.
+func IsExtra(id string) bool { return strings.Contains(id, extraMark) }
+
 // instances lists one device of a card. Just its count are offered: those that tasks hold, and then free ones. An extra
 // instance takes the place of each stranded one. Nomad does not count the rest, and so hands none on when its task ends.
 // Of the earlier ones, each extra instance stays listed: Nomad fails an allocation whose instance has gone before its task starts.
@@ -39,7 +42,7 @@ func (n Node) instances(c model.Card, spare bool, earlier []string) (all []nomad
 	}
 	stranded, offered, left := mine(n.Stranded), map[string]bool{}, count
 	for _, id := range mine(earlier) {
-		if strings.HasPrefix(id, prefix+extraMark) {
+		if IsExtra(id) {
 			offered[id] = false
 		}
 	}

@@ -22,6 +22,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/cluster"
 	"github.com/gpushare/gpushare/internal/jobspec"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 )
 
 func init() {
@@ -91,7 +92,8 @@ func TestCopyRefusesWhatTheNodeWould(t *testing.T) {
 	}
 	j, err := pack(map[string]int64{"zeros": jobspec.MaxUnpacked}, ".")
 	must.NoError(t, err)
-	must.NoError(t, jobspec.Validate(map[string]any{"command": "true", "session": map[string]any{"files": j.files}}))
+	_, mistakes := jobspec.Preview(map[string]any{"command": "true", "session": map[string]any{"files": j.files}}, nomadplugin.Task{}, nil)
+	must.SliceEmpty(t, mistakes)
 	_, err = pack(map[string]int64{"zeros": 1 << 40}, ".")
 	must.ErrorIs(t, err, errTooLarge)
 	_, err = pack(map[string]int64{strings.Repeat("d/", 250) + "f": 0}, ".")

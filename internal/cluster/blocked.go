@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/nomad/api"
+
+	"github.com/gpushare/gpushare/fingerprint"
 )
 
 // addBlocked lists the groups that wait in Nomad for a GPU, longest wait first.
@@ -87,7 +89,7 @@ func (s *survey) readHosts(ctx context.Context, demands []demand) (hosts []host)
 	for _, stub := range s.nodes {
 		h := host{NodeListStub: stub}
 		for _, group := range devicesOf(stub) {
-			h.cards = append(h.cards, only(*group, func(i *api.NodeDevice) bool { return !isExtra(i) }))
+			h.cards = append(h.cards, only(*group, func(i *api.NodeDevice) bool { return !fingerprint.IsExtra(i.ID) }))
 		}
 		if len(h.cards) > 0 {
 			hosts = append(hosts, h)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/hashicorp/nomad/api"
 
+	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -58,9 +59,6 @@ func byCard(group *api.NodeDeviceResource) map[string][]*api.NodeDevice {
 
 func isHealthy(i *api.NodeDevice) bool { return i.Healthy }
 
-// isExtra is true of an instance that is offered only while max_per_owner keeps a task waiting.
-func isExtra(i *api.NodeDevice) bool { return strings.Contains(i.ID, "extra-") }
-
 // only returns the group with some of its instances.
 func only(group api.NodeDeviceResource, keep func(*api.NodeDevice) bool) *api.NodeDeviceResource {
 	group.Instances = slices.DeleteFunc(slices.Clone(group.Instances), func(i *api.NodeDevice) bool { return !keep(i) })
@@ -90,7 +88,7 @@ func (n *Node) addDevices(group *api.NodeDeviceResource) {
 		count, open := c.countOf(group.Type), slices.ContainsFunc(instances, isHealthy)
 		for _, i := range instances {
 			// A card that takes tasks has withdrawn its unhealthy instances.
-			if i.Healthy || !open && !isExtra(i) {
+			if i.Healthy || !open && !fingerprint.IsExtra(i.ID) {
 				count.Devices++
 			} else {
 				n.withdrawn[i.ID] = true

@@ -28,6 +28,6 @@ func TestASessionsMistakesAreNamed(t *testing.T) {
 		"path outside its folder": {"files": archive("../up", 0)},
 		"session.timeout = 30":    {"timeout": "30"},
 	} {
-		must.ErrorContains(t, Validate(map[string]any{"command": "true", "session": session}), want)
+		must.ErrorContains(t, validate(map[string]any{"command": "true", "session": session}), want)
 	}
 }

@@ -22,14 +22,8 @@ import (
 // Unknown stands for a value that only the node knows. A message that quotes it is dropped.
 const Unknown = "A VALUE THAT IS NOT KNOWN YET"
 
-// Validate finds the mistakes in a config, with the node's messages. The config is as Nomad's API
-// takes it. devices stand for the task's `device` blocks, of which Type and Count matter.
-func Validate(config map[string]any, devices ...fingerprint.Reservation) error {
-	_, mistakes := Preview(config, nomadplugin.Task{}, devices)
-	return (&Reader{mistakes}).Err()
-}
-
-// Preview is Read for a task that is not on a node yet. Of the task, its ports and its network matter.
+// Preview is Read for a task that is not on a node yet. The config is as Nomad's API takes it. Of the task, its ports
+// and its network matter. devices stand for its `device` blocks, of which Type and Count matter.
 func Preview(config map[string]any, t nomadplugin.Task, devices []fingerprint.Reservation) (j Job, mistakes Mistakes) {
 	var r Reader
 	packed, err := msgpack.Marshal(r.conformBlock("", config, reflect.TypeFor[Block]()))
