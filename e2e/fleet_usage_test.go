@@ -108,7 +108,9 @@ func TestFleetUsage(t *testing.T) {
 		job, err := first.Parse(rig.Job{Job: `namespace = "vision"`, Task: "logs { disabled = true }", Config: `usage { from = "2020-01-01T00:00:00Z" }`})
 		must.NoError(t, err)
 		must.NoError(t, first.Run(patient(t), job))
-		raw, err := run{c.Follow(job), t}.succeeds().File(patient(t), "gpu-reports/"+usage.AnswerFile)
+		question := run{c.Follow(job), t}
+		question.event(usage.Answered)
+		raw, err := question.alloc().File(patient(t), "gpu-reports/"+usage.AnswerFile)
 		must.NoError(t, err)
 		must.StrContains(t, raw, "train")
 		for _, secret := range []string{"hush", "secret"} {

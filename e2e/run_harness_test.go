@@ -144,8 +144,8 @@ func (m member) shell(script string) outcome {
 	return m.finish(cmd)
 }
 
-// booked counts the namespace's tasks that a node holds a share for or has in its queue, and its allocations that Nomad counts.
-func (m team) booked(t *testing.T, namespace string) (count int) {
+// bookedOnNodes counts the namespace's tasks that a node holds a share for or has in its queue.
+func (m team) bookedOnNodes(t *testing.T, namespace string) (count int) {
 	t.Helper()
 	for _, n := range m.nodes {
 		s := n.in(t).awaitStatus(func(control.Status) bool { return true })
@@ -162,9 +162,15 @@ func (m team) booked(t *testing.T, namespace string) (count int) {
 			}
 		}
 	}
-	allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: namespace, Filter: `DesiredStatus == "run" and (ClientStatus == "pending" or ClientStatus == "running")`})
+	return count
+}
+
+// booked adds the allocations that Nomad counts. It counts a stopped one too, until its node says that it has ended.
+func (m team) booked(t *testing.T, namespace string) int {
+	t.Helper()
+	allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: namespace, Filter: `ClientStatus == "pending" or ClientStatus == "running"`})
 	must.NoError(t, err)
-	return count + len(allocs)
+	return m.bookedOnNodes(t, namespace) + len(allocs)
 }
 
 func (m team) awaitNothingBooked(t *testing.T, namespace string) {

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpushare/gpushare/internal/client"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/version"
 )
@@ -40,7 +41,7 @@ type invocation struct {
 	configs                         []string
 	json, csv, watch, help, version bool
 	cluster, all                    bool
-	job                             jobOptions
+	job                             client.Request
 }
 
 // Run takes the arguments after the program's name, and returns the exit code.

@@ -28,12 +28,6 @@ type exitError struct{ code int }
 
 func (e exitError) Error() string { return fmt.Sprint("exit code ", e.code) }
 
-// jobOptions are the flags of the three commands.
-type jobOptions struct {
-	client.Request
-	detach, print bool
-}
-
 func jobFlags(in *invocation, set *flag.FlagSet) {
 	q := &in.job
 	set.StringVar(&q.Memory, "memory", "", "-memory SIZE: GPU memory on each card, such as 6GiB (default: one share, or 4GiB)")
@@ -52,11 +46,11 @@ func jobFlags(in *invocation, set *flag.FlagSet) {
 	set.BoolVar(&q.Preemptible, "preemptible", false, "-preemptible: Use spare room, give way to others, and start again later")
 	set.StringVar(&q.Network, "network", "", "-network MODE: host, bridge or none (default host)")
 	set.StringVar(&q.Name, "name", "", "-name WORD: The start of the job's id")
-	set.BoolVar(&q.print, "print", false, "-print: Print the jobspec, and run nothing")
+	set.BoolVar(&q.Print, "print", false, "-print: Print the jobspec, and run nothing")
 }
 
 func detachFlag(in *invocation, set *flag.FlagSet) {
-	set.BoolVar(&in.job.detach, "detach", false, "-detach: Leave it running, and print its job's id or its address")
+	set.BoolVar(&in.job.Detach, "detach", false, "-detach: Leave it running, and print its job's id or its address")
 }
 
 func runJob(in *invocation) error {
@@ -130,7 +124,7 @@ func (in *invocation) submit(ctx context.Context, job *client.Job, ui *narrator)
 	}
 	wait, err := job.Place(ctx, nomad)
 	switch {
-	case in.job.print:
+	case in.job.Print:
 		if err != nil {
 			ui.Say(fmt.Sprintf("The jobspec asks with a `gpu` block: %v.", err))
 		}
@@ -140,7 +134,7 @@ func (in *invocation) submit(ctx context.Context, job *client.Job, ui *narrator)
 		return nil, ctx.Err()
 	case err != nil:
 		return nil, err
-	case wait != "":
+	case wait != "" && in.job.Detach:
 		ui.Say(fmt.Sprintf("Job %s has to wait: %s.", job.ID, wait))
 	}
 	stdout := in.out.to
@@ -158,6 +152,7 @@ func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrato
 		defer signal.Reset(interrupts...)
 		return s.Stop()
 	})
+	defer s.Release()
 	// This goroutine may be stuck in a write when the signal comes.
 	defer context.AfterFunc(ctx, func() { _ = stop() })()
 	switch {
@@ -169,14 +164,14 @@ func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrato
 			break
 		}
 		in.out.line(plain("%s", address))
-		if err = in.out.flush(); err == nil && in.job.detach {
+		if err = in.out.flush(); err == nil && in.job.Detach {
 			ui.Say("To stop it: nomad job stop " + s.ID)
 			return 0, nil
 		} else if err == nil {
 			ui.Say("Ctrl-C stops the notebook, job " + s.ID + ".")
 			code, err = s.Follow(ctx)
 		}
-	case in.job.detach && ctx.Err() == nil:
+	case in.job.Detach && ctx.Err() == nil:
 		in.out.line(plain("%s", s.ID))
 		return 0, in.out.flush()
 	default:

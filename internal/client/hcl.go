@@ -175,5 +175,8 @@ func (j *Job) writeConfig(config body, sessionEnv []string) {
 		}
 	}
 	session := config.block("session").flag("relay_stop", j.Kind == Run).text("timeout", timeout)
+	if j.lingers() {
+		session.text("linger", lingerFor)
+	}
 	session.list("argv", escaped(argv)).list("env", escaped(sessionEnv)).text("files", j.files)
 }

@@ -36,6 +36,8 @@ type Request struct {
 	Name, Memory, Count, Pool, Image, RAM, CPU, User, Time, Priority, Dir, Network string
 	Env, Volumes, Copy                                                             []string
 	Preemptible                                                                    bool
+	// Detach and Print leave the job with no client to read its output.
+	Detach, Print bool
 }
 
 // Job is a Request that has been checked.

@@ -27,6 +27,8 @@ const (
 	leastPause, busyPause, mostPause = 15 * time.Millisecond, 250 * time.Millisecond, time.Second
 	// quietFor is how long a wait must last to be shown, and showEvery how often it is then looked up.
 	quietFor, showEvery = 700 * time.Millisecond, time.Second
+	// handedOnWithin is how soon Nomad gives the devices of a job that has just ended to the next. That is no wait to show.
+	handedOnWithin = 1500 * time.Millisecond
 )
 
 // UI shows gpushare's own words.
@@ -46,6 +48,11 @@ type Session struct {
 
 	// alloc is nil until Nomad has placed the job.
 	alloc *api.AllocationListStub
+	// end is nil until the task has ended, and endReadAt is when the node was last asked for it.
+	end       *control.End
+	endReadAt time.Time
+	// plainEnd is true of an end that its exit code says all about, and released once the node need not linger.
+	plainEnd, released bool
 	// told is the time of the last event that was shown, and showAt when the wait is next looked up.
 	told   int64
 	showAt time.Time
@@ -161,7 +168,7 @@ func (s *Session) look(ctx context.Context) (changed bool, _ error) {
 		changed, s.alloc = s.alloc == nil || s.alloc.ModifyIndex != first.ModifyIndex, first
 		s.tellEvents()
 	}
-	if s.running || s.ended() || time.Now().Before(s.showAt) {
+	if s.running || s.ended() || time.Now().Before(s.showAt) || s.alloc == nil && time.Since(s.submitted) < handedOnWithin {
 		return changed, nil
 	}
 	if s.showAt = time.Now().Add(showEvery); s.alloc == nil {

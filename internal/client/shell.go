@@ -56,8 +56,11 @@ func (s *Session) script(ctx context.Context, alloc, script string) (out string,
 // The tries keep a shell's task alive while it waits.
 func (s *Session) tryScript(ctx context.Context, script string) (out string, err error) {
 	err = s.until(ctx, func() (done, busy bool, err error) {
-		if s.ended() {
-			return true, false, nil
+		if s.lingers() && !s.ended() {
+			err = s.readEnd(ctx)
+		}
+		if err != nil || s.ended() || s.end != nil {
+			return true, false, err
 		}
 		out, done, err = s.script(ctx, s.alloc.ID, script)
 		return done, false, err
@@ -68,7 +71,7 @@ func (s *Session) tryScript(ctx context.Context, script string) (out string, err
 // awaitScript is tryScript for a task that is starting. If the task ends first, the error says why.
 func (s *Session) awaitScript(ctx context.Context, script string) (string, error) {
 	out, err := s.tryScript(ctx, script)
-	if s.ui.Status(""); err != nil || !s.ended() {
+	if s.ui.Status(""); err != nil || !s.ended() && s.end == nil {
 		return out, err
 	}
 	code, err := s.Follow(ctx)

@@ -43,7 +43,7 @@ type UsageNode struct {
 
 	// alloc is empty if Nomad did not place the job there.
 	alloc string
-	// settled is true once that allocation has ended.
+	// settled is true once that allocation has answered or failed.
 	settled bool
 	// from, until, oneNamespace and shortened are those of its answer.
 	from, until             time.Time
@@ -124,18 +124,28 @@ func (p *poll) collect(ctx context.Context) error {
 			if p.nodes[a.NodeID] = node; node.settled || node.alloc != a.ID {
 				continue
 			}
-			switch a.ClientStatus {
-			case api.AllocClientStatusPending, api.AllocClientStatusRunning:
-				waiting = true
-			case api.AllocClientStatusComplete:
+			switch {
+			case hasAnswered(a):
 				node.settled = true
 				reads.Go(func() error { p.read(ctx, node); return nil })
+			case a.ClientStatus == api.AllocClientStatusPending, a.ClientStatus == api.AllocClientStatusRunning:
+				waiting = true
 			default:
 				node.settled, node.Problem = true, whyFailed(a)
 			}
 		}
 	}
 	return nil
+}
+
+// hasAnswered also goes by the allocation's end, as Nomad may drop an event.
+func hasAnswered(a *api.AllocationListStub) bool {
+	for _, state := range a.TaskStates {
+		if slices.ContainsFunc(state.Events, func(e *api.TaskEvent) bool { return e.DriverMessage == usage.Answered }) {
+			return true
+		}
+	}
+	return a.ClientStatus == api.AllocClientStatusComplete
 }
 
 func (p *poll) read(ctx context.Context, node *UsageNode) {

@@ -19,6 +19,10 @@ const (
 	MaxPacked = 1 << 20
 	// MaxUnpacked bounds the files' sizes, and MaxFiles the files and the folders on their paths.
 	MaxUnpacked, MaxFiles = 32 << 20, 20_000
+	// Release is sent as a signal, and says that the task need not linger. No process gets it.
+	Release = "release"
+	// maxLinger bounds how long an ended task keeps its devices from others.
+	maxLinger = time.Minute
 )
 
 // sessionBlock has what `gpushare run`, `shell` and `notebook` need, and a job could not say otherwise.
@@ -27,6 +31,7 @@ type sessionBlock struct {
 	Env     []string `json:"env"`
 	Files   string   `json:"files"`
 	Timeout string   `json:"timeout"`
+	Linger  string   `json:"linger"`
 	Relay   bool     `json:"relay_stop"`
 }
 
@@ -41,12 +46,18 @@ type Session struct {
 	RelayStop bool `json:"relay_stop,omitempty"`
 	// Timeout is how long the task lives after the last exec was asked for. It is 0 for no limit.
 	Timeout time.Duration `json:"timeout_ns,omitempty"`
+	// Linger is how long Nomad is not told of the task's end, unless the task is released.
+	Linger time.Duration `json:"linger_ns,omitempty"`
 }
 
 func (b Block) readSession(r *Reader) Session {
 	s := Session{
 		Argv: r.unescape("session.argv", b.Session.Argv), Env: r.unescape("session.env", b.Session.Env),
 		Files: r.archive(b.Session.Files), Timeout: r.Duration("session.timeout", b.Session.Timeout, 0), RelayStop: b.Session.Relay,
+		Linger: r.Duration("session.linger", b.Session.Linger, 0),
+	}
+	if s.Linger > maxLinger {
+		r.Failf("session.linger = %q must be 1m at most", b.Session.Linger)
 	}
 	if len(s.Argv) > 0 && (b.Command != "" || len(b.Args)+len(b.Entrypoint) > 0) {
 		r.Failf("session.argv is the whole command line: remove `command`, `args` and `entrypoint`")

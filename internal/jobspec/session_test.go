@@ -27,6 +27,7 @@ func TestASessionsMistakesAreNamed(t *testing.T) {
 		"more than 32 MiB":        {"files": archive("large", 1<<63)},
 		"path outside its folder": {"files": archive("../up", 0)},
 		"session.timeout = 30":    {"timeout": "30"},
+		"must be 1m at most":      {"linger": "2m"},
 	} {
 		must.ErrorContains(t, validate(map[string]any{"command": "true", "session": session}), want)
 	}

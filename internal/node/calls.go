@@ -32,6 +32,9 @@ func (t *Task) Wait(ctx context.Context) (nomadplugin.Exit, error) {
 	t.claim()
 	t.sendHeldEvents()
 	err := t.awaitEnd(ctx)
+	if err == nil {
+		err = t.linger(ctx)
+	}
 	return t.view.Load().Exit, err
 }
 
@@ -50,6 +53,10 @@ func (t *Task) Usage() sandbox.Usage { return t.cgroup().Usage() }
 
 // Signal succeeds for a task that is not running yet: Nomad kills a task whose template's signal fails.
 func (t *Task) Signal(name string) error {
+	if name == jobspec.Release {
+		t.release()
+		return nil
+	}
 	signal, err := jobspec.ParseSignal(name)
 	if err != nil {
 		return err

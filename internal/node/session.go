@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
@@ -37,6 +38,21 @@ func unpackFiles(task nomadplugin.Task, files fs.FS) error {
 		return err
 	}
 	return alloc.Rename(filepath.Base(staging), target)
+}
+
+// linger lets a client read the last output of an ended task. On a full disk or a busy node, Nomad removes an allocation as it ends.
+func (t *Task) linger(ctx context.Context) error {
+	v := t.view.Load()
+	if v.Job.Session.Linger == 0 {
+		return nil
+	}
+	select {
+	case <-t.released.Done():
+	case <-time.After(time.Until(v.Since.Add(v.Job.Session.Linger))):
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	return nil
 }
 
 // endIfUnattended kills the task once no exec has been asked for during the timeout.

@@ -67,6 +67,9 @@ type Task struct {
 	claimed, stopped, killed, removed context.Context
 	claim, markStopping, kill, remove context.CancelFunc
 	stopSignal                        atomic.Int32
+	// released ends once the task need not linger.
+	released context.Context
+	release  context.CancelFunc
 	// killAt is in Unix nanoseconds.
 	killAt atomic.Int64
 	// sleepAsked is set by `gpushare sleep`.
@@ -82,6 +85,7 @@ func (n *Node) newTask(key string) *Task {
 	t.claimed, t.claim = context.WithCancel(context.Background())
 	t.killed, t.kill = context.WithCancel(context.Background())
 	t.stopped, t.markStopping = context.WithCancel(t.killed)
+	t.released, t.release = context.WithCancel(t.killed)
 	t.removed, t.remove = context.WithCancel(n.ctx)
 	t.killProcesses = func() {
 		if err := t.cgroup().Kill(); err != nil {
@@ -128,8 +132,9 @@ func (t *Task) closeReport() {
 	case t.report == nil:
 	case t.Phase == ended:
 		last := t.now(t.view.Load(), wait{})
+		last.End = &control.End{ExitCode: t.Exit.Code, Stopped: t.Stopping}
 		if exit := t.status.Exit; exit != nil {
-			last.End = &control.End{ExitCode: t.Exit.Code, Stopped: t.Stopping, LogBytes: exit.LogBytes}
+			last.End.LogBytes = exit.LogBytes
 		}
 		t.report.Finish(last)
 	default:

@@ -27,7 +27,10 @@ func (n *Node) AnswerUsage(ctx context.Context, t nomadplugin.Task, q usage.Quer
 	if err != nil {
 		return err
 	}
-	return report.Leave(t.AllocDir, usage.AnswerFile, answer)
+	if err = report.Leave(t.AllocDir, usage.AnswerFile, answer); err == nil {
+		send(n.events, t, news{Time: time.Now(), Message: usage.Answered})
+	}
+	return err
 }
 
 func (n *Node) newUsageStore() *usage.Store {

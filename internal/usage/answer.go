@@ -13,6 +13,8 @@ import (
 const (
 	// AnswerFile is where a job with a `usage` block finds its answer, among its allocation's reports.
 	AnswerFile = "usage.gob"
+	// Answered is the event that says that the file is there.
+	Answered = "Answered"
 	// AnswerStart is that file's first line. A gob of a Summary follows.
 	AnswerStart = "gpushare usage\n"
 	// maxAsking is how many jobs of one namespace may wait for an answer.

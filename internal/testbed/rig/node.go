@@ -38,6 +38,8 @@ type NodeConfig struct {
 	BeforeStart func() error
 	// NoTelemetry leaves publish_allocation_metrics off, as Nomad does.
 	NoTelemetry bool
+	// Collects has Nomad remove each allocation as it ends, as it does on a disk that is over 80% full.
+	Collects bool
 	// Docker is the folder of an unpacked Docker engine. The node gets one of its own, and Nomad's
 	// docker driver with DockerPlugin in its config block.
 	Docker, DockerPlugin string
@@ -94,7 +96,7 @@ func (n *Node) start(ctx context.Context, name string, config NodeConfig) (err e
 	n.Client, err = n.Cluster.StartClient(ctx, devagent.ClientConfig{
 		Name: name, Dir: filepath.Join(n.Dir, "agent"), PluginDir: cmp.Or(config.PluginDir, n.Cluster.PluginDir),
 		Drivers: append([]string{"gpushare"}, config.Drivers...), HCL: n.pluginBlocks(config), ClientHCL: config.Client,
-		Docker: n.Docker, DockerHCL: config.DockerPlugin, NoTelemetry: config.NoTelemetry, Env: config.Env, BeforeStart: config.BeforeStart,
+		Docker: n.Docker, DockerHCL: config.DockerPlugin, NoTelemetry: config.NoTelemetry, Collects: config.Collects, Env: config.Env, BeforeStart: config.BeforeStart,
 	})
 	if err == nil && n.Docker != nil {
 		err = n.WaitDriver(ctx, "docker")

@@ -32,6 +32,7 @@ type ClientConfig struct {
 	BeforeStart func() error
 
 	NoTelemetry bool // leaves publish_allocation_metrics off
+	Collects    bool // removes each allocation as it ends, as on a disk that is over 80% full; otherwise none is removed
 
 	Docker    *Docker // the engine for Nomad's docker driver; without one, the driver reaches none
 	DockerHCL string  // more lines for that driver's config block
@@ -100,7 +101,11 @@ func (c *Client) configure(config ClientConfig) error {
 		}
 	}
 	first, last := taskPorts()
-	role := fmt.Sprintf(clientHCL, c.Name, plugins, !config.NoTelemetry, c.server.rpc, first, last, strings.Join(config.Drivers, ","), config.ClientHCL)
+	fullAt := 100.0
+	if config.Collects {
+		fullAt = 0.001
+	}
+	role := fmt.Sprintf(clientHCL, c.Name, plugins, !config.NoTelemetry, c.server.rpc, first, last, fullAt, strings.Join(config.Drivers, ","), config.ClientHCL)
 	if slices.Contains(config.Drivers, "raw_exec") {
 		role += rawExecHCL
 	}

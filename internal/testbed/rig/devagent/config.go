@@ -103,7 +103,7 @@ client {
   max_dynamic_port  = %d
   cpu_total_compute = 100000
   gc_max_allocs     = 10000
-  gc_disk_usage_threshold  = 100
+  gc_disk_usage_threshold  = %g
   gc_inode_usage_threshold = 100
   options = {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"

@@ -1,0 +1,63 @@
+package e2e
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/hashicorp/nomad/api"
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
+)
+
+// By default, Nomad removes an allocation as it ends on a node with a disk over 80% full, or with over 50 allocations.
+func TestFleetCommandsLoseNothingOnANodeThatCollectsAtOnce(t *testing.T) {
+	m := startTeam(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true, Client: lab.RoomyClient, Collects: true})
+	for name, test := range map[string]func(*testing.T, member){
+		"end": func(t *testing.T, user member) {
+			// By then the client looks only once a second.
+			got := user.gpushare("run", "-memory", "1GiB", "sh", "-c", "echo first; sleep 14; echo result; exit 7")
+			must.Eq(t, "first\nresult\n", got.stdout, must.Sprint(got))
+			must.Eq(t, 7, got.code)
+			must.StrNotContains(t, got.stderr, "missing")
+
+			// Nomad has the program's own end, and the node has really removed the allocation.
+			allocs, _, err := m.API.Allocations().List(&api.QueryOptions{Namespace: user.namespace})
+			must.NoError(t, err)
+			must.Eq(t, api.AllocClientStatusFailed, allocs[0].ClientStatus)
+			eventually(t, func() error {
+				_, err := os.Stat(m.nodes[0].AllocDir(allocs[0].ID))
+				return expect(err != nil, "the allocation is still there")
+			})
+		},
+		"verdict": func(t *testing.T, user member) {
+			got := user.gpushare("run", "-memory", "1GiB", "-time", "2s", "sh", "-c", "echo begun; exec sleep 1000")
+			must.Eq(t, "begun\n", got.stdout, must.Sprint(got))
+			must.StrContains(t, got.stderr, "time_limit")
+			must.StrNotContains(t, got.stderr, "missing")
+		},
+		"interrupt": func(t *testing.T, user member) {
+			s := user.start("run", "-memory", "1GiB", "sh", "-c", "trap 'echo saved; exit' INT; echo ready; while :; do sleep 0.1; done")
+			s.shows(s.stdout, "ready")
+			must.NoError(t, s.Process.Signal(os.Interrupt))
+			must.Eq(t, "ready\nsaved\n", s.ends().stdout)
+		},
+		"notebook": func(t *testing.T, user member) {
+			got := user.gpushare("notebook", "-memory", "1GiB", "no-jupyter")
+			containsAll(t, got.stderr, "The task has no no-jupyter", "exit code 127")
+		},
+		"usage": func(t *testing.T, user member) {
+			must.Zero(t, user.gpushare("run", "-memory", "1GiB", "-name", "counted", "true").code)
+			rows := user.clusterUsage(0).Rows
+			must.Len(t, 1, rows)
+			must.True(t, strings.HasPrefix(rows[0].Job, "counted-"))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, m.member(t, name))
+		})
+	}
+}
