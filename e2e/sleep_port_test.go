@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/hashicorp/nomad/api"
@@ -67,11 +68,19 @@ func TestServingHoldsARequestThatComesDuringThePull(t *testing.T) {
 	n, registry := startNode(t, rig.NodeConfig{Cards: oneCard}), imagetest.NewRegistry(t)
 	image := registry.Push(t, "server:1", scriptImage(t, answerAll, programLayer(t, "perl")))
 	resume := registry.StallBlobs()
-	s := n.sleeper(rig.Job{
-		Type: "service", Group: httpPort,
-		Config: imageKey(image.Ref) + gpuBlock(`memory = "1GiB"`) + "sleep {\nport = \"http\"\nignore_paths = [\"/health\"]\n}",
-	})
-	s.await(func(a rig.Alloc) bool { return a.ClientStatus == api.AllocClientStatusRunning })
+	listed := func(keys string) sleeper {
+		s := n.sleeper(rig.Job{
+			Type: "service", Group: httpPort,
+			Config: imageKey(image.Ref) + gpuBlock(`memory = "1GiB"`) + "sleep {\nport = \"http\"\n" + keys + "\n}",
+		})
+		s.await(func(a rig.Alloc) bool { return a.ClientStatus == api.AllocClientStatusRunning })
+		return s
+	}
+	s, tcp := listed(`ignore_paths = ["/health"]`), listed(`protocol = "tcp"`)
+
+	// An open port would pass a TCP service's check, and its deployment would stop the old version.
+	_, _, err := tcp.get("/")
+	must.ErrorIs(t, err, syscall.ECONNREFUSED)
 
 	request, err := net.Dial("tcp", strings.TrimPrefix(s.url, "http://"))
 	must.NoError(t, err)
@@ -84,6 +93,7 @@ func TestServingHoldsARequestThatComesDuringThePull(t *testing.T) {
 	answer, err := io.ReadAll(request)
 	must.NoError(t, err)
 	must.StrHasPrefix(t, "HTTP/1.0 200 OK", string(answer))
+	tcp.awaitHealthy()
 }
 
 func TestAProgramThatTakesAServicesPortGetsNoRequestAndFailsNoStart(t *testing.T) {

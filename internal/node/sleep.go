@@ -32,12 +32,25 @@ func (t *Task) asService() sandbox.Service {
 // openPort may be repeated.
 func (t *Task) openPort() <-chan error {
 	if t.Job.Sleep == nil {
-		needless := make(chan error, 1)
-		needless <- nil
-		return needless
+		return needless()
 	}
 	port := t.asService()
 	return t.post(func() error { return t.supervisor.Serve(port) })
+}
+
+// openPortEarly is for the task's start, after which Nomad lists the service. A TCP service's
+// port stays closed during a pull, as nothing else could keep its check from passing.
+func (t *Task) openPortEarly() <-chan error {
+	if t.Phase == pulling && t.Job.Sleep != nil && t.Job.Sleep.TCP {
+		return needless()
+	}
+	return t.openPort()
+}
+
+func needless() <-chan error {
+	answer := make(chan error, 1)
+	answer <- nil
+	return answer
 }
 
 // hasServed is false until a service has got through its first start.

@@ -30,13 +30,12 @@ func (n *Node) Start(nomadTask nomadplugin.Task, job Job) error {
 	if t == nil {
 		return err
 	}
-	// Nomad lists a service as soon as this returns, so its port must be open by then.
-	opened := t.openPort()
+	opened := t.openPortEarly()
 	go t.run()
 	go t.removeIfAbandoned()
 	go n.adjustGuard()
 	select {
-	case <-opened: // an earlier start may still hold the port, so it is await that reports a failure
+	case <-opened: // await reports a failure, as only then has an earlier start let go of the port
 	case <-time.After(listenWithin):
 	}
 	return nil

@@ -138,7 +138,7 @@ func (p *Proxy) answerWaiters(s *server, err error) {
 func (p *Proxy) timedOut() string {
 	cause := strings.TrimSuffix("it has started, but is not ready, as "+p.state.Unready, ", as ")
 	if p.server == nil || p.server.draining {
-		cause = "it is still waiting for its GPU share"
+		cause = "it is still waiting for its GPU share, or for its image"
 	}
 	return fmt.Sprintf("The service did not wake within %s: %s. Try again, or raise sleep.wake_timeout.", p.WakeTimeout, cause)
 }
