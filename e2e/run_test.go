@@ -163,6 +163,24 @@ func runAsksWithDevices(t *testing.T, m team, user member) {
 	must.Zero(t, m.booked(t, user.namespace))
 }
 
+// Nomad would put equal blocks on one card, and so on a node that has no second card with room.
+func TestFleetRunTakesANodeWithRoomOnEachOfItsCards(t *testing.T) {
+	config := rig.NodeConfig{Cards: twoCards, DevicePlugin: true, Client: lab.RoomyClient, Plugin: `max_per_owner = "40GiB"`}
+	user := startTeam(t, config, config).member(t, "pairs")
+	full := user.start("run", "-memory", "22GiB", "sh", "-c", "echo on $GPUSHARE_CARDS; exec sleep 1000")
+	taken := full.shows(full.stdout, `on (.*)\n`)
+
+	got := user.gpushare("run", "-memory", "6GiB", "-count", "2", "printenv", "GPUSHARE_CARDS")
+	must.Eq(t, 2, strings.Count(got.stdout, "GPU-"), must.Sprint(got))
+	must.StrNotContains(t, got.stdout, taken)
+
+	got = user.gpushare("run", "-memory", "21GiB", "-count", "2", "true")
+	must.Eq(t, 125, got.code)
+	containsAll(t, got.stderr, "Nomad cannot place this job", "43,008 MiB", "max_per_owner", "lower -memory")
+	must.NoError(t, full.Process.Signal(os.Interrupt))
+	full.ends()
+}
+
 func runShowsItsPlaceAndOutlastsAYield(t *testing.T, m team, user member) {
 	n := m.nodes[2].in(t)
 	large := func(flags, script string) started {

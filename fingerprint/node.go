@@ -126,7 +126,9 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 		}
 		cards, _ := attributes[pool+"cards"].(int)
 		most, _ := attributes[pool+"max_share_mib"].(int)
-		attributes[pool+"cards"], attributes[pool+"max_share_mib"], attributes[pool+"namespaces"] = cards+1, max(most, int(c.Usable)), namespaces
+		cards, most = cards+1, max(most, int(c.Usable))
+		attributes[pool+"cards"], attributes[pool+"max_share_mib"], attributes[pool+"namespaces"] = cards, most, namespaces
+		attributes[pool+"max_task_mib"] = cmp.Or(int(c.Pool.MaxPerOwner), cards*most)
 	}
 	slices.Sort(pools)
 	attributes[prefix+"version"] = version.Number

@@ -128,14 +128,13 @@ func (j *Job) writeTask(task body) {
 	} else {
 		resources.number("cpu", j.mhz)
 	}
-	blocks := j.cards
-	if j.device.kind == model.NVIDIAType {
-		blocks = 1 // its count is of cards
-	}
-	for i := 0; i < blocks && j.device.kind != ""; i++ {
+	for i := range j.blocks() {
 		device := resources.block("device", model.DeviceName(j.device.kind)).number("count", j.device.count)
 		for _, c := range j.device.constraints() {
 			device.constrain(c)
+		}
+		if j.device.apart {
+			device.constrain(ownCards(i, j.blocks()))
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/hashicorp/nomad/api"
 
@@ -21,6 +22,8 @@ const (
 	defaultGiB = 4
 	// mostShares bounds the search for how many default shares make up -memory.
 	mostShares = 64
+	// mostCards is as many as large servers have. A card beyond them may serve any of a job's blocks.
+	mostCards = 16
 )
 
 // constraint rules out the nodes that could never run the job. Without it, Nomad would have the job wait for ever.
@@ -35,11 +38,12 @@ func atLeast[N int | int64](attribute string, least N, unmet string, args ...any
 }
 
 func (j *Job) constraints(namespace string) []constraint {
-	pool := "attr.driver.gpushare.pool." + j.Pool
+	pool, total := "attr.driver.gpushare.pool."+j.Pool, j.memory*size.MiB(j.cards)
 	all := []constraint{
 		atLeast(pool+".cards", j.cards, "no node has %s in pool %q: change -count or -pool", plural.Count(j.cards, "card"), j.Pool),
 		{"${" + pool + ".namespaces}", "set_contains_any", "*," + namespace, fmt.Sprintf("pool %q is closed to namespace %q: change -pool, or ask the operator", j.Pool, namespace)},
 		atLeast(pool+".max_share_mib", int(j.memory), "no card has %s to share: lower -memory, which is for each card, or raise -count", j.memory),
+		atLeast(pool+".max_task_mib", int(total), "%s in all is more than the pool's max_per_owner allows: lower -memory or -count", total),
 		atLeast("attr.memory.totalbytes", j.ram.Bytes(), "no node has %s of RAM: lower -ram", j.ram),
 		atLeast("attr.cpu.totalcompute", j.mhz, "no node has %d MHz: lower -cpu", j.mhz),
 		atLeast("attr.cpu.numcores", j.cores, "no node has %d cores: lower -cpu", j.cores),
@@ -53,6 +57,19 @@ type device struct {
 	count int
 	// each is the least that one instance must be worth, or 0 for any.
 	each size.MiB
+	// apart keeps each of several blocks to cards of its own. Nomad would put equal blocks on one card.
+	apart bool
+}
+
+// ownCards keeps the nth of some blocks to every nth card. Of the operators that take a number, only `version` takes a list.
+func ownCards(nth, blocks int) constraint {
+	var others []string
+	for index := range max(mostCards, blocks) {
+		if index%blocks != nth {
+			others = append(others, fmt.Sprint("!= ", index))
+		}
+	}
+	return constraint{attribute: "${device.attr.index}", operator: "version", value: strings.Join(others, ", ")}
 }
 
 // constraints have Nomad report a request that is larger than every card as ruled out, and not as a wait.
@@ -75,13 +92,13 @@ func (j *Job) offers(spare bool) [][]device {
 	gib := device{kind: kind(model.UnitGiB), count: cmp.Or(int(j.memory.RoundUp(size.GiB)/size.GiB), defaultGiB)}
 	var shares []device
 	for n := size.MiB(1); n <= mostShares; n++ {
-		shares = append(shares, device{kind(model.UnitShare), int(n), j.memory.RoundUp(n) / n})
+		shares = append(shares, device{kind: kind(model.UnitShare), count: int(n), each: j.memory.RoundUp(n) / n})
 	}
 	// nvidia/gpu names no pool.
 	if spare || j.Pool != model.DefaultPool {
 		return [][]device{{gib}, shares}
 	}
-	return [][]device{{gib}, shares, {{model.NVIDIAType, j.cards, j.memory}}}
+	return [][]device{{gib}, shares, {{kind: model.NVIDIAType, count: j.cards, each: j.memory}}}
 }
 
 // verdict is the scheduler's, and nil if it would place the job now.
@@ -100,11 +117,36 @@ func (j *Job) Place(ctx context.Context, n *cluster.Nomad) (wait string, err err
 	}
 	if err == nil && j.device.kind == "" {
 		v, err = j.plan(ctx, n, device{})
+	} else if err == nil && j.blocks() > 1 {
+		v, err = j.keepApart(ctx, n, v)
 	}
 	if cluster.RuledOut(v) {
 		return "", fmt.Errorf("Nomad cannot place this job: %s", j.whyRuledOut(ctx, n))
 	}
 	return whyWaiting(v), err
+}
+
+// blocks is how many `device` blocks the job has. The count of nvidia/gpu is of cards, so one block of it will do.
+func (j *Job) blocks() int {
+	switch j.device.kind {
+	case "":
+		return 0
+	case model.NVIDIAType:
+		return 1
+	}
+	return j.cards
+}
+
+// keepApart leaves the blocks equal only if Nomad could then place the job, or place it now, and otherwise could not.
+func (j *Job) keepApart(ctx context.Context, n *cluster.Nomad, equal verdict) (verdict, error) {
+	d := j.device
+	d.apart = true
+	v, err := j.plan(ctx, n, d)
+	if err != nil || cluster.RuledOut(v) || v != nil && equal == nil {
+		return equal, err
+	}
+	j.device = d
+	return v, nil
 }
 
 // whyWaiting is empty for a job that need not wait.
