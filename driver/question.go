@@ -11,12 +11,8 @@ import (
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
-const (
-	// readWithin is how long a question runs on once it is answered, unless it is stopped. Nomad may remove an allocation as it ends.
-	readWithin = 30 * time.Second
-	// keptFor covers the calls that Nomad makes for a brief task after it has destroyed that task.
-	keptFor = 10 * time.Second
-)
+// keptFor covers the calls that Nomad makes for a brief task after it has destroyed that task.
+const keptFor = 10 * time.Second
 
 var errNoProcess = errors.New("a task with a `usage` block has no process")
 
@@ -42,9 +38,6 @@ func (p *plugin) ask(n *node.Node, t nomadplugin.Task, query usage.Query) {
 	go func() {
 		if err := n.AnswerUsage(ctx, t, query); err != nil {
 			q.exit = nomadplugin.Exit{Code: 1, Message: err.Error()}
-		} else {
-			time.AfterFunc(readWithin, cancel)
-			<-ctx.Done()
 		}
 		q.ended = time.Now()
 		close(q.done)

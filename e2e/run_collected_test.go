@@ -44,6 +44,25 @@ func TestFleetCommandsLoseNothingOnANodeThatCollectsAtOnce(t *testing.T) {
 			must.NoError(t, s.Process.Signal(os.Interrupt))
 			must.Eq(t, "ready\nsaved\n", s.ends().stdout)
 		},
+		"restart": func(t *testing.T, user member) {
+			s := user.start("run", "-memory", "1GiB", "sh", "-c", "[ -e /local/ran ] && echo second && exit 7; touch /local/ran; echo $NOMAD_ALLOC_ID; exec sleep 1000")
+			alloc := s.shows(s.stdout, `(.*)\n`)
+			eventually(t, func() error {
+				got := user.nomad("alloc", "restart", alloc)
+				return expect(got.code == 0, "%+v", got)
+			})
+			got := s.ends()
+			must.Eq(t, alloc+"\nsecond\n", got.stdout, must.Sprint(got))
+			must.Eq(t, 7, got.code)
+			must.StrNotContains(t, got.stderr, "missing")
+		},
+		"deaf": func(t *testing.T, user member) {
+			// It is killed at the end of its kill_timeout.
+			s := user.start("run", "-memory", "1GiB", "sh", "-c", "trap '' INT; while echo more; do sleep 0.1; done")
+			s.shows(s.stdout, "more")
+			must.NoError(t, s.Process.Signal(os.Interrupt))
+			must.StrNotContains(t, s.ends().stderr, "missing")
+		},
 		"notebook": func(t *testing.T, user member) {
 			got := user.gpushare("notebook", "-memory", "1GiB", "no-jupyter")
 			containsAll(t, got.stderr, "The task has no no-jupyter", "exit code 127")

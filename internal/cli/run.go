@@ -71,6 +71,9 @@ func runJob(in *invocation) error {
 	}
 	switch by, interrupted := errors.AsType[interrupt](context.Cause(ctx)); {
 	case interrupted:
+		if errors.Is(err, client.ErrOutputLost) {
+			ui.Say(err.Error())
+		}
 		// Only a command that dies of the signal ends a shell's loop.
 		ui.Status("")
 		signal.Reset(by.Signal)
@@ -152,7 +155,7 @@ func (in *invocation) attend(ctx context.Context, s *client.Session, ui *narrato
 		defer signal.Reset(interrupts...)
 		return s.Stop()
 	})
-	defer s.Release()
+	defer s.Leave()
 	// This goroutine may be stuck in a write when the signal comes.
 	defer context.AfterFunc(ctx, func() { _ = stop() })()
 	switch {

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,7 +17,7 @@ import (
 const (
 	// flushWithin is how long Nomad's collector has to write the last of an ended task's output.
 	flushWithin = 5 * time.Second
-	// hurryFor is how long a job counts as short. The node is asked at each look whether such a job has ended.
+	// hurryFor is how long a job counts as short.
 	hurryFor = 10 * time.Second
 	// lingerFor is how long an ended job keeps its devices for a client that is slow, or gone.
 	lingerFor     = "30s"
@@ -30,56 +29,30 @@ const (
 // collected matches Nomad's errors for an allocation that its node or the servers have removed.
 var collected = regexp.MustCompile(`(?i)unknown allocation|not found on client|alloc not found`)
 
-var errOutputLost = errors.New("some of the output is missing, as Nomad has removed it or lost it. Read it sooner, or have the program write it to a volume")
+// ErrOutputLost comes with the exit code.
+var ErrOutputLost = errors.New("some of the output is missing, as Nomad has removed it or lost it. Read it sooner, or have the program write it to a volume")
 
 // lingers is true of a job whose node keeps its end from Nomad until we have read the output.
 func (j *Job) lingers() bool { return j.Kind != Shell && !j.Detach && !j.Print }
 
+// ending is the end of one start of the task. Nomad may start it again, as for `nomad alloc restart`.
+type ending struct {
+	control.End
+	started time.Time
+	// plain is true if the exit code says all about it.
+	plain bool
+	// copyBy is when its last output must have come. read is true once no more will, and released once the node knows that.
+	copyBy         time.Time
+	read, released bool
+}
+
 // Follow copies the program's output until it has ended, and returns its exit code.
 // An error means that there is no such code, or that output is missing. After the context has ended, Follow can be called again.
 func (s *Session) Follow(ctx context.Context) (code int, _ error) {
-	whole, err := s.copyToTheEnd(ctx)
-	if err != nil {
-		return 0, err
-	}
-	// The servers hear of the end and of the last events up to a second later. A short job does not wait for that, unless it has something to say.
-	switch s.Release(); {
-	case s.ended():
-		code, err = s.exit()
-	case s.plainEnd && time.Since(s.submitted) < hurryFor:
-		code = s.end.ExitCode
-	default:
-		if err = s.until(ctx, func() (done, busy bool, err error) { return s.ended(), false, nil }); err == nil {
-			code, err = s.exit()
-		}
-	}
-	if err == nil && !whole {
-		err = errOutputLost
-	}
-	return code, err
-}
-
-// copyToTheEnd reports whether it has copied all that the program wrote.
-func (s *Session) copyToTheEnd(ctx context.Context) (whole bool, _ error) {
-	var deadline time.Time
-	short := func() bool { return s.streams[0].copied < s.end.LogBytes[0] || s.streams[1].copied < s.end.LogBytes[1] }
-	lost := func() bool { return s.streams[0].lost || s.streams[1].lost }
-	step := func() (done, busy bool, err error) {
-		if s.ended() && s.task().StartedAt.IsZero() {
-			return true, false, nil
-		}
-		if err = s.readEnd(ctx); err != nil {
-			return false, false, err
-		}
-		if busy, err = s.copyLogs(ctx); s.end != nil && (busy || deadline.IsZero()) {
-			deadline = time.Now().Add(flushWithin)
-		}
-		return s.end != nil && (!short() || !busy && (lost() || time.Now().After(deadline))), busy, err
-	}
 	// An ended allocation's files are gone if its node has collected it, or has not answered for long.
 	gone, answered := false, time.Now()
 	err := s.until(ctx, func() (done, busy bool, err error) {
-		if done, busy, err = step(); err == nil || busy || !s.ended() {
+		if done, busy, err = s.copyStep(ctx); err == nil || busy || !s.ended() {
 			answered = time.Now()
 		}
 		if _, unwritten := errors.AsType[writeError](err); err != nil && !unwritten && s.ended() && (collected.MatchString(err.Error()) || time.Since(answered) > nodeAway) {
@@ -87,31 +60,89 @@ func (s *Session) copyToTheEnd(ctx context.Context) (whole bool, _ error) {
 		}
 		return done, busy, err
 	})
-	return !gone && !lost() && (s.end == nil || !short()), err
+	switch {
+	case err != nil:
+		return 0, err
+	case s.ended():
+		code, err = s.exit()
+	default:
+		code = s.end.ExitCode
+	}
+	if err == nil && (gone || s.lostFiles() || s.lacksBytes()) {
+		err = ErrOutputLost
+	}
+	return code, err
 }
 
-// readEnd asks the node whether the task has ended, unless that is known.
+func (s *Session) lostFiles() bool { return s.streams[0].lost || s.streams[1].lost }
+
+func (s *Session) lacksBytes() bool {
+	lacks := func(i int) bool { return s.streams[i].copied < s.streams[i].earlier+s.end.LogBytes[i] }
+	return s.end != nil && (lacks(0) || lacks(1))
+}
+
+func (s *Session) copyStep(ctx context.Context) (done, busy bool, err error) {
+	if s.ended() && s.task().StartedAt.IsZero() {
+		return true, false, nil
+	}
+	// Once all is read the node's errors do not matter, as it may have removed the files.
+	if err = s.readEnd(ctx); s.end == nil || !s.end.read {
+		if err == nil {
+			busy, err = s.copyLogs(ctx)
+		}
+		if err != nil || s.end == nil {
+			return false, busy, err
+		}
+		if busy || s.end.copyBy.IsZero() {
+			s.end.copyBy = time.Now().Add(flushWithin)
+		}
+		if s.end.read = !s.lacksBytes() || !busy && (s.lostFiles() || time.Now().After(s.end.copyBy)); !s.end.read {
+			return false, busy, nil
+		}
+	}
+	s.end.released = s.end.released || s.release()
+	// The servers hear of the end and of the last events up to a second later. A short job does not wait for that, unless it has something to say.
+	return s.ended() || s.end.released && s.end.plain && time.Since(s.submitted) < hurryFor, busy, nil
+}
+
+// readEnd asks the node whether the task has ended, or has been started again.
 func (s *Session) readEnd(ctx context.Context) error {
-	if s.end != nil || !s.ended() && time.Since(s.submitted) > hurryFor && time.Since(s.endReadAt) < mostPause {
-		return nil
-	}
-	s.endReadAt = time.Now()
 	r, err := s.report(ctx)
-	if s.end = r.Now.End; err == nil && s.ended() {
-		s.end = cmp.Or(s.end, new(control.End))
+	if err != nil {
+		return err
 	}
-	s.plainEnd = s.end != nil && s.end.ExitCode >= 0 && !s.end.Stopped && r.Now.Reason == nil && r.Verdicts == 0
-	return err
+	// A report that is missing says nothing.
+	if s.end != nil && r.Now.State != "" && (r.Now.State != control.Ended || !r.Started.Equal(s.end.started)) {
+		for i := range s.streams {
+			s.streams[i].earlier += s.end.LogBytes[i]
+		}
+		s.end = nil
+	}
+	switch end := r.Now.End; {
+	case s.end != nil:
+	case end != nil:
+		s.end = &ending{End: *end, started: r.Started, plain: end.ExitCode >= 0 && !end.Stopped && r.Now.Reason == nil && r.Verdicts == 0}
+	case s.ended():
+		s.end = &ending{started: r.Started, End: control.End{Stopped: s.alloc.DesiredStatus != api.AllocDesiredStatusRun}}
+	}
+	return nil
 }
 
-// Release tells the node that no more output will be read. If that fails, the node's own wait runs out.
-func (s *Session) Release() {
-	if !s.lingers() || s.released || s.alloc == nil || s.ended() {
-		return
+// Leave tells the node that no more output will be read. If that fails, the node's own wait runs out.
+func (s *Session) Leave() {
+	if s.end == nil || !s.end.released {
+		s.release()
+	}
+}
+
+// release reports whether the task is sure not to linger.
+func (s *Session) release() bool {
+	if !s.lingers() || s.alloc == nil || s.ended() {
+		return true
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), releaseWithin)
 	defer cancel()
-	s.released = s.nomad.API.Allocations().Signal(&api.Allocation{ID: s.alloc.ID}, new(api.QueryOptions).WithContext(ctx), taskName, jobspec.Release) == nil
+	return s.nomad.API.Allocations().Signal(&api.Allocation{ID: s.alloc.ID}, new(api.QueryOptions).WithContext(ctx), taskName, jobspec.Release) == nil
 }
 
 // rpcPrefix is what Nomad puts before the cause of a refusal.
@@ -127,7 +158,7 @@ func (s *Session) exit() (int, error) {
 		switch {
 		case e.Type == api.TaskTerminated && e.ExitCode < 0:
 			return 0, errors.New(e.Message)
-		case e.Type == api.TaskTerminated && !s.stopped.Load() && s.alloc.DesiredStatus != api.AllocDesiredStatusRun:
+		case e.Type == api.TaskTerminated && !s.stopped.Load() && s.alloc.DesiredStatus != api.AllocDesiredStatusRun && (s.end == nil || s.end.Stopped):
 			return e.ExitCode, fmt.Errorf("Nomad stopped the job: %s", s.alloc.DesiredDescription)
 		case e.Type == api.TaskTerminated:
 			if e.Details["oom_killed"] == "true" {

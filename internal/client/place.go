@@ -137,16 +137,15 @@ func (j *Job) blocks() int {
 	return j.cards
 }
 
-// keepApart leaves the blocks equal only if Nomad could then place the job, or place it now, and otherwise could not.
+// keepApart does so only if Nomad can then place the job now. A job that waits must be able to take any cards.
 func (j *Job) keepApart(ctx context.Context, n *cluster.Nomad, equal verdict) (verdict, error) {
 	d := j.device
 	d.apart = true
-	v, err := j.plan(ctx, n, d)
-	if err != nil || cluster.RuledOut(v) || v != nil && equal == nil {
+	if v, err := j.plan(ctx, n, d); err != nil || v != nil {
 		return equal, err
 	}
 	j.device = d
-	return v, nil
+	return nil, nil
 }
 
 // whyWaiting is empty for a job that need not wait.

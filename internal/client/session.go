@@ -1,6 +1,7 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -48,11 +49,8 @@ type Session struct {
 
 	// alloc is nil until Nomad has placed the job.
 	alloc *api.AllocationListStub
-	// end is nil until the task has ended, and endReadAt is when the node was last asked for it.
-	end       *control.End
-	endReadAt time.Time
-	// plainEnd is true of an end that its exit code says all about, and released once the node need not linger.
-	plainEnd, released bool
+	// end is nil until the task has ended.
+	end *ending
 	// told is the time of the last event that was shown, and showAt when the wait is next looked up.
 	told   int64
 	showAt time.Time
@@ -204,14 +202,25 @@ func (s *Session) tellEvents() {
 // report is the part of a task's report that matters here.
 type report struct {
 	Now      control.Now `json:"now"`
+	Started  time.Time   `json:"started"`
 	Verdicts int         `json:"verdict_count"`
 }
 
-// report is the zero value until the task has one.
+// reportHead is enough for `now`, which comes first, unless that has a long reason.
+const reportHead = 2 << 10
+
+// report is the zero value until the task has one. A long job's is large, so it has only Now until the task has ended.
 func (s *Session) report(ctx context.Context) (r report, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, callLimit)
 	defer cancel()
-	text, err := s.nomad.ReadReport(ctx, s.nomad.Namespace, s.alloc.ID, taskName)
+	text, err := s.nomad.ReadReport(ctx, s.nomad.Namespace, s.alloc.ID, taskName, reportHead)
+	if len(text) == reportHead {
+		_, now, _ := bytes.Cut(text, []byte(`"now":`))
+		if json.NewDecoder(bytes.NewReader(now)).Decode(&r.Now) == nil && r.Now.State != control.Ended {
+			return r, nil
+		}
+		text, err = s.nomad.ReadReport(ctx, s.nomad.Namespace, s.alloc.ID, taskName, cluster.MaxReport)
+	}
 	if err == nil {
 		err = json.Unmarshal(text, &r)
 	} else if cluster.NoSuchFile(err) {

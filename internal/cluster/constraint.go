@@ -152,7 +152,7 @@ func meets(left operand, operator string, right operand) answer {
 	if right.kind >= number {
 		return no
 	}
-	if left.kind >= number {
+	if left.kind > number || left.kind == number && operator != api.ConstraintVersion {
 		return unsure
 	}
 	return matches(left.text, operator, right.text)

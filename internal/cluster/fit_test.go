@@ -74,6 +74,13 @@ func TestAConstraintThatRulesOutEveryNodeIsNamed(t *testing.T) {
 	must.StrContains(t, reason, `"${attr.consul.version} semver >= 1.8.0"`)
 }
 
+func TestACardsIndexIsJudgedAsAVersion(t *testing.T) {
+	for index, want := range map[int64]answer{0: yes, 1: no, 2: yes} {
+		card := &api.NodeDeviceResource{Attributes: map[string]*api.Attribute{"index": {IntVal: &index}}}
+		must.Eq(t, want, cardMeets(card, api.NewConstraint("${device.attr.index}", "version", "!= 1, != 3")))
+	}
+}
+
 func TestAnotherDriversTaskHasItsOwnShareOnEachCard(t *testing.T) {
 	guest := found{Task: Task{Driver: "docker", Share: new(20 * size.GiB)}, devices: map[string]int{"a": 20, "b": 2}}
 	must.Eq(t, []size.MiB{20480, 2048}, []size.MiB{*guest.on("a").Share, *guest.on("b").Share})

@@ -89,8 +89,8 @@ func (n *Nomad) Explain(err error) error {
 // readFile returns up to limit bytes of an allocation's file that has a known start.
 // It goes through NOMAD_ADDR. The library's own call dials the node first, which a laptop seldom reaches.
 func (n *Nomad) readFile(ctx context.Context, namespace, alloc, file, start string, limit int64) ([]byte, error) {
-	options := api.QueryOptions{Namespace: namespace, Params: map[string]string{"path": file}}
-	body, err := n.API.Raw().Response("/v1/client/fs/cat/"+alloc, options.WithContext(ctx))
+	options := api.QueryOptions{Namespace: namespace, Params: map[string]string{"path": file, "offset": "0", "limit": fmt.Sprint(limit)}}
+	body, err := n.API.Raw().Response("/v1/client/fs/readat/"+alloc, options.WithContext(ctx))
 	if err != nil {
 		return nil, err
 	}

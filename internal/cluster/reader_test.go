@@ -55,7 +55,7 @@ func (f *fakeNomad) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	var reply any
 	switch {
-	case path == "/v1/client/fs/cat/":
+	case path == "/v1/client/fs/readat/":
 		f.report(w, r, strings.Split(id, ".")[0])
 		return
 	case path == "/v1/allocation/":
@@ -151,7 +151,7 @@ func TestANodeThatHangsCostsOneCallAndHidesNoOther(t *testing.T) {
 	must.Eq(t, 50*size.GiB, v.Nodes[1].Cards[0].Booked)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	must.Eq(t, 1+50, f.calls["/v1/client/fs/cat/"])
+	must.Eq(t, 1+50, f.calls["/v1/client/fs/readat/"])
 }
 
 func TestAReadEndsOnTimeThoughEveryNodeHangs(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// maxReport is many times the largest that the driver writes.
-	maxReport = 4 << 20
+	// MaxReport is many times the largest that the driver writes.
+	MaxReport = 4 << 20
 	// staleAfter is far above the 5 s between a report's updates, to allow for clocks that differ.
 	staleAfter = time.Minute
 	// firstReport is how long a task that has just started may be without one.
@@ -57,9 +57,9 @@ func (s *survey) readReports(ctx context.Context, tasks []*found) {
 	s.explainUnread(ctx, slices.Concat(first, rest))
 }
 
-// ReadReport returns the JSON of a task's report.
-func (n *Nomad) ReadReport(ctx context.Context, namespace, alloc, task string) ([]byte, error) {
-	return n.readFile(ctx, namespace, alloc, path.Join(control.ReportFolder, control.ReportName(task)+".json"), "{", maxReport)
+// ReadReport returns up to limit bytes of the JSON of a task's report.
+func (n *Nomad) ReadReport(ctx context.Context, namespace, alloc, task string, limit int64) ([]byte, error) {
+	return n.readFile(ctx, namespace, alloc, path.Join(control.ReportFolder, control.ReportName(task)+".json"), "{", limit)
 }
 
 func (s *survey) readReport(ctx context.Context, t *found) error {
@@ -68,7 +68,7 @@ func (s *survey) readReport(ctx context.Context, t *found) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.callLimit)
 	defer cancel()
-	text, err := s.ReadReport(ctx, t.Namespace, t.Alloc, t.Name)
+	text, err := s.ReadReport(ctx, t.Namespace, t.Alloc, t.Name, MaxReport)
 	if err != nil {
 		return err
 	}

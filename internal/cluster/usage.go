@@ -138,7 +138,6 @@ func (p *poll) collect(ctx context.Context) error {
 	return nil
 }
 
-// hasAnswered also goes by the allocation's end, as Nomad may drop an event.
 func hasAnswered(a *api.AllocationListStub) bool {
 	for _, state := range a.TaskStates {
 		if slices.ContainsFunc(state.Events, func(e *api.TaskEvent) bool { return e.DriverMessage == usage.Answered }) {

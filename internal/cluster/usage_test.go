@@ -38,7 +38,7 @@ func TestUsageOfAnUntidyCluster(t *testing.T) {
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, _ *http.Request) { _ = json.NewEncoder(w).Encode(reply) })
 	}
-	mux.HandleFunc("GET /v1/client/fs/cat/{alloc}", func(w http.ResponseWriter, r *http.Request) {
+	mux.HandleFunc("GET /v1/client/fs/readat/{alloc}", func(w http.ResponseWriter, r *http.Request) {
 		store := usage.New(usage.Options{StateDir: t.TempDir(), Live: func() []usage.Record { return []usage.Record{run} }})
 		text, _ := store.Answer(r.Context(), query, "default", r.PathValue("alloc") == "wide")
 		if r.PathValue("alloc") == "gone" {

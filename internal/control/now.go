@@ -38,7 +38,7 @@ type Now struct {
 	Time  time.Time `json:"time"`
 	// Parked is true while its processes are frozen, and its card memory is in the host's RAM.
 	Parked bool `json:"parked"`
-	// End is set in the last report of a task that has run.
+	// End is set in the last report of a task that has ended.
 	End *End `json:"end,omitempty"`
 	// Service is nil for a task without a `sleep` block.
 	Service *Service `json:"service"`

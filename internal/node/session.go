@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/jobspec"
@@ -13,6 +14,9 @@ import (
 )
 
 // This file carries out a job's `session` block.
+
+// lingerOnceStopped is short, as a drain or another job may be waiting.
+const lingerOnceStopped = 5 * time.Second
 
 // unpackFiles gives the task its session's files, unless an earlier start has. They are unpacked
 // at the top of the allocation, where no task can put a link in the way, and then moved.
@@ -43,14 +47,18 @@ func unpackFiles(task nomadplugin.Task, files fs.FS) error {
 // linger lets a client read the last output of an ended task. On a full disk or a busy node, Nomad removes an allocation as it ends.
 func (t *Task) linger(ctx context.Context) error {
 	v := t.view.Load()
-	if v.Job.Session.Linger == 0 {
-		return nil
-	}
-	select {
-	case <-t.released.Done():
-	case <-time.After(time.Until(v.Since.Add(v.Job.Session.Linger))):
-	case <-ctx.Done():
-		return ctx.Err()
+	// Nothing could be read while the agent was down.
+	since := slices.MaxFunc([]time.Time{v.Since, t.restoredAt}, time.Time.Compare)
+	for most, stopped := v.Job.Session.Linger, t.stopped.Done(); time.Since(since) < most; {
+		select {
+		case <-stopped:
+			most, stopped = min(most, lingerOnceStopped), nil
+		case <-t.released.Done():
+			return nil
+		case <-time.After(most - time.Since(since)):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 	return nil
 }

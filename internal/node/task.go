@@ -85,7 +85,7 @@ func (n *Node) newTask(key string) *Task {
 	t.claimed, t.claim = context.WithCancel(context.Background())
 	t.killed, t.kill = context.WithCancel(context.Background())
 	t.stopped, t.markStopping = context.WithCancel(t.killed)
-	t.released, t.release = context.WithCancel(t.killed)
+	t.released, t.release = context.WithCancel(context.Background())
 	t.removed, t.remove = context.WithCancel(n.ctx)
 	t.killProcesses = func() {
 		if err := t.cgroup().Kill(); err != nil {

@@ -14,23 +14,36 @@ import (
 	"github.com/gpushare/gpushare/internal/usage"
 )
 
+// readWithin is how long a client has to read an answer. It is told at each tellAgainEvery, as Nomad may drop an event.
+const readWithin, tellAgainEvery = 30 * time.Second, 3 * time.Second
+
 // Each save of a task first counts the time since the last one, as spent on what
 // the task was doing then. So usage needs to know nothing of how a task moves between its phases.
 
 // Usage is `gpushare usage`.
 func (n *Node) Usage(q usage.Query) (usage.Report, error) { return n.usage.Report(q) }
 
-// AnswerUsage is this node's part of `gpushare usage -cluster`. It leaves the answer in the task's allocation.
+// AnswerUsage is this node's part of `gpushare usage -cluster`. It leaves the answer in the task's allocation,
+// and then waits for the context's end or for readWithin, since Nomad may remove an allocation as it ends.
 func (n *Node) AnswerUsage(ctx context.Context, t nomadplugin.Task, q usage.Query) error {
 	readers := n.config.UsageReaders
 	answer, err := n.usage.Answer(ctx, q, t.Namespace, slices.Contains(readers, t.Namespace) || slices.Contains(readers, "*"))
 	if err != nil {
 		return err
 	}
-	if err = report.Leave(t.AllocDir, usage.AnswerFile, answer); err == nil {
-		send(n.events, t, news{Time: time.Now(), Message: usage.Answered})
+	if err := report.Leave(t.AllocDir, usage.AnswerFile, answer); err != nil {
+		return err
 	}
-	return err
+	ctx, cancel := context.WithTimeout(ctx, readWithin)
+	defer cancel()
+	for again := time.Tick(tellAgainEvery); ctx.Err() == nil; {
+		send(n.events, t, news{Time: time.Now(), Message: usage.Answered})
+		select {
+		case <-again:
+		case <-ctx.Done():
+		}
+	}
+	return nil
 }
 
 func (n *Node) newUsageStore() *usage.Store {
