@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
@@ -26,9 +27,15 @@ type team struct {
 // startTeam makes the test parallel, and returns once every node takes tasks.
 func startTeam(t *testing.T, nodes ...rig.NodeConfig) team {
 	t.Helper()
+	return startTeamThatGivesUp(t, 0, nodes...)
+}
+
+// startTeamThatGivesUp has servers that take a silent node for lost after about this long. With 0 they wait an hour.
+func startTeamThatGivesUp(t *testing.T, downAfter time.Duration, nodes ...rig.NodeConfig) team {
+	t.Helper()
 	t.Parallel()
 	needsAgents(t)
-	c, err := rig.Start(patient(t), rig.Config{ACL: true, TLS: true})
+	c, err := rig.Start(patient(t), rig.Config{ACL: true, TLS: true, DownAfter: downAfter})
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, c.Close()) })
 	m := team{Cluster: c, bin: filepath.Join(c.Dir, "bin")}
