@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"os"
 	"strings"
 	"testing"
@@ -47,10 +48,7 @@ func TestFleetCommandsLoseNothingOnANodeThatCollectsAtOnce(t *testing.T) {
 		"restart": func(t *testing.T, user member) {
 			s := user.start("run", "-memory", "1GiB", "sh", "-c", "[ -e /local/ran ] && echo second && exit 7; touch /local/ran; echo $NOMAD_ALLOC_ID; exec sleep 1000")
 			alloc := s.shows(s.stdout, `(.*)\n`)
-			eventually(t, func() error {
-				got := user.nomad("alloc", "restart", alloc)
-				return expect(got.code == 0, "%+v", got)
-			})
+			user.restarts(alloc)
 			got := s.ends()
 			must.Eq(t, alloc+"\nsecond\n", got.stdout, must.Sprint(got))
 			must.Eq(t, 7, got.code)
@@ -67,6 +65,20 @@ func TestFleetCommandsLoseNothingOnANodeThatCollectsAtOnce(t *testing.T) {
 			got := user.gpushare("notebook", "-memory", "1GiB", "no-jupyter")
 			containsAll(t, got.stderr, "The task has no no-jupyter", "exit code 127")
 		},
+		"notebook-restart": func(t *testing.T, user member) {
+			noted := m.nodes[0].signal("notebook")
+			s := user.start("notebook", "-memory", "1GiB", "sh", "-c",
+				"if [ -e "+noted+" ]; then mkdir /secrets/jupyter; touch /secrets/jupyter/jpserver-1.json; else echo $NOMAD_ALLOC_ID >"+noted+"; fi; exec sleep 1000")
+			var alloc []byte
+			eventually(t, func() (err error) {
+				alloc, err = os.ReadFile(noted)
+				return cmp.Or(err, expect(len(alloc) > 0, "it is empty"))
+			})
+			user.restarts(strings.TrimSpace(string(alloc)))
+			s.shows(s.stdout, `/lab\?token=`)
+			must.NoError(t, s.Process.Signal(os.Interrupt))
+			s.ends()
+		},
 		"usage": func(t *testing.T, user member) {
 			must.Zero(t, user.gpushare("run", "-memory", "1GiB", "-name", "counted", "true").code)
 			rows := user.clusterUsage(0).Rows
@@ -79,4 +91,13 @@ func TestFleetCommandsLoseNothingOnANodeThatCollectsAtOnce(t *testing.T) {
 			test(t, m.member(t, name))
 		})
 	}
+}
+
+// restarts tries until Nomad takes the task for running.
+func (m member) restarts(alloc string) {
+	m.t.Helper()
+	eventually(m.t, func() error {
+		got := m.nomad("alloc", "restart", alloc)
+		return expect(got.code == 0, "%+v", got)
+	})
 }

@@ -38,7 +38,7 @@ func (j *Job) lingers() bool { return j.Kind != Shell && !j.Detach && !j.Print }
 // ending is the end of one start of the task. Nomad may start it again, as for `nomad alloc restart`.
 type ending struct {
 	control.End
-	started time.Time
+	at time.Time
 	// plain is true if the exit code says all about it.
 	plain bool
 	// copyBy is when its last output must have come. read is true once no more will, and released once the node knows that.
@@ -68,64 +68,62 @@ func (s *Session) Follow(ctx context.Context) (code int, _ error) {
 	default:
 		code = s.end.ExitCode
 	}
-	if err == nil && (gone || s.lostFiles() || s.lacksBytes()) {
-		err = ErrOutputLost
+	switch {
+	case !gone && !s.lostFiles() && !s.lacksBytes(), s.lost():
+		return code, err
+	case err != nil:
+		return code, fmt.Errorf("%w; %w", err, ErrOutputLost)
 	}
-	return code, err
+	return code, ErrOutputLost
 }
 
 func (s *Session) lostFiles() bool { return s.streams[0].lost || s.streams[1].lost }
 
 func (s *Session) lacksBytes() bool {
-	lacks := func(i int) bool { return s.streams[i].copied < s.streams[i].earlier+s.end.LogBytes[i] }
-	return s.end != nil && (lacks(0) || lacks(1))
+	return s.end != nil && (s.streams[0].copied < s.end.LogBytes[0] || s.streams[1].copied < s.end.LogBytes[1])
 }
 
 func (s *Session) copyStep(ctx context.Context) (done, busy bool, err error) {
 	if s.ended() && s.task().StartedAt.IsZero() {
 		return true, false, nil
 	}
-	// Once all is read the node's errors do not matter, as it may have removed the files.
-	if err = s.readEnd(ctx); s.end == nil || !s.end.read {
-		if err == nil {
-			busy, err = s.copyLogs(ctx)
-		}
-		if err != nil || s.end == nil {
+	if err = s.readEnd(ctx); err != nil {
+		return false, false, err
+	}
+	// Once all is read the node is asked no more, as it may have removed the files.
+	if s.end == nil || !s.end.read {
+		if busy, err = s.copyLogs(ctx); err != nil || s.end == nil {
 			return false, busy, err
 		}
 		if busy || s.end.copyBy.IsZero() {
 			s.end.copyBy = time.Now().Add(flushWithin)
 		}
-		if s.end.read = !s.lacksBytes() || !busy && (s.lostFiles() || time.Now().After(s.end.copyBy)); !s.end.read {
+		// A copy may take long, so another look follows it. A release must not reach the task's next start.
+		if s.end.read = !busy && (!s.lacksBytes() || s.lostFiles() || time.Now().After(s.end.copyBy)); !s.end.read {
 			return false, busy, nil
 		}
 	}
 	s.end.released = s.end.released || s.release()
 	// The servers hear of the end and of the last events up to a second later. A short job does not wait for that, unless it has something to say.
-	return s.ended() || s.end.released && s.end.plain && time.Since(s.submitted) < hurryFor, busy, nil
+	return s.ended() || s.end.released && s.end.plain && time.Since(s.submitted) < hurryFor, false, nil
 }
 
-// readEnd asks the node whether the task has ended, or has been started again.
+// readEnd asks the node whether the task has ended since Nomad last started it. Both times are by the node's clock.
 func (s *Session) readEnd(ctx context.Context) error {
+	restarted := s.task().LastRestart
+	if s.end != nil && !restarted.After(s.end.at) {
+		return nil
+	}
+	s.end = nil
 	r, err := s.report(ctx)
-	if err != nil {
-		return err
-	}
-	// A report that is missing says nothing.
-	if s.end != nil && r.Now.State != "" && (r.Now.State != control.Ended || !r.Started.Equal(s.end.started)) {
-		for i := range s.streams {
-			s.streams[i].earlier += s.end.LogBytes[i]
-		}
-		s.end = nil
-	}
 	switch end := r.Now.End; {
-	case s.end != nil:
-	case end != nil:
-		s.end = &ending{End: *end, started: r.Started, plain: end.ExitCode >= 0 && !end.Stopped && r.Now.Reason == nil && r.Verdicts == 0}
+	case err != nil:
+	case end != nil && !restarted.After(r.Now.Time):
+		s.end = &ending{End: *end, at: r.Now.Time, plain: end.ExitCode >= 0 && !end.Stopped && r.Now.Reason == nil && r.Verdicts == 0}
 	case s.ended():
-		s.end = &ending{started: r.Started, End: control.End{Stopped: s.alloc.DesiredStatus != api.AllocDesiredStatusRun}}
+		s.end = &ending{End: control.End{Stopped: s.alloc.DesiredStatus != api.AllocDesiredStatusRun}, at: restarted}
 	}
-	return nil
+	return err
 }
 
 // Leave tells the node that no more output will be read. If that fails, the node's own wait runs out.

@@ -33,8 +33,7 @@ type stream struct {
 	// file and offset are the place of the next byte.
 	file   int
 	offset int64
-	// copied counts all bytes, and earlier those that the task wrote before Nomad last started it.
-	copied, earlier int64
+	copied int64
 	// lost is true once Nomad has removed a file that was not read to its end.
 	lost bool
 }

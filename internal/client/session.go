@@ -202,7 +202,6 @@ func (s *Session) tellEvents() {
 // report is the part of a task's report that matters here.
 type report struct {
 	Now      control.Now `json:"now"`
-	Started  time.Time   `json:"started"`
 	Verdicts int         `json:"verdict_count"`
 }
 

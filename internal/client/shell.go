@@ -59,8 +59,11 @@ func (s *Session) tryScript(ctx context.Context, script string) (out string, err
 		if s.lingers() && !s.ended() {
 			err = s.readEnd(ctx)
 		}
-		if err != nil || s.ended() || s.end != nil {
+		switch {
+		case err != nil || s.ended():
 			return true, false, err
+		case s.end != nil:
+			return s.copyStep(ctx) // Nomad may start the task again
 		}
 		out, done, err = s.script(ctx, s.alloc.ID, script)
 		return done, false, err

@@ -49,7 +49,7 @@ type End struct {
 	ExitCode int `json:"exit_code"`
 	// Stopped is true if Nomad had asked for the end.
 	Stopped bool `json:"stopped"`
-	// LogBytes is how much it wrote to stdout and to stderr since Nomad last started it.
+	// LogBytes is how much it wrote to stdout and to stderr. In a report, it includes what came before each of Nomad's restarts.
 	LogBytes [2]int64 `json:"log_bytes"`
 }
 

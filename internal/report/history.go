@@ -35,6 +35,8 @@ type history struct {
 	// Started is when Nomad last started the task, and Restarts how often it had done so before.
 	Started  time.Time `json:"started,omitzero"`
 	Restarts int       `json:"restarts"`
+	// EarlierLogBytes is how much of Now.End.LogBytes the earlier starts wrote.
+	EarlierLogBytes [2]int64 `json:"earlier_log_bytes,omitzero"`
 	// From and Until are the first and last moments recorded.
 	From  time.Time `json:"from,omitzero"`
 	Until time.Time `json:"until,omitzero"`
@@ -180,6 +182,9 @@ func (h *history) noteStart(at time.Time) {
 		return
 	case !h.Started.IsZero():
 		h.Restarts++
+		if h.Now != nil && h.Now.End != nil {
+			h.EarlierLogBytes = h.Now.End.LogBytes
+		}
 	default:
 		// The first release noted only attempts.
 		for _, a := range h.Attempts {

@@ -156,6 +156,16 @@ func TestARestartCountsAlsoIfTheTaskWasOnlyWaiting(t *testing.T) {
 	}
 }
 
+func TestLogBytesAddUpOverRestartsOfTheTaskAndNotOfTheDriver(t *testing.T) {
+	s := subject(t)
+	for i, second := range []float64{0, 0, 5, 5, 9} {
+		s.Started = after(second)
+		Open(s).Finish(control.Now{State: control.Ended, End: &control.End{LogBytes: [2]int64{100, 7}}})
+		starts := int64(i/2 + 1)
+		must.Eq(t, [2]int64{100 * starts, 7 * starts}, saved(t, s).Now.End.LogBytes)
+	}
+}
+
 func TestTheChartMovesOnWithoutReadings(t *testing.T) {
 	s := subject(t)
 	r := Open(s)

@@ -16,6 +16,12 @@ func (h *history) show(now control.Now) {
 	if now.Service != nil {
 		now.Service = new(*now.Service)
 	}
+	if now.End != nil {
+		now.End = new(*now.End)
+		for i, earlier := range h.EarlierLogBytes {
+			now.End.LogBytes[i] += earlier
+		}
+	}
 	h.Now = &now
 }
 
