@@ -10,12 +10,17 @@ linters:
     - bodyclose
     - copyloopvar
     - errorlint
+    - forbidigo
     - nolintlint
     - revive
     - unconvert
   settings:
     errcheck:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
+    forbidigo:
+      forbid:
+        - pattern: ^synctest\.Test$
+          msg: Use bubble.Test, or the race detector may crash.
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -3,7 +3,6 @@ package enforcer
 import (
 	"errors"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/shoenig/test/must"
@@ -11,6 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // workingCards have the same processes each, and answer for activity as the test says.
@@ -67,7 +67,7 @@ func readOnce(w *Watchdog, uuids ...string) {
 }
 
 func TestATenantIsAsBusyAsItsProcessesTogether(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const stranger = 9
 		activity, onA := gpu.Activity{1: 30, 2: 15, 4: 70, 5: 60, stranger: 50}, []string{"A"}
 		cards := &workingCards{processesOf(1, 2, 3, 4, 5, stranger), func(string) (gpu.Activity, error) { return activity, nil }}

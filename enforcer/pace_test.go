@@ -13,6 +13,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // These tests run on synctest's clock, so their times are exact.
@@ -109,7 +110,7 @@ func TestTheTotalIsReadFastOnlyWhereABurstCouldTakeBookedMemory(t *testing.T) {
 		"set longer":               {interval: 500 * time.Millisecond, limits: []size.MiB{share}, want: 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				card := &pacedCard{}
 				for _, w := range pace(t, Config{Interval: c.interval}, card, c.booked, c.limits...) {
 					if c.hardLimit {
@@ -134,7 +135,7 @@ func TestABurstIsStoppedAtTheNextTickOnceTheTotalOrASecondListAgrees(t *testing.
 		"the total rises more": {500, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				card := &pacedCard{listed: listedCard{1: 1000, 2: 1000}}
 				hog := pace(t, testConfig, card, 2*share, share, share)[0]
 				time.Sleep(time.Second + time.Millisecond)
@@ -162,7 +163,7 @@ func TestProcessesAreLookedUpRarelyOnlyWhileAllAreTenantsWithinTheirShares(t *te
 		"no tenant's":      {listedCard{2: 1000}, 10},
 	} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				var looks atomic.Int64
 				card := &pacedCard{listed: c.listed}
 				w := healthyWatchdog(t, card)
@@ -184,7 +185,7 @@ func TestProcessesAreLookedUpRarelyOnlyWhileAllAreTenantsWithinTheirShares(t *te
 
 func TestAnExcessThatLeavesTheTotalStillIsStoppedAListAndAGraceLater(t *testing.T) {
 	for moveAfter := time.Duration(0); moveAfter < listWhileOver; moveAfter += 30 * time.Millisecond {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			const outsider = 9
 			card := &pacedCard{listed: listedCard{outsider: 2 * share}}
 			hog := pace(t, testConfig, card, share, share)[0]
@@ -203,7 +204,7 @@ func TestAnExcessThatLeavesTheTotalStillIsStoppedAListAndAGraceLater(t *testing.
 }
 
 func TestARestlessCardHasItsListsRationedAndItsBurstStillSeen(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		card := &pacedCard{listed: listedCard{}}
 		hog := pace(t, testConfig, card, 2*share, share, share)[0]
 		time.Sleep(time.Second + time.Millisecond)
@@ -223,7 +224,7 @@ func TestARestlessCardHasItsListsRationedAndItsBurstStillSeen(t *testing.T) {
 }
 
 func TestAStillCardIsLeftAloneThoughItsProcessesSumToMoreThanItsTotal(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		card := &pacedCard{listed: listedCard{1: 1000, 2: 1000}, unlisted: -500}
 		pace(t, testConfig, card, 2*share, share, share)
 		time.Sleep(time.Second)
@@ -232,7 +233,7 @@ func TestAStillCardIsLeftAloneThoughItsProcessesSumToMoreThanItsTotal(t *testing
 }
 
 func TestWhileMemoryLingersASmallRiseCostsNoListAndASmallFallDoes(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		card := &pacedCard{listed: listedCard{1: 1000, 2: 1000}}
 		pace(t, testConfig, card, 2*share, share, share)
 		time.Sleep(time.Second + time.Millisecond)
@@ -262,7 +263,7 @@ func (c *watchedCard) WatchTotal(_ string, band gpu.Band) <-chan struct{} {
 }
 
 func TestACardThatWatchesItsOwnTotalIsLeftAloneUntilItHasNewsOrFails(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		card := &watchedCard{pacedCard: pacedCard{listed: listedCard{1: 1000}}, news: make(chan struct{})}
 		hog := pace(t, testConfig, card, 2*share, share, share)[0]
 		must.Eq(t, counts{totals: 10, fullLists: 10}, card.during(sleep(10*time.Second)))

@@ -6,10 +6,12 @@ import (
 	"time"
 
 	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 func TestASilentDirectoryTakesBoundedTimeAndThreads(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		back, start := make(chan struct{}), time.Now()
 		lookup := func() (string, error) { <-back; return "found", nil }
 		for range 100 {
@@ -27,7 +29,7 @@ func TestASilentDirectoryTakesBoundedTimeAndThreads(t *testing.T) {
 }
 
 func TestAHomeThatHangsLeavesTheDirectoryOpen(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		back := make(chan struct{})
 		for range maxOverdue {
 			_, _ = inTime(homes, func() (any, error) { <-back; return nil, nil })

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -14,6 +13,7 @@ import (
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // failingNVML gives no card.
@@ -43,7 +43,7 @@ func TestWaitForADriverThatNeverLoadsEnds(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
 			must.NoError(t, fingerprint.Node{Cards: c.before}.Publish(dir))
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				var layout *Layout
 				inv := New(Options{
 					StateDir: dir, Pools: []model.Pool{{Name: model.DefaultPool}}, Cards: failingNVML{err: c.err}, Log: hclog.NewNullLogger(),

@@ -18,6 +18,7 @@ import (
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/statefile"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // stalledSupervisor has started, and never gets as far as its socket.
@@ -35,7 +36,7 @@ func (stalledSupervisor) Watch(context.Context) <-chan sandbox.Status { return n
 func TestATaskWhoseSupervisorNeverAnswersFailsAndFreesItsShare(t *testing.T) {
 	config := simConfig
 	config.StateDir = t.TempDir()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		m := newMachine(simCards)
 		m.audit, m.tasks[keyOf("a")] = newAudit(t, m), &fakeTask{}
 		p := m.newProcess(context.Background())

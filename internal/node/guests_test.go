@@ -17,6 +17,7 @@ import (
 	"github.com/gpushare/gpushare/internal/report"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 func TestGuestGetsOnlyTheReservationsMadeForIt(t *testing.T) {
@@ -84,7 +85,7 @@ func (unreadableCards) List(string, bool) (gpu.Listing, error) {
 }
 
 func TestGuestsNextStartIsBookedAsSoonAsTheLastHasEnded(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n, m := nodeWithGuest(t)
 		close(m.unstuck)
 		n.meetStranger()
@@ -99,7 +100,7 @@ func TestGuestsNextStartIsBookedAsSoonAsTheLastHasEnded(t *testing.T) {
 }
 
 func TestStuckLookForGuestsIsNotedAndHoldsUpNoSample(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n, m := nodeWithGuest(t)
 		began := time.Now()
 		for range 3 {

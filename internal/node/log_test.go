@@ -16,6 +16,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // blockedLog takes nothing until unblocked is closed.
@@ -68,7 +69,7 @@ func (c *losableCard) Used(string) (size.MiB, error) {
 
 func TestBlockedLogHoldsUpNoSampleAndNoAdmission(t *testing.T) {
 	config := Config{StateDir: t.TempDir(), Pools: []model.Pool{{Name: model.DefaultPool, RunsPerCard: 1}}}
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		out, log := newBlockedLog()
 		defer close(out.unblocked)
 		card := &losableCard{}
@@ -91,7 +92,7 @@ func TestBlockedLogHoldsUpNoSampleAndNoAdmission(t *testing.T) {
 }
 
 func TestBlockedLogKeepsItsLinesInOrderAndCountsTheRest(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		out, log := newBlockedLog()
 		log = neverBlocking(t.Context(), log).With("task", "a")
 		for i := range 1 + queuedLines + 7 {

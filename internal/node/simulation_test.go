@@ -19,6 +19,7 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 var (
@@ -198,7 +199,7 @@ func simulate(t *testing.T, p *plan, total tally, play func(*testing.T, *simulat
 	config, allocsDir, m := simConfig, t.TempDir(), newMachine(p.cards)
 	defer func() { auditReplay(t, m.traces, tracesDir, total) }()
 	config.StateDir = t.TempDir()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := &simulation{machine: m, config: config, allocsDir: allocsDir, next: make(chan struct{})}
 		s.hidesTypes, s.breaksLimiter = p.hidesTypes, p.breaksLimiter
 		s.audit = newAudit(t, s.machine)

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 const (
@@ -40,7 +42,7 @@ type service struct {
 }
 
 func withService(t *testing.T, config Config, handler http.HandlerFunc, test func(*testing.T, *service)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := &service{t: t, port: newMemoryPort(context.Background()), handler: handler, kill: func() {}}
 		config.After, config.WakeTimeout, config.IgnorePaths = after, wakeTimeout, []string{"/health", "/metrics"}
 		config.IgnorePaths, config.IgnorePrefixes = append(config.IgnorePaths, "/tags"), []string{"/heartbeat/"}

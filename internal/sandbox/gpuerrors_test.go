@@ -2,13 +2,13 @@ package sandbox
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/oomtext"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 func TestEndlessErrorsLeaveABoundedListWithNoGap(t *testing.T) {
@@ -26,7 +26,7 @@ func TestEndlessErrorsLeaveABoundedListWithNoGap(t *testing.T) {
 }
 
 func TestTheLatestErrorIsPublishedOnceASecondAndTheLastIsNotLost(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		latest, published := newLatestError(), make(chan size.MiB, 10)
 		go latest.report(t.Context(), func(s oomtext.Sighting) { published <- s.Asked })
 		for asked := range size.MiB(6) {

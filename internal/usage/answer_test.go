@@ -15,6 +15,7 @@ import (
 	"github.com/shoenig/test/must"
 
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 func storeOf(t *testing.T, runs ...Record) *Store {
@@ -107,7 +108,7 @@ func TestAnAnswerIsBounded(t *testing.T) {
 }
 
 func TestOneNamespaceCannotKeepTheStoreBusy(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		s := New(Options{StateDir: t.TempDir(), Live: func() []Record { time.Sleep(time.Second); return nil }})
 		ask := func(ctx context.Context, namespace string) error {
 			_, err := s.Answer(ctx, Query{Since: day, By: "job"}, namespace, false)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // fakeNode has one driver after another on a state_dir, and a fake clock.
@@ -30,7 +31,7 @@ type fakeNode struct {
 
 func onNode(t *testing.T, test func(t *testing.T, n *fakeNode)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		n := &fakeNode{t: t, stateDir: t.TempDir(), die: func() {}}
 		n.restart()
 		test(t, n)
