@@ -68,9 +68,12 @@ func TestExec(t *testing.T) {
 		queued, err := waiter.await(func(a rig.Alloc) bool { return a.ClientStatus == api.AllocClientStatusRunning }).Full(patient(t))
 		must.NoError(t, err)
 		waiter.event("Waiting for GPU")
-		result := n.in(t).execIn(queued, "", "true")
-		must.Eq(t, 1, result.code)
-		containsAll(t, result.stderr, "number 1 in the queue", task.ID)
+		// The refusal races the end of the input. Without the driver's linger, Nomad loses about one exit code in 100.
+		for range 300 {
+			result := n.in(t).execIn(queued, "", "true")
+			must.Eq(t, 1, result.code)
+			containsAll(t, result.stderr, "number 1 in the queue", task.ID)
+		}
 		var screen bytes.Buffer
 		_, err = n.Cluster.API.Allocations().Exec(patient(t), queued, rig.TaskName, true, []string{"sh"}, strings.NewReader(""), &screen, io.Discard, nil, nil)
 		must.NoError(t, err)

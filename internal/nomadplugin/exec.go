@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -46,6 +47,11 @@ func (h *head) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// exitLinger keeps a stream open after its exit code. Nomad closes the user's connection when input
+// arrives for a stream that has ended, and drops what it has not yet passed on. A client returns
+// with the exit code, so it does not wait for this.
+const exitLinger = 500 * time.Millisecond
+
 type execStream = grpc.BidiStreamingServer[pb.ExecInput, pb.ExecOutput]
 
 func (s *driverServer) ExecTaskStreaming(stream execStream) error {
@@ -59,7 +65,6 @@ func (s *driverServer) ExecTaskStreaming(stream execStream) error {
 	}
 
 	stdin, feed := io.Pipe()
-	defer func() { _ = stdin.Close() }()
 	resize := make(chan [2]uint16, 1)
 	go receiveInput(stream, feed, resize)
 
@@ -76,9 +81,11 @@ func (s *driverServer) ExecTaskStreaming(stream execStream) error {
 		Stdout: output(func(c *pb.Chunk) *pb.ExecOutput { return &pb.ExecOutput{Stdout: c} }),
 		Stderr: output(func(c *pb.Chunk) *pb.ExecOutput { return &pb.ExecOutput{Stderr: c} }),
 	})
+	_ = stdin.Close() // later input is dropped
 	if err != nil {
 		return err
 	}
+	defer time.Sleep(exitLinger)
 	return stream.Send(&pb.ExecOutput{Exited: true, Exit: exit.wire()})
 }
 
