@@ -140,10 +140,14 @@ func (c *Client) Start(ctx context.Context) error {
 	if c.before != nil {
 		prepare = func() error { return errors.Join(c.family.join(), c.before()) }
 	}
+	earlier := c.startsLogged()
 	if err := c.launch(c.env, prepare); err != nil {
 		return err
 	}
 	return c.await(ctx, func() error {
+		if c.startsLogged() == earlier {
+			return errors.New("the agent has not logged its start")
+		}
 		// The server's view may date from before a restart, so ask the agent first.
 		var self api.AgentSelf
 		if _, err := c.api.Raw().Query("/v1/agent/self", &self, query(ctx)); err != nil {
