@@ -172,8 +172,8 @@ func (a *agent) await(ctx context.Context, check func() error) error {
 	}
 }
 
-// startsLogged counts the starts that the agent has finished. Nomad serves HTTP before that, but
-// does not yet handle signals: SIGTERM would kill it, and the next agent would keep its plugins.
+// startsLogged counts the starts that the agent has finished. Nomad serves HTTP well before that, but handles
+// signals only just after it. An earlier SIGTERM would kill it, and the next agent would keep its plugins.
 func (a *agent) startsLogged() int {
 	log, _ := os.ReadFile(a.LogPath()) // there is none before the first start
 	return strings.Count(string(log), "Nomad agent started!")
