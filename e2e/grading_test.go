@@ -7,9 +7,11 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 )
@@ -17,7 +19,8 @@ import (
 func TestDeletedJobFreesItsCardAndItsWaitersNeverRun(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: oneCard, DevicePlugin: true})
 
-	for name, flags := range map[string][]string{"stop": nil, "purge": {"-purge"}} {
+	// The purge goes first, since Nomad's client can miss one while the node has another job's allocation.
+	for _, name := range []string{"purge", "stop"} {
 		t.Run(name, func(t *testing.T) {
 			n := n.in(t)
 			// They use no memory, so none lingers to keep the waiters back.
@@ -32,7 +35,7 @@ func TestDeletedJobFreesItsCardAndItsWaitersNeverRun(t *testing.T) {
 			}
 			n.awaitLoad(4, 4)
 			eventually(t, func() error { return expect(started() == 4, "%d have started", started()) })
-			n.nomadSays(append(append([]string{"job", "stop", "-detach"}, flags...), doomed.ID)...)
+			n.nomadSays("job", "stop", "-detach", fmt.Sprint("-purge=", name == "purge"), doomed.ID)
 			n.awaitLoad(0, 0)
 			must.Eq(t, 4, started())
 		})
@@ -163,4 +166,27 @@ func TestGradingExampleRunsSubmissionsAndStopsThemAll(t *testing.T) {
 		standing, _ := c.standing()
 		must.Len(t, 2, standing)
 	}
+
+	t.Run("a purge waits for a slow node to end its tasks", func(t *testing.T) {
+		n, c := n.in(t), bystanders[0]
+		agent := fragileNode{node: n}.awaitAgent()
+		must.NoError(t, unix.Kill(agent, unix.SIGSTOP))
+		defer func() { _ = unix.Kill(agent, unix.SIGCONT) }()
+		purged := make(chan error, 1)
+		go func() {
+			said, err := n.stopAll("-purge", "-namespace", c.namespace, c.id)
+			purged <- expect(err == nil && strings.Contains(said, "and 1 of its children"), "%v: %s", err, said)
+		}()
+		eventually(t, func() error { standing, _ := c.standing(); return expect(len(standing) == 0, "%q stand", standing) })
+		select {
+		case err := <-purged:
+			t.Fatal("the script ended while a task still ran:", err)
+		case <-time.After(3 * time.Second):
+		}
+		must.NoError(t, unix.Kill(agent, unix.SIGCONT))
+		must.NoError(t, <-purged)
+		_, all := c.standing()
+		must.Eq(t, 0, all)
+		n.awaitLoad(1, 0)
+	})
 }

@@ -69,5 +69,5 @@ func (b *bench) handOverOnce(ctx context.Context, n *rig.Node, gpu string) (time
 	if err != nil {
 		return 0, err
 	}
-	return starts[0].Sub(died) - simcard.RTX4090.Linger, holder.Stop(ctx, true)
+	return starts[0].Sub(died) - simcard.RTX4090.Linger, holder.Stop(ctx, false)
 }

@@ -67,15 +67,12 @@ func (s *session) purge(ctx context.Context) (string, error) {
 	if _, err := s.awaitLoad(ctx, runsPerCard, queued); err != nil {
 		return "", err
 	}
-	// It fits only once all that the purged tasks held is free.
+	if err := doomed.Stop(ctx, true); err != nil {
+		return "", err
+	}
+	// It fits only once all that the purged tasks held is free. It comes after the purge, so that a client that missed the purge looks again.
 	next, err := s.start(ctx, 1, underCaps+"fraction = 1\nretries = 0", "use %dMiB", s.room-margin)
 	if err != nil {
-		return "", err
-	}
-	if _, err := s.awaitLoad(ctx, runsPerCard, queued+1); err != nil {
-		return "", err
-	}
-	if err := doomed.Stop(ctx, true); err != nil {
 		return "", err
 	}
 	if _, err := next.Succeeded(ctx); err != nil {

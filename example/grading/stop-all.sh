@@ -30,13 +30,17 @@ export JOB=$1
 parent='eq .ID (sprig_env "JOB")'
 child='eq .ParentID (sprig_env "JOB")'
 left='not (or .Stop (eq .Status "dead"))'
-if $purge; then left=true; fi
+
+# each is a template that prints field $2 wherever condition $1 holds.
+# It prints in hex, as a submitter may choose part of a child's ID.
+each() {
+	echo "{{range .}}{{if $1}}{{printf \"% x\" $2}}{{println}}{{end}}{{end}}"
+}
 
 # list sets `ids` to the jobs for which a template's condition holds.
 list() {
 	local listed line
-	# In hex, as a submitter may choose part of a child's ID.
-	listed=$(nomad job inspect -t "{{range .}}{{if $1}}{{printf \"% x\" .ID}}{{println}}{{end}}{{end}}")
+	listed=$(nomad job inspect -t "$(each "$1" .ID)")
 	ids=()
 	while read -r line; do
 		if [[ -n $line ]]; then
@@ -51,9 +55,20 @@ stopped=0
 stop() {
 	list "$1"
 	if ((${#ids[@]} > 0)); then
-		printf '%s\0' "${ids[@]}" | xargs -0 -n 25 nomad job stop -detach -yes -purge="$purge" -- >/dev/null
+		printf '%s\0' "${ids[@]}" | xargs -0 -n 25 nomad job stop -detach -yes "${@:2}" -- >/dev/null
 		stopped=$((stopped + ${#ids[@]}))
 	fi
+}
+
+# await_children returns once no node has a child's task left to end.
+await_children() {
+	local children live
+	children=$(nomad job inspect -t "$(each "$child" .ID)")
+	while :; do
+		live=$(nomad alloc status -t "$(each 'eq .ClientStatus "pending" "running"' .JobID)")
+		if [[ -z $live ]] || ! grep -qxFf <(echo "$children") <<<"$live"; then return; fi
+		sleep 1
+	done
 }
 
 list "or (and ($parent) .ParameterizedJob) ($child)"
@@ -69,4 +84,11 @@ while :; do
 	stop "and ($child) ($left) (ne .Status \"pending\")"
 	((stopped > before)) || break
 done
+if $purge; then
+	# A node can miss a purge, and its tasks would then run on with no job to show for them.
+	await_children
+	stop "$parent" -purge
+	stopped=0
+	stop "$child" -purge
+fi
 printf 'Stopped %q and %d of its children.\n' "$JOB" "$stopped"
