@@ -1,13 +1,13 @@
 package e2e
 
 import (
+	"bufio"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/hashicorp/nomad/api"
 	"github.com/shoenig/test/must"
@@ -98,11 +98,15 @@ func (n node) stopAll(args ...string) (string, error) {
 	return n.withNomad("../example/grading/stop-all.sh", args...)
 }
 
-// withNomad runs a program that calls Nomad's command line.
-func (n node) withNomad(program string, args ...string) (string, error) {
+// commandWithNomad is for a program that calls Nomad's command line.
+func (n node) commandWithNomad(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(patient(n.t), program, args...)
 	cmd.Env = append(n.nomad().Env, "PATH="+filepath.Dir(n.Cluster.Nomad)+":"+os.Getenv("PATH"))
-	out, err := cmd.CombinedOutput()
+	return cmd
+}
+
+func (n node) withNomad(program string, args ...string) (string, error) {
+	out, err := n.commandWithNomad(program, args...).CombinedOutput()
 	return string(out), err
 }
 
@@ -168,25 +172,51 @@ func TestGradingExampleRunsSubmissionsAndStopsThemAll(t *testing.T) {
 	}
 
 	t.Run("a purge waits for a slow node to end its tasks", func(t *testing.T) {
-		n, c := n.in(t), bystanders[0]
+		n := n.in(t)
 		agent := fragileNode{node: n}.awaitAgent()
 		must.NoError(t, unix.Kill(agent, unix.SIGSTOP))
 		defer func() { _ = unix.Kill(agent, unix.SIGCONT) }()
-		purged := make(chan error, 1)
-		go func() {
-			said, err := n.stopAll("-purge", "-namespace", c.namespace, c.id)
-			purged <- expect(err == nil && strings.Contains(said, "and 1 of its children"), "%v: %s", err, said)
-		}()
-		eventually(t, func() error { standing, _ := c.standing(); return expect(len(standing) == 0, "%q stand", standing) })
-		select {
-		case err := <-purged:
-			t.Fatal("the script ended while a task still ran:", err)
-		case <-time.After(3 * time.Second):
-		}
-		must.NoError(t, unix.Kill(agent, unix.SIGCONT))
-		must.NoError(t, <-purged)
-		_, all := c.standing()
-		must.Eq(t, 0, all)
+		competition{n, elsewhere, odd}.purgesOnlyAfter(func() { must.NoError(t, unix.Kill(agent, unix.SIGCONT)) })
 		n.awaitLoad(1, 0)
 	})
+
+	t.Run("a purge waits for a failed submission's score", func(t *testing.T) {
+		n := n.in(t)
+		c := competition{n, here, "scored"}
+		job, err := n.Parse(rig.Job{
+			Name: c.id, Exact: true, Shell: "exit 1", Job: "parameterized {\nmeta_required = [\"team\"]\n}",
+			Group: otherTask("score", "gpushare", "poststop", "exec "+n.Sim.Workload()+" await "+n.signal("scored"), ""),
+		})
+		must.NoError(t, err)
+		job.Namespace = &here
+		must.NoError(t, n.Run(patient(t), job))
+		must.NoError(t, c.dispatch("x"))
+		eventually(t, func() error {
+			failed, _, err := n.Cluster.API.Allocations().List(&api.QueryOptions{Namespace: here, Filter: `ClientStatus == "failed" and JobID contains "scored/"`})
+			return expect(len(failed) == 1, "it has not failed (%v)", err)
+		})
+		c.purgesOnlyAfter(func() { n.raise("scored") })
+	})
+}
+
+// purgesOnlyAfter requires that stop-all.sh -purge waits until release lets the only child end.
+func (c competition) purgesOnlyAfter(release func()) {
+	c.t.Helper()
+	script := c.commandWithNomad("../example/grading/stop-all.sh", "-purge", "-namespace", c.namespace, c.id)
+	var said strings.Builder
+	script.Stdout = &said
+	stderr, err := script.StderrPipe()
+	must.NoError(c.t, err)
+	must.NoError(c.t, script.Start())
+	line, _ := bufio.NewReader(stderr).ReadString('\n') // it is empty if the script did not wait
+	must.StrContains(c.t, line, "Waiting for the last tasks")
+	standing, all := c.standing()
+	must.SliceEmpty(c.t, standing)
+	must.Eq(c.t, 2, all)
+
+	release()
+	must.NoError(c.t, script.Wait())
+	must.StrContains(c.t, said.String(), "and 1 of its children")
+	_, all = c.standing()
+	must.Eq(c.t, 0, all)
 }

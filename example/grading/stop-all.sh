@@ -31,16 +31,16 @@ parent='eq .ID (sprig_env "JOB")'
 child='eq .ParentID (sprig_env "JOB")'
 left='not (or .Stop (eq .Status "dead"))'
 
-# each is a template that prints field $2 wherever condition $1 holds.
+# hex_if is a template that prints field $2 if condition $1 holds.
 # It prints in hex, as a submitter may choose part of a child's ID.
-each() {
-	echo "{{range .}}{{if $1}}{{printf \"% x\" $2}}{{println}}{{end}}{{end}}"
+hex_if() {
+	echo "{{if $1}}{{printf \"% x\" $2}}{{println}}{{end}}"
 }
 
 # list sets `ids` to the jobs for which a template's condition holds.
 list() {
 	local listed line
-	listed=$(nomad job inspect -t "$(each "$1" .ID)")
+	listed=$(nomad job inspect -t "{{range .}}$(hex_if "$1" .ID){{end}}")
 	ids=()
 	while read -r line; do
 		if [[ -n $line ]]; then
@@ -62,13 +62,19 @@ stop() {
 
 # await_children returns once no node has a child's task left to end.
 await_children() {
-	local children live
-	children=$(nomad job inspect -t "$(each "$child" .ID)")
-	while :; do
-		live=$(nomad alloc status -t "$(each 'eq .ClientStatus "pending" "running"' .JobID)")
+	local children live waited
+	# Nomad calls an allocation failed as soon as one task is, before its score task has run.
+	# shellcheck disable=SC2016 # $alive is the template's.
+	local busy='or (eq .ClientStatus "pending" "running") (and (eq .ClientStatus "failed") $alive)' \
+		alive='{{$alive := false}}{{range .TaskStates}}{{if eq .State "pending" "running"}}{{$alive = true}}{{end}}{{end}}'
+	children=$(nomad job inspect -t "{{range .}}$(hex_if "$child" .ID){{end}}")
+	for ((waited = 0; waited < 15 * 60; waited++)); do
+		live=$(nomad alloc status -t "{{range .}}$alive$(hex_if "$busy" .JobID){{end}}")
 		if [[ -z $live ]] || ! grep -qxFf <(echo "$children") <<<"$live"; then return; fi
+		if ((waited == 2)); then echo 'Waiting for the last tasks to end before the purge.' >&2; fi
 		sleep 1
 	done
+	die 'the jobs are stopped but not purged, as a task has not ended in 15 minutes: look at its node, or use nomad job stop -purge'
 }
 
 list "or (and ($parent) .ParameterizedJob) ($child)"
@@ -87,8 +93,8 @@ done
 if $purge; then
 	# A node can miss a purge, and its tasks would then run on with no job to show for them.
 	await_children
-	stop "$parent" -purge
+	stop "and ($parent) (not ($left))" -purge
 	stopped=0
-	stop "$child" -purge
+	stop "and ($child) (not ($left))" -purge
 fi
 printf 'Stopped %q and %d of its children.\n' "$JOB" "$stopped"
