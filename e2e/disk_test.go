@@ -67,7 +67,7 @@ func TestDiskLimits(t *testing.T) {
 				must.Eq(t, "kept\n", note)
 				full, err := a.Full(patient(t))
 				must.NoError(t, err)
-				must.NoError(t, r.Stop(patient(t), false))
+				r.stop()
 				eventually(t, func() error {
 					refusal := n.Cluster.API.Allocations().GC(full, nil)
 					_, err := os.Stat(n.AllocDir(a.ID))
