@@ -104,6 +104,7 @@ func TestWaitsBorrowerYieldsBeforeAnotherDriversTaskStarts(t *testing.T) {
 			bothWays(t, rig.NodeConfig{DevicePlugin: true, Drivers: []string{"raw_exec"}}, func(t *testing.T, n waitNode) {
 				borrower := n.shell(borrowing+"\nyield_signal = \"SIGUSR1\"",
 					"trap 'sleep 1; echo saved; exit' USR1; HOG use 18000MiB say ready await @done & wait $!")
+				borrower.isReady(1)
 				n.awaitUse(borrower, 18000)
 				guest := mixedNode{node: n.node}.guest("raw_exec", 12, delay+"use 12GiB say ready await "+n.signal("leave"))
 				guest.isReady(1)

@@ -62,6 +62,7 @@ func TestWaitsBorrowerBesideAServiceStartsAgainAfterAYield(t *testing.T) {
 	bothWays(t, rig.NodeConfig{}, func(_ *testing.T, n waitNode) {
 		n.service()
 		borrower := n.cuda(borrowing, "use 10000MiB say ready await @done")
+		borrower.isReady(1)
 		n.awaitUse(borrower, 10000)
 		brief := n.cuda(fourGiB+intolerant, "use 4GiB sleep 1s")
 		borrower.event("Yielding", brief.ID)
@@ -76,6 +77,7 @@ func TestWaitsBorrowerStartsAgainAfterAWake(t *testing.T) {
 	bothWays(t, rig.NodeConfig{}, func(_ *testing.T, n waitNode) {
 		s := n.asleep(10)
 		borrower := n.cuda(borrowing, "use 15000MiB say ready await @done")
+		borrower.isReady(1)
 		n.awaitUse(borrower, 15000)
 		s.answers("/", http.StatusOK, "attempt 2")
 		borrower.event("Yielding", s.ID)

@@ -125,6 +125,7 @@ func (n node) awaitSleepOf(s sleeper) {
 }
 
 // awaitUse waits until the driver has seen the job's task use at least this much, as cudahog does.
+// The task may not have printed its next line yet.
 func (n node) awaitUse(r run, used size.MiB) {
 	n.t.Helper()
 	n.awaitStatus(func(s control.Status) bool {
