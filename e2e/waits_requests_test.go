@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"context"
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -54,34 +53,43 @@ func rivals(t *testing.T, awakeSleep, asleepSleep string) (n waitNode, awake, as
 
 func TestWaitsLongRequest(t *testing.T) {
 	t.Parallel()
-	const eight, lines = `wake_timeout = "8s"`, 200
-	begin := func(t *testing.T, waiterSleep string) (n waitNode, busy, waiter sleeper, long <-chan string) {
-		n, busy, waiter = rivals(t, eight, waiterSleep)
-		long = busy.ask(patient(t), fmt.Sprint("/stream/", lines))
+	const eight, wakeTimeout = `wake_timeout = "8s"`, 8 * time.Second
+	// The test ends the request, so that a busy machine cannot let it end too soon.
+	begin := func(n waitNode, busy sleeper) <-chan string {
+		long := busy.ask(patient(n.t), "/until"+n.signal("end"))
 		n.awaitRequests(busy, 1)
-		return n, busy, waiter, long
+		return long
+	}
+	outlasts := func(n waitNode, long <-chan string, d time.Duration) {
+		n.t.Helper()
+		time.Sleep(d)
+		n.raise("end")
+		must.StrHasSuffix(n.t, "end\n", <-long)
 	}
 	t.Run("outlasts a waiter that times out", func(t *testing.T) {
-		_, busy, waiter, long := begin(t, eight)
+		n, busy, waiter := rivals(t, eight, eight)
+		long := begin(n, busy)
 		waiter.answers("/", http.StatusServiceUnavailable, "waiting for its GPU share")
-		must.Eq(t, lines, strings.Count(<-long, busy.ID))
+		n.awaitState(busy, control.Running)
+		outlasts(n, long, wakeTimeout)
 		busy.answers("/", http.StatusOK, "attempt 1")
 		must.One(t, waiter.reports(control.Asleep, "Wake failed", "did not wake within 8s").Service.FailedWakes)
 	})
 	t.Run("outlasts a waiter that hangs up", func(t *testing.T) {
-		n, busy, waiter, long := begin(t, "")
+		n, busy, waiter := rivals(t, eight, "")
+		long := begin(n, busy)
 		there, hangUp := context.WithCancel(patient(t))
 		waiter.ask(there, "/")
 		n.awaitState(busy, control.Yielding)
 		hangUp()
-		must.Eq(t, lines, strings.Count(<-long, busy.ID))
+		n.awaitState(busy, control.Running)
+		outlasts(n, long, 2*wakeTimeout)
 		busy.answers("/", http.StatusOK, "attempt 1")
 		waiter.answers("/", http.StatusOK, "attempt 2")
 	})
 	t.Run("outlasts a pause of its supervisor", func(t *testing.T) {
 		n, busy, waiter := rivals(t, "", "")
-		long := busy.ask(patient(t), fmt.Sprint("/stream/", lines))
-		n.awaitRequests(busy, 1)
+		long := begin(n, busy)
 		n.fragile.taskFolders()
 		supervisor := n.fragile.supervisorOf(busy.run).PID
 		waiter.ask(patient(t), "/")
@@ -90,12 +98,16 @@ func TestWaitsLongRequest(t *testing.T) {
 		must.NoError(t, unix.Kill(supervisor, unix.SIGSTOP))
 		time.Sleep(time.Second)
 		must.NoError(t, unix.Kill(supervisor, unix.SIGCONT))
-		must.Eq(t, lines, strings.Count(<-long, busy.ID))
+		outlasts(n, long, 6*time.Second)
 	})
 	t.Run("is cut for a waiter that is served", func(t *testing.T) {
-		_, busy, waiter, long := begin(t, "")
-		waiter.answers("/", http.StatusOK, "attempt 2")
-		must.Between(t, 40, strings.Count(<-long, busy.ID), lines-1)
+		n, busy, waiter := rivals(t, eight, "")
+		asked := time.Now()
+		long := begin(n, busy)
+		served := waiter.ask(patient(t), "/")
+		must.StrContains(t, <-long, busy.ID)
+		must.GreaterEq(t, wakeTimeout, time.Since(asked))
+		must.StrContains(t, <-served, waiter.ID+" attempt 2")
 	})
 }
 
@@ -198,20 +210,4 @@ func TestWaitsBrokenVersionBesideAnIdleServiceIsReverted(t *testing.T) {
 	must.NoError(t, err)
 	broken := slices.IndexFunc(deployments, func(d *api.Deployment) bool { return d.JobVersion == 1 })
 	must.Eq(t, api.DeploymentStatusFailed, deployments[broken].Status)
-}
-
-func TestWaitsGameGrowsBesideAnIdleService(t *testing.T) {
-	n := startWaitNode(t, rig.NodeConfig{})
-	// It takes a second to exit, as a Python server does.
-	j := n.hogSleeperJob(12, "")
-	j.Shell = strings.Replace(j.Shell, "exec perl /local/server.pl", "trap 'sleep 1; exit' TERM; perl /local/server.pl & wait", 1)
-	s := n.sleeper(j).awaitHealthy()
-	var steps string
-	for mib := 1000; mib <= 20000; mib += 1000 {
-		steps += fmt.Sprintf("use %dMiB sleep 500ms ", mib)
-	}
-	out, err := n.Sim.Card(0).Command(strings.Fields(steps)...).CombinedOutput()
-	must.NoError(t, err, must.Sprint(string(out)))
-	s.event("Asleep: a program outside Nomad")
-	s.answers("/", http.StatusOK, "attempt 2")
 }

@@ -149,8 +149,10 @@ func TestWaitsSlowFirstStartGivesWayToAWakeAndGetsTwiceTheTime(t *testing.T) {
 	slow := n.sleeper(j)
 	for i, turn := range []time.Duration{30 * time.Second, time.Minute} {
 		slow.prints("stdout", fmt.Sprint("try ", i+1))
+		after := time.Now() // the turn began between the two times
 		wanted.answers("/", http.StatusOK)
-		tookAbout(t, turn, turn, before)
+		must.GreaterEq(t, turn, time.Since(before))
+		tookAbout(t, 0, turn, after)
 		before = time.Now()
 		slow.answers("/health", http.StatusServiceUnavailable)
 	}
@@ -179,6 +181,7 @@ func TestWaitsIdleServiceSleepsForGrowingForeignMemory(t *testing.T) {
 
 			n.raise("grow")
 			n.awaitSleepOf(s)
+			s.event("Asleep: a program outside Nomad")
 			stop()
 			s.answers("/", http.StatusOK, "attempt 2")
 		})

@@ -1,4 +1,5 @@
-# Answers /stream/N with N lines, ten a second, /events and /heartbeat/ID with events for ever, and anything else with one. A signal cuts them short.
+# Answers /stream/N with N lines, ten a second, /until/PATH with lines until that file exists and then "end",
+# /events and /heartbeat/ID with events for ever, and anything else with one. A signal cuts them short.
 use IO::Socket::INET;
 $| = 1;
 $SIG{CHLD} = "IGNORE";
@@ -13,6 +14,12 @@ while (my $client = $server->accept) {
 	if ($path =~ m{^/(events|heartbeat/)}) {
 		print $client "HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n";
 		sleep 1 while print $client "data: $line\n";
+		exit;
+	}
+	if (my ($file) = $path =~ m{^/until(/.+)}) {
+		print $client "HTTP/1.0 200 OK\r\n\r\n";
+		select undef, undef, undef, 0.1 while print($client $line) and !-e $file;
+		print $client "end\n";
 		exit;
 	}
 	print($client "HTTP/1.0 404 Not Found\r\n\r\n"), exit if $path eq "/helth";

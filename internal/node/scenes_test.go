@@ -150,6 +150,23 @@ func TestAWakeThatCannotBeLaunchedFailsOnlyItsRequests(t *testing.T) {
 	})
 }
 
+func TestAnIdleServiceThatIsSlowToExitIsGoneBeforeAGrowingGameNeedsItsMemory(t *testing.T) {
+	playScene(t, 1, func(s scene) {
+		service := s.add("service", 12000, func(f *fakeTask) {
+			f.behaviour, f.savesFor, f.job.Sleep = server, time.Second, &proxy.Config{After: time.Hour, WakeTimeout: time.Minute}
+		})
+		s.awaitWork(service, 1)
+		card := s.cards[0]
+		must.Greater(s.t, fakeTotal-20000, card.used())
+		for card.foreign < 20000 {
+			card.foreign, card.foreignAt = card.foreign+1000, time.Now()
+			must.LessEq(s.t, fakeTotal, card.used())
+			s.pass(500 * time.Millisecond)
+		}
+		must.Eq(s.t, asleep, service.phase)
+	})
+}
+
 func TestAWakeWhoseRequestsHaveGoneMakesNobodyYield(t *testing.T) {
 	for name, gone := range map[string]bool{"gone": true, "still there": false} {
 		t.Run(name, func(t *testing.T) {
