@@ -136,9 +136,9 @@ test-cuda: build $(NOMAD) cuda-builds ## Run real CUDA builds on the simulated c
 cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama-0.12,$(CUDA)/$(name)/.stand-ins)
 	@rm -rf $(CUDA)/packages
 
-# The last suites mostly wait, so they run side by side.
-test-all: test test-programs test-parking test-cuda test-cgroup2 ## Run `test` and all the other suites
-	$(MAKE) --jobs 4 --output-sync test-waits test-dist test-fleet test-upgrade test-older
+# Two of the last suites fill two cores. test-waits runs alone, because it checks timeouts by the clock.
+test-all: test test-programs test-parking test-cuda test-cgroup2 test-waits ## Run `test` and all the other suites
+	$(MAKE) --jobs 2 --output-sync test-fleet test-dist test-upgrade test-older
 
 test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_FIRST_RELEASE="$(CURDIR)/$(FIRST_RELEASE)" GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" \
