@@ -44,7 +44,7 @@ var slowness = func() time.Duration {
 	return 1
 }()
 
-// patient bounds one wait. It only turns a hang into a failure: no test depends on speed.
+// patient bounds one wait. It only turns a hang into a failure.
 func patient(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), slowness*6*time.Minute)
 	t.Cleanup(cancel)

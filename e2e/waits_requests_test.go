@@ -106,7 +106,7 @@ func TestWaitsLongRequest(t *testing.T) {
 		long := begin(n, busy)
 		served := waiter.ask(patient(t), "/")
 		must.StrContains(t, <-long, busy.ID)
-		must.GreaterEq(t, wakeTimeout, time.Since(asked))
+		tookAbout(t, wakeTimeout, 2*wakeTimeout, asked)
 		must.StrContains(t, <-served, waiter.ID+" attempt 2")
 	})
 }

@@ -150,6 +150,22 @@ func TestAWakeThatCannotBeLaunchedFailsOnlyItsRequests(t *testing.T) {
 	})
 }
 
+func TestASlowFirstStartKeepsAWakeWaitingTwiceAsLongEachTime(t *testing.T) {
+	playScene(t, 1, func(s scene) {
+		wanted := s.addSleeper(16000)
+		slow := s.add("slow", 16000, func(f *fakeTask) {
+			f.behaviour, f.job.Sleep = mute, &proxy.Config{After: time.Hour, WakeTimeout: time.Hour}
+		})
+		for i, turn := range []time.Duration{30 * time.Second, time.Minute} {
+			s.await("its start", func() bool { return len(slow.attempts) > i })
+			attempt := slow.attempts[i]
+			s.request(wanted)
+			s.await("its yield", func() bool { return attempt.toldToYield })
+			must.Between(s.t, turn-time.Second, time.Since(attempt.began), turn+2*time.Second)
+		}
+	})
+}
+
 func TestAnIdleServiceThatIsSlowToExitIsGoneBeforeAGrowingGameNeedsItsMemory(t *testing.T) {
 	playScene(t, 1, func(s scene) {
 		service := s.add("service", 12000, func(f *fakeTask) {
