@@ -29,7 +29,10 @@ type agentBlock struct {
 	DevRoot          string   `json:"dev_root"`
 	IgnoredGPUs      []string `json:"ignored_gpu_ids"`
 	ReservedMemory   string   `json:"reserved_memory"`
+	MIG              *bool    `json:"mig"`
+	UnifiedReserve   string   `json:"unified_reserve"`
 	HostPaths        []string `json:"host_paths"`
+	HostDevices      []string `json:"host_devices"`
 	AllowedUsers     []string `json:"allowed_users"`
 	AllowHostNetwork *bool    `json:"allow_host_network"`
 	MaxProcesses     string   `json:"max_processes"`
@@ -94,6 +97,8 @@ func (b agentBlock) read() (node.Config, error) {
 		DevRoot:          absolute(&r, "dev_root", cmp.Or(b.DevRoot, control.DefaultDevRoot)),
 		IgnoredGPUs:      b.IgnoredGPUs,
 		Reserved:         r.Size("reserved_memory", cmp.Or(b.ReservedMemory, control.DefaultReservedMemory), 0),
+		Kinds:            model.Kinds{NoMIG: b.MIG != nil && !*b.MIG, UnifiedReserve: r.PositiveSize("unified_reserve", b.UnifiedReserve, control.DefaultUnifiedReserve)},
+		HostDevices:      b.readHostDevices(&r),
 		Accounts:         b.readAccounts(&r),
 		OwnerIsNamespace: b.OwnerIsNamespace,
 		MaxPriority:      b.readMaxPriority(&r),

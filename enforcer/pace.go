@@ -166,3 +166,9 @@ func (s *sampler) contested() bool {
 	}
 	return false
 }
+
+// ration is a card's part in the rationing of process lists.
+type ration struct {
+	// paidUntil spaces out the lists of a card that keeps moving: each list puts it listGap later.
+	paidUntil time.Time
+}

@@ -44,8 +44,8 @@ type sampler struct {
 	total size.MiB
 	// due is when the lists must next be read, even if the total has not moved.
 	due time.Time
-	// paidUntil spaces out the lists of a card that keeps moving: each list puts it listGap later.
-	paidUntil time.Time
+	ration
+	turns turns
 	// booked is the sum of the card's shares at the last reading.
 	booked size.MiB
 }
@@ -82,7 +82,7 @@ func (s *sampler) add(on *tenancy) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.tenants[on.Tenant], on.foreignBefore = on, s.last.foreign
-	on.compute.readAt = time.Now()
+	s.join(on)
 	if on.Guest {
 		// It may have memory already, and its booking may be what a neighbour has taken.
 		s.due = time.Time{}

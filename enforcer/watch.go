@@ -30,6 +30,7 @@ type Tenant struct {
 	ChartBusy func(covered time.Duration, percent int)
 	// Inform, if set, gets what its limiter needs of each reading, and must not block.
 	Inform func(limiter.Reading)
+	Turns
 
 	// WatchedSince is set if another watchdog has watched it since then, and Notes is what that one saw.
 	WatchedSince time.Time
@@ -263,6 +264,7 @@ func (w *Watch) End() {
 	for _, on := range w.cards {
 		on.sampler.mu.Lock()
 		delete(on.sampler.tenants, w.Tenant)
+		on.sampler.shareTime(time.Now())
 		on.sampler.mu.Unlock()
 		on.sampler.refresh()
 		// A card's fault can end a task before the watchdog has seen it.

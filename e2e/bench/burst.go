@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -159,7 +160,7 @@ func (b *bench) polledBursts(ctx context.Context) (_ []time.Duration, err error)
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, sim.Close()) }()
-	nvml := gpu.Open(sim.Library())
+	nvml := gpu.Open(sim.Library(), control.DefaultKinds)
 	if _, err := nvml.Discover(); err != nil {
 		return nil, err
 	}

@@ -24,7 +24,7 @@ import (
 
 // findCards reads the cards as the driver will.
 func (s *session) findCards(ctx context.Context) (string, error) {
-	s.nvml = gpu.Open(s.library)
+	s.nvml = gpu.Open(s.library, control.DefaultKinds)
 	// The driver too asks again, and all that follows would be lost to one slow answer.
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()

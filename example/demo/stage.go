@@ -60,7 +60,7 @@ func whySimulate(asked bool) string {
 	if asked {
 		return "You gave -simulated"
 	}
-	inventory, err := gpu.Open(control.DefaultNVMLLibrary).Discover()
+	inventory, err := gpu.Open(control.DefaultNVMLLibrary, control.DefaultKinds).Discover()
 	if err != nil || len(inventory.Cards) == 0 {
 		return "This machine has no NVIDIA card to share (`sudo build/gpushare doctor` says why)"
 	}

@@ -72,13 +72,13 @@ func Build(dir string) (*Kit, error) {
 	}
 	cc := func(args ...string) error { return compile(filepath.Join(scratch, "c"), args) }
 
-	if err := cc("-c", "state.c", "memory.c", "limits.c", "holder.c", "cuda.c", "workload.c"); err != nil {
+	if err := cc("-c", "state.c", "slices.c", "memory.c", "limits.c", "holder.c", "cuda.c", "workload.c"); err != nil {
 		return nil, err
 	}
 	for variant := range CurrentLibrary + 1 {
 		if err := cc("-shared", fmt.Sprintf("-DLEVEL=%d", variant), fmt.Sprintf("-DVERSION=%q", variant.version()),
 			"-Wl,-soname,"+nvmlName+".1", "-o", filepath.Join(dir, variant.nvmlFile()),
-			"nvml.c", "state.o", "memory.o", "limits.o", "-pthread"); err != nil {
+			"nvml.c", "slices.o", "state.o", "memory.o", "limits.o", "-pthread"); err != nil {
 			return nil, err
 		}
 	}
@@ -99,8 +99,8 @@ func Build(dir string) (*Kit, error) {
 func buildCUDA(cc func(args ...string) error, dir string) error {
 	compileParts := []string{"-c"}
 	// The library's thread must outlive a dlclose, hence nodelete.
-	link := []string{"-shared", "-Wl,-Bsymbolic,-z,nodelete,-soname," + cudaName + ".1", "libcuda/device.c", "holder.o", "state.o", "memory.o", "limits.o", "-pthread"}
-	for _, part := range []string{"object", "context", "block", "virtual", "stream", "pool", "graph", "kernel", "checkpoint", "target", "unmodelled", "lookup"} {
+	link := []string{"-shared", "-Wl,-Bsymbolic,-z,nodelete,-soname," + cudaName + ".1", "libcuda/device.c", "slices.o", "holder.o", "state.o", "memory.o", "limits.o", "-pthread"}
+	for _, part := range []string{"object", "context", "block", "virtual", "stream", "pool", "graph", "kernel", "work", "checkpoint", "target", "unmodelled", "lookup"} {
 		compileParts = append(compileParts, "libcuda/"+part+".c")
 		link = append(link, part+".o")
 	}

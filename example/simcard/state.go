@@ -21,7 +21,7 @@ const (
 	maxTargets = 1024
 	maxXIDs    = 64
 	modelBytes = 64
-	stateBytes = 2 << 20
+	stateBytes = 3 << 20
 	maxTotal   = size.MiB(1<<22 - 1) // SIZE_BITS in c/memory.c
 )
 
@@ -67,6 +67,7 @@ const (
 	CheckpointHangs                      // a checkpoint blocks after its copy, still on the card, until this is cleared
 	RestoreFails                         // a restore fails, and ruins the process
 	RestoreHangs                         // a restore blocks, with its room taken, until this is cleared
+	SlowSamples                          // utilisation is sampled once a second, and not six times
 )
 
 type cardState struct {

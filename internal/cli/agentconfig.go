@@ -26,15 +26,18 @@ type agentConfig struct {
 }
 
 type pluginConfig struct {
-	StateDir    string           `hcl:"state_dir"`
-	NVMLLibrary string           `hcl:"nvml_library"`
-	DevRoot     string           `hcl:"dev_root"`
-	Reserved    string           `hcl:"reserved_memory"`
-	Ignored     []string         `hcl:"ignored_gpu_ids"`
-	CDISpecDirs []string         `hcl:"cdi_spec_dirs"`
-	HostPaths   []string         `hcl:"host_paths"`
-	Unit        string           `hcl:"unit"`
-	Pools       []map[string]any `hcl:"pool"`
+	StateDir       string           `hcl:"state_dir"`
+	NVMLLibrary    string           `hcl:"nvml_library"`
+	DevRoot        string           `hcl:"dev_root"`
+	Reserved       string           `hcl:"reserved_memory"`
+	Ignored        []string         `hcl:"ignored_gpu_ids"`
+	CDISpecDirs    []string         `hcl:"cdi_spec_dirs"`
+	HostPaths      []string         `hcl:"host_paths"`
+	HostDevices    []string         `hcl:"host_devices"`
+	MIG            *bool            `hcl:"mig"`
+	UnifiedReserve string           `hcl:"unified_reserve"`
+	Unit           string           `hcl:"unit"`
+	Pools          []map[string]any `hcl:"pool"`
 	// Enabled is nomad-device-nvidia's.
 	Enabled *bool `hcl:"enabled"`
 }

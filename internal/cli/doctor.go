@@ -118,11 +118,16 @@ func (e *exam) settle() {
 		DevRoot:     cmp.Or(c.DevRoot, control.DefaultDevRoot),
 		CDISpecDirs: c.CDISpecDirs,
 		HostPaths:   c.HostPaths,
+		HostDevices: c.HostDevices,
 		PluginDir:   e.config.pluginDir,
 	}
+	e.setup.NoMIG = c.MIG != nil && !*c.MIG
 	var err error
 	if e.reserved, err = size.Parse(cmp.Or(c.Reserved, control.DefaultReservedMemory)); err != nil {
 		e.fail("agent config", "reserved_memory: "+err.Error(), "")
+	}
+	if e.setup.UnifiedReserve, err = size.Parse(cmp.Or(c.UnifiedReserve, control.DefaultUnifiedReserve.String())); err != nil {
+		e.fail("agent config", "unified_reserve: "+err.Error(), "")
 	}
 }
 

@@ -25,7 +25,7 @@ func (e *exam) checkCards() {
 			"run the node on Linux itself, or in a virtual machine that is given the whole card")
 		return
 	}
-	library := gpu.Open(e.setup.NVMLLibrary)
+	library := gpu.Open(e.setup.NVMLLibrary, e.setup.Kinds)
 	inventory, err := library.Discover()
 	if err != nil {
 		e.fail("NVML", err.Error(), "")

@@ -52,6 +52,8 @@ const (
 
 // Setup is the part of the agent's config that `gpushare doctor` checks.
 type Setup struct {
+	model.Kinds
+	HostDevices []string `json:"host_devices"`
 	NVMLLibrary string   `json:"nvml_library"`
 	DevRoot     string   `json:"dev_root"`
 	CDISpecDirs []string `json:"cdi_spec_dirs"`

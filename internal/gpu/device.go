@@ -7,16 +7,18 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
 // A device is a discovered card. Its methods call NVML with no deadline.
 type device struct {
 	*session
-	card     Card
-	memoryV2 bool
-	calls    gate
-	handle   atomic.Pointer[nvml.Device] // nil until needed, and after an error
+	card  Card
+	kinds model.Kinds
+	memorySource
+	calls  gate
+	handle atomic.Pointer[nvml.Device] // nil until needed, and after an error
 
 	lister lister
 	// stuckInLoop is true while a loop that was given up is still reading it. The lock of totals guards it.
@@ -42,27 +44,6 @@ func (d *device) attach() (nvml.Device, error) {
 	}
 	d.handle.Store(&handle)
 	return handle, nil
-}
-
-// memory is in bytes. Version 1 of the call counts the reserve as used.
-func (d *device) memory(handle nvml.Device) (nvml.Memory_v2, nvml.Return) {
-	if d.memoryV2 {
-		return handle.GetMemoryInfo_v2()
-	}
-	v1, ret := handle.GetMemoryInfo()
-	return nvml.Memory_v2{Total: v1.Total, Used: v1.Used}, ret
-}
-
-func (d *device) used(handle nvml.Device) (size.MiB, error) {
-	memory, ret := d.memory(handle)
-	if ret != nvml.SUCCESS {
-		return 0, failure("reading memory", ret)
-	}
-	used := size.FromBytes(memory.Used)
-	if used > d.card.Total {
-		return 0, fmt.Errorf("reading memory: NVML reports %v used on a card of %v", used, d.card.Total)
-	}
-	return used, nil
 }
 
 func (d *device) utilization(handle nvml.Device) (int, error) {

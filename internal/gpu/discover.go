@@ -8,7 +8,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // A slot is one of NVML's card indexes.
@@ -125,7 +125,7 @@ func (l *Library) probeIndexes(s *session, count int) {
 			continue
 		}
 		probes.Go(func() {
-			d, err := inSession(s, slot.probing, l.callDeadline, func() (*device, error) { return s.probe(index) })
+			d, err := inSession(s, slot.probing, l.callDeadline, func() (*device, error) { return s.probe(index, l.kinds) })
 			if err == nil {
 				err = l.add(d)
 			}
@@ -151,12 +151,12 @@ func (l *Library) add(d *device) error {
 }
 
 // probe describes the card at an index, or says why it cannot be shared.
-func (s *session) probe(index int) (*device, error) {
+func (s *session) probe(index int, kinds model.Kinds) (*device, error) {
 	handle, ret := s.nvml.DeviceGetHandleByIndex(index)
 	if ret != nvml.SUCCESS {
 		return nil, failure("finding it", ret)
 	}
-	d := &device{session: s, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
+	d := &device{session: s, kinds: kinds, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
 	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeRatings, d.probeProcesses, d.probeLimits} {
 		if err := step(handle); err != nil {
 			return nil, err
@@ -189,22 +189,6 @@ func (d *device) probeModes(handle nvml.Device) error {
 		}
 	}
 	return nil
-}
-
-func (d *device) probeMemory(handle nvml.Device) error {
-	d.memoryV2 = d.has.memoryV2
-	memory, ret := d.memory(handle)
-	// A library can be newer than the driver behind it.
-	if d.memoryV2 && (unsupported(ret) || ret == nvml.ERROR_ARGUMENT_VERSION_MISMATCH) {
-		d.memoryV2 = false
-		memory, ret = d.memory(handle)
-	}
-	if unsupported(ret) {
-		return unfit("it has unified memory, none of its own to divide")
-	}
-	// The reserve rounds up, so that what is left is never overstated.
-	d.card.Total, d.card.Reserve = size.FromBytes(memory.Total), size.FromBytes(memory.Reserved+1<<20-1)
-	return failure("reading its memory", ret)
 }
 
 func (d *device) probeIdentity(handle nvml.Device) error {

@@ -49,7 +49,7 @@ func TestDiscoverNamesWhatIsMissingUntilItAppears(t *testing.T) {
 }
 
 func TestALibraryThatIsNotNVMLIsRefused(t *testing.T) {
-	must.ErrorContains(t, errorOf(Open("libc.so.6").Discover()), "lacks nvmlInit_v2")
+	must.ErrorContains(t, errorOf(Open("libc.so.6", model.Kinds{}).Discover()), "lacks nvmlInit_v2")
 }
 
 func TestALibraryTooOldIsRefusedUntilItIsUpgraded(t *testing.T) {

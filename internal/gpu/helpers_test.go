@@ -14,6 +14,8 @@ import (
 	"github.com/shoenig/test/wait"
 
 	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 // kitVariable names the built kit, and tells a process that it is a test's own.
@@ -66,7 +68,7 @@ func newNode(t testing.TB, cards ...simcard.Spec) (*simcard.Node, *Library) {
 	node, err := kit.NewNode(t.TempDir(), cards...)
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, node.Close()) })
-	library := Open(node.Library())
+	library := Open(node.Library(), model.Kinds{UnifiedReserve: 8 * size.GiB})
 	library.callDeadline = patience
 	return node, library
 }

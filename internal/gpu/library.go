@@ -8,6 +8,7 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -25,6 +26,7 @@ const (
 // Library is NVML. A process can load only one.
 type Library struct {
 	path                                    string
+	kinds                                   model.Kinds
 	callDeadline, startDeadline, stuckAfter time.Duration
 
 	system   gate // for calls that concern no one card
@@ -41,8 +43,9 @@ type Library struct {
 }
 
 // Open names the library to use, by path or by file name. Discover loads it.
-func Open(path string) *Library {
+func Open(path string, kinds model.Kinds) *Library {
 	return &Library{
+		kinds:         kinds,
 		path:          path,
 		callDeadline:  callDeadline,
 		startDeadline: startDeadline,

@@ -3,7 +3,6 @@ package launch
 
 import (
 	"cmp"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -19,6 +18,8 @@ type Machine struct {
 	// DriverVersion is that of the NVIDIA driver which the kernel has loaded.
 	DriverVersion string
 	HostPaths     []sandbox.Mount
+	// HostDevices are patterns for more device nodes.
+	HostDevices []string
 }
 
 // FindCUDA gives the path of the libcuda beside NVML.
@@ -32,15 +33,6 @@ func HostPath(typed string) sandbox.Mount {
 	path, writable := strings.CutSuffix(strings.TrimSuffix(typed, ":ro"), ":rw")
 	path = filepath.Clean(path)
 	return sandbox.Mount{Source: path, Target: path, ReadOnly: !writable}
-}
-
-// DeviceNodes names those without which CUDA cannot use the cards.
-func DeviceNodes(cards []gpu.Card) []string {
-	names := []string{"nvidiactl", "nvidia-uvm"}
-	for _, card := range cards {
-		names = append(names, fmt.Sprint("nvidia", card.Minor))
-	}
-	return names
 }
 
 // Devices are the nodes of a sandbox with these cards.

@@ -10,6 +10,14 @@ import (
 // be a dead process's. Cards have been measured at 0.5 to 1.5 s.
 const LongestLinger = 2 * time.Second
 
+// Kinds is the agent's config for the unusual kinds of card.
+type Kinds struct {
+	// NoMIG skips the cards that are in MIG mode.
+	NoMIG bool `json:"no_mig"`
+	// UnifiedReserve is what a part with unified memory leaves to its host.
+	UnifiedReserve size.MiB `json:"unified_reserve_mib"`
+}
+
 // Hardware describes a card that can be shared, as it was when first discovered.
 type Hardware struct {
 	UUID              string
@@ -22,6 +30,7 @@ type Hardware struct {
 	Reserve           size.MiB // the part of Total that the NVIDIA driver keeps
 	Exclusive         bool     // only one process at a time can use the card
 	HardLimit         bool     // the card and its driver offer SetLimit
+	Unified           bool     // its memory is the host's
 	Ratings           Ratings
 }
 

@@ -17,7 +17,9 @@ type Config struct {
 	StateDir, NVMLLibrary, DevRoot string
 	IgnoredGPUs                    []string
 	Reserved                       size.MiB
+	Kinds                          model.Kinds
 	HostPaths                      []sandbox.Mount
+	HostDevices                    []string
 	Accounts                       account.Policy
 	AllowHostNetwork               bool
 	MaxProcesses                   int

@@ -127,7 +127,7 @@ type Report interface {
 // ThisHost is the real machine.
 func ThisHost(c Config) Host {
 	return Host{
-		Cards: gpu.Open(c.NVMLLibrary), Guard: sandbox.GuardOf(c.StateDir), Guests: guest.ThisMachine(),
+		Cards: gpu.Open(c.NVMLLibrary, c.Kinds), Guard: sandbox.GuardOf(c.StateDir), Guests: guest.ThisMachine(),
 		Supervisor: func(dir string) Supervisor { return sandbox.Attach(dir) },
 		Cgroup:     func(c sandbox.Cgroup) Cgroup { return c },
 		NoCgroups:  sandbox.CheckCgroups(), HasCgroup2: sandbox.HasCgroup2(), Identify: enforcer.Identify,

@@ -51,7 +51,7 @@ func (n *Node) snapshot() control.Status {
 		HardLimit: layout.HardLimit(), Limit: layout.Limit(), Limiter: layout.LimiterState, ReportOnly: n.config.Watchdog.ReportOnly, Reserved: n.config.Reserved,
 		Setup: control.Setup{
 			NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, CDISpecDirs: n.config.CDISpecDirs, PluginDir: filepath.Dir(os.Args[0]),
-			HostPaths: []string{},
+			HostPaths: []string{}, HostDevices: append([]string{}, n.config.HostDevices...), Kinds: n.config.Kinds,
 		},
 		// Lists are never nil, so that their JSON is never null.
 		Notes: append([]string{}, layout.Notes...), Verdicts: append([]control.Verdict{}, n.verdicts...),

@@ -41,7 +41,7 @@ type passedTrial struct {
 }
 
 func (n *Node) machine() launch.Machine {
-	return launch.Machine{NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, DriverVersion: n.layout.Load().DriverVersion, HostPaths: n.config.HostPaths}
+	return launch.Machine{NVMLLibrary: n.config.NVMLLibrary, DevRoot: n.config.DevRoot, DriverVersion: n.layout.Load().DriverVersion, HostPaths: n.config.HostPaths, HostDevices: n.config.HostDevices}
 }
 
 // awaitTrial is nil if the limiter works on this node.

@@ -295,55 +295,7 @@ API status nvmlDeviceGetBAR1MemoryInfo(device d, struct memory_v1 *out) {
 	return reach(d);
 }
 
-struct utilization { unsigned gpu, memory; };
-
-API status nvmlDeviceGetUtilizationRates(device d, struct utilization *out) {
-	TRY(reach(d));
-	struct snapshot seen;
-	memory_read(index_of(d), &seen);
-	out->gpu = out->memory = seen.processes < 4 ? 25 * seen.processes : 100;
-	return SUCCESS;
-}
-
-struct sample { unsigned pid; unsigned long long microseconds; unsigned sm, memory, encoder, decoder; };
-
-// The room that the driver asks for whatever runs, and how far back it remembers, in microseconds.
-enum { SAMPLE_ROOM = 100, SAMPLE_MEMORY = 10000000 };
-
-// Each process that worked after `since` has one sample, with its mean over that time.
-static unsigned gather_samples(device d, int64_t since, struct sample *out, unsigned room) {
-	struct snapshot seen;
-	memory_read(index_of(d), &seen);
-	int64_t end = wall_clock() / 1000;
-	if (since < end - SAMPLE_MEMORY) since = end - SAMPLE_MEMORY;
-	unsigned count = 0;
-	for (struct holding *h = seen.alive; h < seen.alive + seen.count && count < room; h++) {
-		struct slot *slot = &state->memory[index_of(d)].slots[h->slot];
-		int64_t until = slot->busy_until / 1000, from = slot->busy_from / 1000;
-		int64_t worked = (until < end ? until : end) - (from > since ? from : since);
-		if (worked <= 0) continue;
-		unsigned percent = slot->busy * worked / (end - since);
-		out[count] = (struct sample){.pid = h->pid, .microseconds = end - count, .sm = percent, .memory = percent / 2};
-		count++;
-	}
-	return count;
-}
-
-API status nvmlDeviceGetProcessUtilization(device d, struct sample *out, unsigned *count, unsigned long long since) {
-	TRY(reach(d));
-	hang_while(card_of(d), ACTIVITY_HANGS);
-	if (has(d, NO_ACTIVITY | MIG)) return NOT_SUPPORTED;
-	if (!out || *count == 0) {
-		*count = SAMPLE_ROOM;
-		return INSUFFICIENT_SIZE;
-	}
-	card_of(d)->activity_reads++;
-	unsigned room = *count;
-	*count = gather_samples(d, since, out, room);
-	for (; has(d, GARBLED_ACTIVITY) && *count < room; ++*count)
-		out[*count] = (struct sample){.pid = out[0].pid + *count % 2, .microseconds = ULLONG_MAX - *count, .sm = 32767 + *count};
-	return *count ? SUCCESS : NOT_FOUND;
-}
+#include "nvml_activity.h"
 #endif // OLD
 
 #if LEVEL >= CURRENT

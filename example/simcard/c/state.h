@@ -7,7 +7,9 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, MAX_TARGETS = 1024, STATE_BYTES = 2 << 20 };
+#include "slices.h"
+
+enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, MAX_TARGETS = 1024, STATE_BYTES = 3 << 20 };
 enum { NO_LIMIT = -1, NO_SLOT = -1 };
 enum { POLL = 5000000 };  // nanoseconds between looks at a fault that blocks
 enum { TICK = 10000000 }; // nanoseconds between heartbeats
@@ -47,6 +49,7 @@ enum fault {
 	CHECKPOINT_HANGS = 1 << 23,
 	RESTORE_FAILS = 1 << 24,
 	RESTORE_HANGS = 1 << 25,
+	SLOW_SAMPLES = 1 << 26,
 };
 
 // Sizes are in MiB and times in nanoseconds.
@@ -111,6 +114,7 @@ struct state {
 	struct memory memory[MAX_CARDS];
 	_Atomic int64_t targets_used; // no target past these has ever been claimed
 	struct target targets[MAX_TARGETS];
+	struct engine engines[MAX_CARDS];
 };
 
 _Static_assert(sizeof(struct state) <= STATE_BYTES, "the state outgrew its file");
