@@ -74,7 +74,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-kinds test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' GNUmakefile
@@ -115,17 +115,20 @@ test-unit: build $(NOMAD) $(TEST_TOOLS) ## Run only the unit tests, with -race (
 
 # These run large programs, and so take much of a small machine's time.
 PROGRAM_TESTS := ^Test(Chaos|Image|.*Docker|Demo|Example|Frameworks|Grading|AStreamedCompletion|AWebSocket|Serving|PreemptedTraining|UI)
-test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs', the waits', parking's and the fleet's (options: ARGS='-run NAME')
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|^TestPark|^TestFleet|)^TestUpgradeFromRelease' ./e2e $(ARGS)
+test-e2e: build build/programs/demo $(NOMAD) $(TEST_TOOLS) ## Run only the tests in e2e/, but for the upgrade's, the programs', the waits', parking's, the kinds' and the fleet's (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -skip '$(if $(findstring -run,$(ARGS)),,$(PROGRAM_TESTS)|^TestWaits|^TestPark|^TestKinds|^TestFleet|)^TestUpgradeFromRelease' ./e2e $(ARGS)
 
 test-programs: build build/programs/demo $(NOMAD) $(PROGRAM_TOOLS) ## Run the examples, images, Docker, real frameworks and servers, chaos, the UI and gpu-check
-	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' ./e2e ./e2e/gpucheck $(ARGS)
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 4 -run '$(PROGRAM_TESTS)|^TestGPUCheck' -skip '^TestKinds' ./e2e ./e2e/gpucheck $(ARGS)
 
 test-waits: build $(NOMAD) ## Check that every wait ends, with the limiter and without (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(GO_TEST) -parallel 10 -run '^TestWaits' ./e2e $(ARGS)
 
 test-parking: build $(NOMAD) $(TEST_TOOLS) ## Park tasks, with calls that fail and drivers that die (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 9 -run '^TestPark' ./e2e $(ARGS)
+
+test-kinds: build $(NOMAD) $(TEST_TOOLS) ## Run MIG, unified memory, compute shares and device nodes (options: ARGS='-run NAME')
+	$(AGENT_ENV) $(TEST_ENV) $(GO_TEST) -parallel 6 -run '^TestKinds' ./e2e $(ARGS)
 
 test-fleet: $(LAST_RELEASE) build $(NOMAD) $(PROGRAM_TOOLS) ## Run the users' commands, spare devices and accounts on clusters with ACLs and TLS (options: ARGS='-run NAME')
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" $(GO_TEST) -parallel 8 -run '^TestFleet' ./e2e $(ARGS)
@@ -137,7 +140,7 @@ cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama
 	@rm -rf $(CUDA)/packages
 
 # Two of the last suites fill two cores. test-waits runs alone, because it checks timeouts by the clock.
-test-all: test test-programs test-parking test-cuda test-cgroup2 test-waits ## Run `test` and all the other suites
+test-all: test test-programs test-parking test-kinds test-cuda test-cgroup2 test-waits ## Run `test` and all the other suites
 	$(MAKE) --jobs 2 --output-sync test-fleet test-dist test-upgrade test-older
 
 test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
