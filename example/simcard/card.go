@@ -10,7 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/size"
 )
 
-// A Card is one simulated card. Its fields only describe it.
+// A Card is one simulated card, or a GPU instance of one. Its fields only describe it.
 type Card struct {
 	Spec
 	UUID         string
@@ -19,6 +19,10 @@ type Card struct {
 	node    *Node
 	state   *cardState
 	raising sync.Mutex
+	// entry is its place in the state's arrays.
+	entry     int
+	parent    *Card
+	instances []*Card
 }
 
 // Calls counts what NVML and the checkpoint calls have been asked about a card, by all processes.
@@ -35,14 +39,17 @@ type Calls struct {
 
 // Command is a workload on this card that runs on the host, as a foreign process would.
 func (c *Card) Command(steps ...string) *exec.Cmd {
-	return exec.Command(c.node.Workload(), append([]string{"-card", strconv.Itoa(c.Index)}, steps...)...)
+	return exec.Command(c.node.Workload(), append([]string{"-card", strconv.Itoa(c.entry)}, steps...)...)
 }
 
 // Env is Node.Env for a program that is to see this card alone.
 func (c *Card) Env() []string { return append(c.node.Env(), "CUDA_VISIBLE_DEVICES="+c.UUID) }
 
-// Set switches faults on.
+// Set switches faults on, for its instances too.
 func (c *Card) Set(faults Fault) {
+	for _, instance := range c.instances {
+		instance.Set(faults)
+	}
 	if before := Fault(c.state.faults.Or(int64(faults))); faults&^before&Lost != 0 {
 		c.state.losses.Add(1)
 		c.node.state.announce()
@@ -50,13 +57,22 @@ func (c *Card) Set(faults Fault) {
 }
 
 // Clear switches faults off.
-func (c *Card) Clear(faults Fault) { c.state.faults.And(^int64(faults)) }
+func (c *Card) Clear(faults Fault) {
+	for _, instance := range c.instances {
+		instance.Clear(faults)
+	}
+	c.state.faults.And(^int64(faults))
+}
 
-// RaiseXID sends an XID error to those registered for the card's events.
+// RaiseXID sends an XID error to those registered for the card's events. An instance's goes to its parent's, with its id.
 func (c *Card) RaiseXID(xid int) {
+	instanceID := int64(-1)
+	if c.parent != nil {
+		c, instanceID = c.parent, c.state.instanceID
+	}
 	c.raising.Lock()
 	defer c.raising.Unlock()
-	c.state.xids[c.state.xidsRaised.Load()%maxXIDs].Store(int64(xid))
+	c.state.xids[c.state.xidsRaised.Load()%maxXIDs].Store(instanceID<<32 | int64(xid))
 	c.state.xidsRaised.Add(1)
 	c.node.state.announce()
 }
@@ -67,7 +83,7 @@ func (c *Card) SetRecoveryAction(action int) { c.state.recoveryAction.Store(int6
 
 // Reset is `nvidia-smi --gpu-reset`. It fails while any process has NVML
 // initialised or a context on the card. Otherwise it clears the recovery action
-// and Lost, and handles from before are dead.
+// and Lost, its MIG instances are gone, and handles from before are dead.
 func (c *Card) Reset() error {
 	clients, err := c.node.NVMLClients()
 	if err != nil {
@@ -79,6 +95,11 @@ func (c *Card) Reset() error {
 	}
 	if len(clients)+len(users) > 0 {
 		return fmt.Errorf("simulated card %d is in use, so end these processes first: %v have NVML initialised and %v have a context", c.Index, clients, users)
+	}
+	for _, instance := range c.Instances() {
+		if err := instance.Destroy(); err != nil {
+			return err
+		}
 	}
 	c.state.losses.Add(1)
 	c.SetRecoveryAction(0)

@@ -19,7 +19,7 @@ func (n *Node) NVMLClients() ([]int, error) { return n.lockers(clientLocks, math
 
 // users returns the pids of the processes that have a context on the card.
 func (c *Card) users() ([]int, error) {
-	first := int64(c.Index) * locksPerCard
+	first := int64(c.entry) * locksPerCard
 	return c.node.lockers(first, first+locksPerCard)
 }
 

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Linux keeps major 60 for local use, so no driver is behind the stand-in nodes.
+// Linux keeps majors 60 and 61 for local use, so no driver is behind the stand-in nodes.
 const (
 	nodeMajor    = 60
 	controlMinor = 255
@@ -33,8 +33,8 @@ type Node struct {
 // NewNode makes a node in dir, in place of any that was there. Only root gets
 // device nodes; without them, workloads need Card.Command.
 func (k *Kit) NewNode(dir string, cards ...Spec) (*Node, error) {
-	if len(cards) > maxCards {
-		return nil, fmt.Errorf("a simulated node has at most %d cards, not %d", maxCards, len(cards))
+	if len(cards) > maxGPUs {
+		return nil, fmt.Errorf("a simulated node has at most %d cards, not %d", maxGPUs, len(cards))
 	}
 	for index, spec := range cards {
 		if err := spec.validate(); err != nil {
@@ -52,7 +52,7 @@ func (k *Kit) NewNode(dir string, cards ...Spec) (*Node, error) {
 	for index, spec := range cards {
 		// Backwards and past the last index, to catch code that takes one number for the other.
 		minor := 2*len(cards) - 1 - index
-		card := &Card{UUID: uuidFor(dir, index), Index: index, Minor: minor, Spec: spec, node: n, state: &n.state.cards[index]}
+		card := &Card{UUID: uuidFor(dir, index), Index: index, Minor: minor, Spec: spec, node: n, entry: index, state: &n.state.cards[index]}
 		card.state.fill(card.UUID, minor, spec)
 		n.cards = append(n.cards, card)
 	}
@@ -86,15 +86,18 @@ func (n *Node) furnish() error {
 		minors[fmt.Sprint("nvidia", card.Minor)] = card.Minor
 	}
 	for name, minor := range minors {
-		path := filepath.Join(n.DevRoot(), name)
-		if err := unix.Mknod(path, unix.S_IFCHR, int(unix.Mkdev(nodeMajor, uint32(minor)))); err != nil {
-			return fmt.Errorf("making the device node %s: %w", path, err)
-		}
-		if err := os.Chmod(path, 0o666); err != nil {
+		if err := makeNode(filepath.Join(n.DevRoot(), name), nodeMajor, minor); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func makeNode(path string, major, minor int) error {
+	if err := unix.Mknod(path, unix.S_IFCHR, int(unix.Mkdev(uint32(major), uint32(minor)))); err != nil {
+		return fmt.Errorf("making the device node %s: %w", path, err)
+	}
+	return os.Chmod(path, 0o666)
 }
 
 func (n *Node) statePath() string { return filepath.Join(n.dir, "state") }

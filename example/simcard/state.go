@@ -16,12 +16,14 @@ import (
 // This file mirrors the start of c/state.h. The rest of the state is C's alone.
 
 const (
-	maxCards   = 16
+	maxGPUs    = 16
+	maxCards   = 72
+	maxPlaces  = 7
 	maxSlots   = 512
 	maxTargets = 1024
 	maxXIDs    = 64
 	modelBytes = 64
-	stateBytes = 3 << 20
+	stateBytes = 9 << 20
 	maxTotal   = size.MiB(1<<22 - 1) // SIZE_BITS in c/memory.c
 )
 
@@ -80,6 +82,9 @@ type cardState struct {
 	total, reserve, context, unowned   size.MiB
 	linger, listLatency, memoryLatency time.Duration
 	copySpeed                          int64
+
+	parent, instanceID, slices, computes int64
+	places                               [maxPlaces]atomic.Int64
 
 	faults, losses, invented, xidsRaised atomic.Int64
 	xids                                 [maxXIDs]atomic.Int64

@@ -37,7 +37,7 @@ static int current_card(void) {
 
 void cuda_pin(int index) {
 	attach();
-	if (index >= state->count) errx(2, "there is no card %d: this node has %d, counted from 0", index, (int)state->count);
+	if (index >= MAX_CARDS || state->cards[index].total == 0) errx(2, "there is no card %d: this node has %d, counted from 0", index, (int)state->count);
 	pinned = index;
 }
 
@@ -48,7 +48,11 @@ void cuda_select(int device) {
 
 void cuda_print_devices(void) {
 	int cards[MAX_CARDS], count = visible(cards);
-	for (int i = 0; i < count; i++) dprintf(STDOUT_FILENO, "%s\n", state->cards[cards[i]].uuid);
+	for (int i = 0; i < count; i++) {
+		char uuid[48];
+		uuid_of(cards[i], holder_compute, uuid);
+		dprintf(STDOUT_FILENO, "%s\n", uuid);
+	}
 }
 
 static _Noreturn void no_slot_left(void) { errx(2, "a simulated card has room for only %d processes", MAX_SLOTS); }

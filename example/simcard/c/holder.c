@@ -8,36 +8,70 @@
 // This process's slots on each card: ordinary, then managed.
 static struct own { bool claimed; int slot; int64_t size; } own[MAX_CARDS][2];
 
-static int openable(int *cards, bool without_nodes) {
-	int count = 0;
+int holder_compute;
+
+// A card, or one compute instance of a GPU instance.
+struct choice { int card, compute; };
+
+static bool is_instance(struct choice c) { return c.card >= state->count; }
+
+// The numbers are those of mig-minors. Compute instance -1 is the GPU instance itself.
+static bool may_open_cap(const struct card *instance, int compute) {
+	char path[48];
+	snprintf(path, sizeof path, "/dev/nvidia-caps/nvidia-cap%d", (int)(3 + (instance->minor * 15 + instance->instance_id) * 9 + 1 + compute));
+	return may_open(path);
+}
+
+// Instances come first. A card in MIG mode is no device itself.
+static int openable(struct choice *found, bool without_nodes) {
+	int count = 0, instances = 0;
 	if (!without_nodes && (!may_open("/dev/nvidiactl") || !may_open("/dev/nvidia-uvm"))) return 0;
 	for (int i = 0; i < state->count; i++) {
 		char path[32];
 		snprintf(path, sizeof path, "/dev/nvidia%d", (int)state->cards[i].minor);
-		if (without_nodes || may_open(path)) cards[count++] = i;
+		if (!without_nodes && !may_open(path)) continue;
+		if (!(state->cards[i].faults & MIG)) found[count++] = (struct choice){i, 0};
+		for (int place = 0; place < MAX_PLACES; place++) {
+			int64_t occupant = state->cards[i].places[place];
+			struct choice c = {occupant / MAX_PLACES, occupant % MAX_PLACES};
+			if (!occupant || !(without_nodes || (may_open_cap(&state->cards[c.card], -1) && may_open_cap(&state->cards[c.card], c.compute)))) continue;
+			memmove(found + instances + 1, found + instances, (count++ - instances) * sizeof *found);
+			found[instances++] = c;
+		}
 	}
 	return count;
 }
 
 // Finds an entry of CUDA_VISIBLE_DEVICES: a position, or the start of a UUID.
-static int position(const char *name, size_t length, const int *cards, int count) {
+static int position(const char *name, size_t length, const struct choice *all, int count) {
 	if (length > 0 && strspn(name, "0123456789") == length) return length < 3 && atoi(name) < count ? atoi(name) : -1;
-	for (int i = 0; i < count; i++)
-		if (length > strlen("GPU-") && strncmp(name, state->cards[cards[i]].uuid, length) == 0) return i;
+	for (int i = 0; i < count; i++) {
+		char uuid[48];
+		uuid_of(all[i].card, all[i].compute, uuid);
+		if (length > strlen("GPU-") && strncmp(name, uuid, length) == 0) return i;
+	}
 	return -1;
 }
 
 int holder_cards(int *cards, bool without_nodes) {
 	const char *names = getenv("CUDA_VISIBLE_DEVICES");
-	if (!names) return openable(cards, without_nodes);
-	int all[MAX_CARDS], total = openable(all, without_nodes), count = 0;
-	// Like CUDA, stop at the first entry that names nothing.
+	struct choice all[MAX_GPUS * MAX_PLACES];
+	int total = openable(all, without_nodes), count = 0;
 	while (count < total) {
-		size_t length = strcspn(names, ",");
-		int i = position(names, length, all, total);
-		if (i < 0) break;
-		cards[count++] = all[i];
-		names += length + (names[length] == ',');
+		int i = count;
+		if (names) {
+			size_t length = strcspn(names, ",");
+			// Like CUDA, stop at the first entry that names nothing.
+			if ((i = position(names, length, all, total)) < 0) break;
+			names += length + (names[length] == ',');
+		}
+		// A process that is shown an instance has that one device, whatever else it is shown.
+		if (is_instance(all[i])) {
+			cards[0] = all[i].card;
+			holder_compute = all[i].compute;
+			return 1;
+		}
+		cards[count++] = all[i].card;
 	}
 	return count;
 }
@@ -77,8 +111,8 @@ static int64_t free_under(int card, int limit, const struct snapshot *seen) {
 static void count_processes(int card, int here) {
 	raise_to(&state->cards[card].most_processes, here);
 	int everywhere = here;
-	for (int other = 0; other < state->count; other++) {
-		if (other == card) continue;
+	for (int other = 0; other < MAX_CARDS; other++) {
+		if (other == card || state->cards[other].total == 0) continue;
 		struct snapshot seen;
 		memory_read(other, &seen);
 		everywhere += seen.processes;
@@ -91,6 +125,7 @@ static enum outcome resize(int card, struct own *mine, int64_t size) {
 	int64_t have = mine->size;
 	int limit = limit_of_self(card);
 	state->memory[card].slots[mine->slot].limit = limit;
+	state->memory[card].slots[mine->slot].compute = holder_compute;
 	struct snapshot seen;
 	do {
 		memory_read(card, &seen);

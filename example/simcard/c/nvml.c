@@ -17,27 +17,33 @@
 #define TRY(call) do { status failed = (call); if (failed) return failed; } while (0)
 
 typedef enum {
-	SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
+	SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
 	INSUFFICIENT_SIZE = 7, NO_DRIVER = 9, TIMEOUT = 10, GPU_IS_LOST = 15, OPERATING_SYSTEM = 17,
 	VERSION_MISMATCH = 18, NO_MEMORY = 20, ARGUMENT_VERSION_MISMATCH = 25, UNKNOWN = 999,
 } status;
 
 typedef unsigned long long bytes;
 
-enum { LIVES = 64 };
+enum { LIVES = 64, FAMILY = 1 + MAX_PLACES };
 
-// A card has a new handle after each loss or reset.
+// A card has a new handle after each loss or reset. The handles that follow it are those of its places for
+// MIG devices, so an instance's handle goes to whichever is made in its place.
 typedef const struct handle { char unused; } *device;
-static struct handle handles[MAX_CARDS * LIVES];
+static struct handle handles[MAX_GPUS * LIVES * FAMILY];
 
 static atomic_int initialised; // Inits less Shutdowns
 static pthread_mutex_t init_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static int index_of(device d) { return (d - handles) / LIVES; }
+static int gpu_of(device d) { return (d - handles) / (LIVES * FAMILY); }
+static int place_of(device d) { return (d - handles) % FAMILY - 1; }
+static bool is_instance(device d) { return place_of(d) >= 0; }
+static int occupant(device d) { return is_instance(d) ? state->cards[gpu_of(d)].places[place_of(d)] : 0; }
+static int compute_of(device d) { return occupant(d) % MAX_PLACES; }
+static int index_of(device d) { return occupant(d) / MAX_PLACES ?: gpu_of(d); }
 static struct card *card_of(device d) { return &state->cards[index_of(d)]; }
-static device handle_of(int index) { return &handles[index * LIVES + state->cards[index].losses % LIVES]; }
+static device handle_of(int index) { return &handles[(index * LIVES + state->cards[index].losses % LIVES) * FAMILY]; }
 static bool has(device d, enum fault fault) { return card_of(d)->faults & fault; }
-static bool lost(device d) { return has(d, LOST) || d != handle_of(index_of(d)); }
+static bool lost(device d) { return has(d, LOST) || d != handle_of(gpu_of(d)) + 1 + place_of(d); }
 static bytes to_bytes(int64_t mib) { return (bytes)mib << 20; }
 
 // Every call on a card starts here.
@@ -45,8 +51,19 @@ static status reach(device d) {
 	if (!initialised) return UNINITIALIZED;
 	if (!d) return INVALID_ARGUMENT;
 	hang_while(card_of(d), HANG);
-	return lost(d) ? GPU_IS_LOST : has(d, ERRORS) ? UNKNOWN : SUCCESS;
+	return lost(d) ? GPU_IS_LOST : has(d, ERRORS) ? UNKNOWN : is_instance(d) && !occupant(d) ? INVALID_ARGUMENT : SUCCESS;
 }
+
+// For the calls that NVML's header does not promise for an instance's handle.
+static status reach_whole(device d) {
+	TRY(reach(d));
+	return is_instance(d) ? INVALID_ARGUMENT : SUCCESS;
+}
+
+// A card in MIG mode gives the sum of its instances, and only to a privileged caller.
+static bool is_parent(device d) { return has(d, MIG) && !is_instance(d); }
+
+#define EACH_INSTANCE(each, parent) for (device each = parent + 1; each <= parent + MAX_PLACES; each++) if (occupant(each))
 
 static status text(char *out, unsigned room, const char *value) {
 	return (unsigned)snprintf(out, room, "%s", value) < room ? SUCCESS : INSUFFICIENT_SIZE;
@@ -81,6 +98,7 @@ API const char *nvmlErrorString(status code) {
 	case UNINITIALIZED: return "Uninitialized";
 	case INVALID_ARGUMENT: return "Invalid Argument";
 	case NOT_SUPPORTED: return "Not Supported";
+	case NO_PERMISSION: return "Insufficient Permissions";
 	case NOT_FOUND: return "Not Found";
 	case GPU_IS_LOST: return "GPU is lost";
 	case OPERATING_SYSTEM: return "The operating system has blocked the request";
@@ -107,13 +125,19 @@ API status nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) {
 API status nvmlDeviceGetHandleByUUID(const char *uuid, device *out) {
 	if (!initialised) return UNINITIALIZED;
 	for (int i = 0; i < state->count; i++)
-		if (strcmp(uuid, state->cards[i].uuid) == 0) return reach(*out = handle_of(i));
+		for (device first = handle_of(i), d = first; d < first + FAMILY; d++) {
+			char own[48];
+			uuid_of(index_of(d), compute_of(d), own);
+			if (strcmp(uuid, own) == 0) return reach(*out = d);
+		}
 	return NOT_FOUND;
 }
 
 API status nvmlDeviceGetUUID(device d, char *out, unsigned room) {
 	TRY(reach(d));
-	return text(out, room, card_of(d)->uuid);
+	char uuid[48];
+	uuid_of(index_of(d), compute_of(d), uuid);
+	return text(out, room, uuid);
 }
 
 API status nvmlDeviceGetName(device d, char *out, unsigned room) {
@@ -122,7 +146,7 @@ API status nvmlDeviceGetName(device d, char *out, unsigned room) {
 }
 
 API status nvmlDeviceGetMinorNumber(device d, unsigned *minor) {
-	TRY(reach(d));
+	TRY(reach_whole(d));
 	*minor = card_of(d)->minor;
 	return SUCCESS;
 }
@@ -133,11 +157,19 @@ struct memory_v2 { unsigned version; bytes total, reserved, free, used; };
 static status read_memory(device d, struct memory_v2 *out) {
 	TRY(reach(d));
 	if (has(d, UNIFIED_MEMORY)) return NOT_SUPPORTED;
+	if (is_parent(d) && geteuid() != 0) return NO_PERMISSION;
 	struct card *card = card_of(d);
 	card->memory_reads++;
 	int64_t end = now() + card->memory_latency; // of the whole call, with the simulation's own work
 	struct snapshot seen;
 	memory_read_total(index_of(d), &seen);
+	if (is_parent(d)) EACH_INSTANCE(instance, d) {
+		if (compute_of(instance) > 0) continue;
+		struct snapshot part;
+		memory_read_total(index_of(instance), &part);
+		seen.used += part.used;
+		seen.free -= part.used;
+	}
 	nap(end - now());
 	*out = (struct memory_v2){out->version, to_bytes(card->total), to_bytes(card->reserve), to_bytes(seen.free), to_bytes(seen.used)};
 	return SUCCESS;
@@ -160,19 +192,20 @@ static size_t entry_bytes(device d, int version) { return has(d, LONG_ENTRIES) ?
 
 enum list { COMPUTE, GRAPHICS, MPS };
 
-static unsigned gather(device d, enum list list, struct process *found) {
+static unsigned gather(device d, enum list list, struct process *found, unsigned room) {
 	if (list == MPS || (list == GRAPHICS && !has(d, TWO_LISTS))) return 0;
 	struct card *card = card_of(d);
 	struct snapshot seen;
 	memory_read(index_of(d), &seen);
 	unsigned count = 0;
-	for (struct holding *h = seen.alive; h < seen.alive + seen.count; h++) {
-		if (h->managed) continue;
+	if (is_parent(d)) EACH_INSTANCE(instance, d) count += gather(instance, list, found + count, room - count);
+	for (struct holding *h = seen.alive; h < seen.alive + seen.count && count < room; h++) {
+		if (h->managed || state->memory[index_of(d)].slots[h->slot].compute != compute_of(d)) continue;
 		bytes used = has(d, UNKNOWN_USAGE) ? ULLONG_MAX : to_bytes(h->size + (has(d, GARBLED_USAGE) ? card->total : 0));
-		found[count++] = (struct process){h->pid, used, UINT_MAX, UINT_MAX, 0};
+		found[count++] = (struct process){h->pid, used, is_instance(d) ? card->instance_id : UINT_MAX, is_instance(d) ? (unsigned)compute_of(d) : UINT_MAX, 0};
 	}
 	uint64_t invented = card->invented;
-	if (list == COMPUTE && invented >> 32)
+	if (list == COMPUTE && invented >> 32 && count < room)
 		found[count++] = (struct process){.pid = invented >> 32, .used = to_bytes((uint32_t)invented)};
 	return count;
 }
@@ -180,6 +213,7 @@ static unsigned gather(device d, enum list list, struct process *found) {
 static status read_list(device d, enum list list, int version, unsigned *count, char *out) {
 	TRY(reach(d));
 	if (has(d, NO_PROCESS_LIST)) return NOT_SUPPORTED;
+	if (is_parent(d) && geteuid() != 0) return NO_PERMISSION;
 	if (has(d, BAD_LIST_SIZE)) {
 		*count = 0;
 		return INSUFFICIENT_SIZE;
@@ -190,7 +224,7 @@ static status read_list(device d, enum list list, int version, unsigned *count, 
 
 	struct process found[MAX_SLOTS + 1];
 	unsigned room = *count;
-	*count = gather(d, list, found);
+	*count = gather(d, list, found, MAX_SLOTS + 1);
 	if (*count > room) return INSUFFICIENT_SIZE;
 	for (unsigned i = 0; i < *count; i++) memcpy(out + i * entry_bytes(d, version), &found[i], entry_bytes(d, version));
 	card_of(d)->list_reads += list == COMPUTE;
@@ -217,13 +251,8 @@ API status nvmlInitWithFlags(unsigned flags __attribute__((unused))) { return nv
 
 API status nvmlDeviceGetIndex(device d, unsigned *index) {
 	TRY(reach(d));
-	*index = index_of(d);
+	*index = is_instance(d) ? place_of(d) : gpu_of(d);
 	return SUCCESS;
-}
-
-API status nvmlDeviceGetMaxMigDeviceCount(device d, unsigned *count) {
-	*count = 0;
-	return reach(d);
 }
 
 API status nvmlSystemGetCudaDriverVersion(int *version) {
@@ -240,7 +269,7 @@ NO_LINK(nvmlDeviceGetNvLinkRemoteDeviceType)
 NO_LINK(nvmlDeviceGetNvLinkRemotePciInfo_v2)
 
 API status nvmlDeviceGetCudaComputeCapability(device d, int *major, int *minor) {
-	TRY(reach(d));
+	TRY(reach_whole(d));
 	*major = card_of(d)->capability_major;
 	*minor = card_of(d)->capability_minor;
 	return SUCCESS;
@@ -249,7 +278,7 @@ API status nvmlDeviceGetCudaComputeCapability(device d, int *major, int *minor) 
 struct pci { char short_id[16]; unsigned domain, bus, device, product, subsystem; char id[32]; };
 
 API status nvmlDeviceGetPciInfo_v3(device d, struct pci *out) {
-	TRY(reach(d));
+	TRY(reach_whole(d));
 	*out = (struct pci){.bus = index_of(d) + 1};
 	snprintf(out->id, sizeof out->id, "00000000:%02X:00.0", out->bus);
 	return text(out->short_id, sizeof out->short_id, out->id + 4);
@@ -265,19 +294,14 @@ API status nvmlDeviceGetHandleByPciBusId_v2(const char *id, device *out) {
 
 API status nvmlDeviceGetComputeMode(device d, int *mode) {
 	TRY(reach(d));
+	if (is_parent(d)) return NOT_SUPPORTED;
 	*mode = has(d, PROHIBITED) ? 2 : has(d, EXCLUSIVE) ? 3 : 0;
 	return SUCCESS;
 }
 
-API status nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
-	TRY(reach(d));
-	*current = *pending = has(d, MIG);
-	return has(d, MIG) ? SUCCESS : NOT_SUPPORTED;
-}
-
 // Every card has the ratings of an RTX 4090.
 #define RATING(name, value) \
-	API status name(device d, unsigned *out) { *out = value; return reach(d); }
+	API status name(device d, unsigned *out) { *out = value; return reach_whole(d); }
 RATING(nvmlDeviceGetPowerManagementLimit, 450000)
 RATING(nvmlDeviceGetMaxPcieLinkWidth, 16)
 RATING(nvmlDeviceGetMaxPcieLinkGeneration, 4)
@@ -287,7 +311,7 @@ RATING(nvmlDeviceGetPersistenceMode, 1)
 API status nvmlDeviceGetMaxClockInfo(device d, int clock, unsigned *mhz) {
 	enum { MEMORY_CLOCK = 2 };
 	*mhz = clock == MEMORY_CLOCK ? 10501 : 3120;
-	return reach(d);
+	return reach_whole(d);
 }
 
 API status nvmlDeviceGetBAR1MemoryInfo(device d, struct memory_v1 *out) {
@@ -296,6 +320,7 @@ API status nvmlDeviceGetBAR1MemoryInfo(device d, struct memory_v1 *out) {
 }
 
 #include "nvml_activity.h"
+#include "nvml_mig.h"
 #endif // OLD
 
 #if LEVEL >= CURRENT
@@ -307,7 +332,7 @@ struct limits { const char *cgroup_dir; bytes soft, hard; };
 
 API status nvmlDeviceSetMemoryLimits_v1(device d, const struct limits *limits) {
 	TRY(reach(d));
-	if (!card_of(d)->hard_limits) return NOT_SUPPORTED;
+	if (!card_of(d)->hard_limits || has(d, MIG)) return NOT_SUPPORTED;
 	if (limits->soft > limits->hard || limits->hard > to_bytes(card_of(d)->total)) return INVALID_ARGUMENT;
 	pthread_mutex_lock(&global_lock);
 	limits_sweep(index_of(d));
@@ -319,7 +344,7 @@ API status nvmlDeviceSetMemoryLimits_v1(device d, const struct limits *limits) {
 // Enough to tell whether a card has limits. Reading one back is not modelled.
 API status nvmlDeviceGetMemoryLimits_v1(device d, struct limits *out __attribute__((unused))) {
 	TRY(reach(d));
-	return card_of(d)->hard_limits ? NOT_FOUND : NOT_SUPPORTED;
+	return card_of(d)->hard_limits && !has(d, MIG) ? NOT_FOUND : NOT_SUPPORTED;
 }
 
 enum { RECOVERY_ACTION_FIELD = 230, UNSIGNED_INT = 1 };
@@ -328,7 +353,7 @@ struct field { unsigned id, scope; long long timestamp, latency; int type; statu
 
 // The call succeeds even if no field does: each has a result of its own.
 API status nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
-	TRY(reach(d));
+	TRY(reach_whole(d));
 	for (struct field *f = fields; f < fields + count; f++) {
 		bool known = f->id == RECOVERY_ACTION_FIELD && !has(d, NO_RECOVERY_ACTION);
 		*f = (struct field){f->id, f->scope, .type = UNSIGNED_INT, .result = known ? SUCCESS : NOT_SUPPORTED,
@@ -340,7 +365,7 @@ API status nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
 enum { XID_EVENT = 8 };
 
 struct event { device d; unsigned long long type, xid; unsigned gpu_instance, compute_instance; };
-struct event_set { struct watch { device d; int64_t next; } cards[MAX_CARDS]; };
+struct event_set { struct watch { device d; int64_t next; } cards[MAX_GPUS]; };
 
 API status nvmlEventSetCreate(struct event_set **set) {
 	if (!initialised) return UNINITIALIZED;
@@ -355,7 +380,7 @@ API status nvmlEventSetFree(struct event_set *set) {
 
 API status nvmlDeviceRegisterEvents(device d, unsigned long long types, struct event_set *set) {
 	TRY(reach(d));
-	if (types != XID_EVENT) return NOT_SUPPORTED;
+	if (types != XID_EVENT || is_instance(d)) return NOT_SUPPORTED;
 	set->cards[index_of(d)] = (struct watch){d, card_of(d)->xids_raised};
 	card_of(d)->registrations++;
 	return SUCCESS;
@@ -365,10 +390,11 @@ API status nvmlEventSetWait_v2(struct event_set *set, struct event *out, unsigne
 	for (int64_t end = now() + milliseconds * INT64_C(1000000);;) {
 		if (!initialised) return UNINITIALIZED;
 		uint32_t seen = state->events;
-		for (struct watch *w = set->cards; w < set->cards + MAX_CARDS; w++) {
+		for (struct watch *w = set->cards; w < set->cards + MAX_GPUS; w++) {
 			if (!w->d) continue;
 			if (w->next < card_of(w->d)->xids_raised) {
-				*out = (struct event){w->d, XID_EVENT, card_of(w->d)->xids[w->next++ % MAX_XIDS], UINT_MAX, UINT_MAX};
+				uint64_t xid = card_of(w->d)->xids[w->next++ % MAX_XIDS];
+				*out = (struct event){w->d, XID_EVENT, (uint32_t)xid, xid >> 32, UINT_MAX};
 				return SUCCESS;
 			}
 			if (lost(w->d)) return GPU_IS_LOST;

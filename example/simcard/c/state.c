@@ -111,6 +111,11 @@ bool may_open(const char *path) {
 	return fd < 0 ? errno == ENXIO : close(fd) == 0;
 }
 
+void uuid_of(int card, int compute, char uuid[48]) {
+	memcpy(uuid, state->cards[card].uuid, 48);
+	if (compute > 0) uuid[strlen(uuid) - 1] += compute;
+}
+
 void hang_while(struct card *card, enum fault fault) {
 	if (!(card->faults & fault)) return;
 	card->hanging++;

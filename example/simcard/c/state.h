@@ -9,7 +9,9 @@
 
 #include "slices.h"
 
-enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, MAX_TARGETS = 1024, STATE_BYTES = 3 << 20 };
+// The node's own cards come first in each array of MAX_CARDS. MIG's GPU instances, which have memory as cards do, take the rest.
+enum { MAX_GPUS = 16, MAX_CARDS = 72, MAX_PLACES = 7 };
+enum { MAX_SLOTS = 512, MAX_LIMITS = 128, MAX_XIDS = 64, MAX_TARGETS = 1024, STATE_BYTES = 9 << 20 };
 enum { NO_LIMIT = -1, NO_SLOT = -1 };
 enum { POLL = 5000000 };  // nanoseconds between looks at a fault that blocks
 enum { TICK = 10000000 }; // nanoseconds between heartbeats
@@ -59,11 +61,15 @@ struct card {
 	int64_t total, reserve, context, unowned;
 	int64_t linger, list_latency, memory_latency;
 	int64_t copy_speed; // in bytes a second
+	// These are a GPU instance's. Its uuid ends in 0, where each compute instance's has its id.
+	int64_t parent, instance_id, slices, computes;
+	// A parent's MIG devices: the GPU instance's place in `cards` times MAX_PLACES, plus the compute instance's id. 0 is none.
+	_Atomic int64_t places[MAX_PLACES];
 
 	_Atomic int64_t faults;
 	_Atomic int64_t losses;   // how often the card has been lost or reset
 	_Atomic int64_t invented; // pid << 32 | size
-	_Atomic int64_t xids_raised, xids[MAX_XIDS];
+	_Atomic int64_t xids_raised, xids[MAX_XIDS]; // each with its GPU instance's id, or all ones, above bit 32
 	_Atomic int64_t recovery_action;
 
 	_Atomic int64_t failed_allocations, most_processes, most_used;
@@ -76,6 +82,7 @@ struct slot {
 	_Atomic uint64_t change; // see memory.c
 	_Atomic int64_t seen_alive, limit;
 	_Atomic bool managed;
+	_Atomic int compute; // the compute instance of its owner, under MIG
 	// The percent that its owner last worked at, from and until when. until is INT64_MAX while it goes on.
 	_Atomic int64_t busy, busy_from, busy_until;
 };
@@ -149,6 +156,7 @@ bool share_byte(off_t byte);
 void unlock_byte(off_t byte);
 bool byte_locked(off_t byte, pid_t *by);
 bool may_open(const char *device_node);
+void uuid_of(int card, int compute, char uuid[48]);
 void hang_while(struct card *card, enum fault fault);
 
 // memory.c
@@ -162,6 +170,8 @@ bool memory_commit(int card, const struct snapshot *seen, int slot, int64_t size
 // holder.c, which is for one thread at a time
 
 enum outcome { HELD, CARD_FULL, CARD_LOST, CARD_BUSY, NO_SLOT_LEFT };
+
+extern int holder_compute; // the compute instance that holder_cards has chosen
 
 int holder_cards(int *cards, bool without_nodes); // the cards that CUDA would show this process, and their count
 enum outcome holder_set(int card, int64_t size);  // sets this process's ordinary memory

@@ -99,10 +99,15 @@ API result cuDeviceGetName(char *name, int room, int device) {
 	return SUCCESS;
 }
 
-API result cuDeviceGetUuid_v2(unsigned char uuid[16], int device) {
+// The card itself, or the parent of an instance.
+static int gpu_of(int device) { return card_of(device)->slices ? card_of(device)->parent : process.devices[device].card; }
+
+static result read_uuid(unsigned char uuid[16], int device, bool of_instance) {
 	ENTER;
 	TRY(check_device(device));
-	const char *text = card_of(device)->uuid + strlen("GPU");
+	char whole[48];
+	uuid_of(of_instance ? process.devices[device].card : gpu_of(device), of_instance ? holder_compute : 0, whole);
+	const char *text = whole + strlen("GPU");
 	for (int i = 0; i < 16; i++, text += 2) {
 		text += *text == '-';
 		uuid[i] = strtoul((char[]){text[0], text[1], 0}, NULL, 16);
@@ -110,9 +115,11 @@ API result cuDeviceGetUuid_v2(unsigned char uuid[16], int device) {
 	return SUCCESS;
 }
 
-API result cuDeviceGetUuid(unsigned char uuid[16], int device) { return cuDeviceGetUuid_v2(uuid, device); }
+// Under MIG, only the second version names the instance.
+API result cuDeviceGetUuid(unsigned char uuid[16], int device) { return read_uuid(uuid, device, false); }
+API result cuDeviceGetUuid_v2(unsigned char uuid[16], int device) { return read_uuid(uuid, device, true); }
 
-static int bus_of(int device) { return process.devices[device].card + 1; }
+static int bus_of(int device) { return gpu_of(device) + 1; }
 
 API result cuDeviceGetPCIBusId(char *id, int room, int device) {
 	ENTER;
