@@ -115,7 +115,10 @@ func (s *sampler) sample() (confirm bool) {
 	s.health.err, s.last, s.total, s.due = nil, t, snap.used[1], t.at.Add(listEvery)
 	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
-		on.unknown = t.unknown[on.Tenant] || snap.unlisted[on.Tenant] != nil
+		if _, lacksFigure := t.presumed[on.Tenant]; !lacksFigure {
+			on.counted = 0
+		}
+		on.unknown = t.unknown[on.Tenant] && on.counted == 0 || snap.unlisted[on.Tenant] != nil
 		s.measure(on, t, grown)
 		if err := snap.unlisted[on.Tenant]; err != nil {
 			on.health.failed(t.at, err)
@@ -139,16 +142,17 @@ func (s *sampler) measure(on *tenancy, t breakdown, grown size.MiB) {
 	if on.lingering = t.lingering[on.Tenant]; used > on.used {
 		on.grewAt = t.at
 	}
-	on.used, on.peak, on.measured = used, max(on.peak, used), on.measured || listed
+	on.used, on.shown = used, max(used, on.counted)
+	on.peak, on.measured = max(on.peak, on.shown), on.measured || listed || on.counted > 0
 	if on.unknown {
 		on.integrator.add(t.at, on.integrator.sum.Used) // the last figure is the best guess
 	} else {
-		on.integrator.add(t.at, used)
+		on.integrator.add(t.at, on.shown)
 	}
 	switch limit := on.Grant.Limit; {
 	case used <= limit+s.config.Tolerance:
-		if on.overSince = (time.Time{}); used*10 >= limit*9 {
-			on.tell(Notice{Kind: Near, Card: s.uuid, Used: used})
+		if on.overSince = (time.Time{}); on.shown*10 >= limit*9 {
+			on.tell(Notice{Kind: Near, Card: s.uuid, Used: on.shown})
 		}
 	case !on.state().reported:
 		on.confirmed = totalAgrees || !on.overSince.IsZero()
@@ -158,7 +162,7 @@ func (s *sampler) measure(on *tenancy, t breakdown, grown size.MiB) {
 	}
 	s.record(on, t)
 	if on.ChartEach != nil && on.measured && !on.unknown {
-		on.ChartEach(slices.Index(on.cards, on), t.at, used, t.used-t.of(on.Tenant))
+		on.ChartEach(slices.Index(on.cards, on), t.at, on.shown, max(0, t.used-max(t.of(on.Tenant), on.shown)))
 	}
 }
 

@@ -31,6 +31,8 @@ type Tenant struct {
 	// Inform, if set, gets what its limiter needs of each reading, and must not block.
 	Inform func(limiter.Reading)
 	Turns
+	// RAM, if set, is what it holds of the RAM that is booked with its share. Only a card with unified memory asks.
+	RAM func() size.MiB
 
 	// WatchedSince is set if another watchdog has watched it since then, and Notes is what that one saw.
 	WatchedSince time.Time
@@ -87,13 +89,18 @@ type Watch struct {
 // tenancy is a tenant on one card. The sampler's lock guards it.
 type tenancy struct {
 	*Watch
-	sampler    *sampler
-	used, peak size.MiB
+	sampler *sampler
+	// used is the card's figure, by which the policy goes. shown is the limiter's where the card lacks one, and peak its most.
+	used, shown, peak size.MiB
+	// counted is the limiter's figure. It is 0 while the card has a figure for each of its processes.
+	counted size.MiB
+	// ram is the last answer of RAM.
+	ram        size.MiB
 	lingering  size.MiB
 	integrator integrator
 	// measured is true once a reading has given a figure for one of its processes.
 	measured bool
-	// unknown is true while its use cannot be told. used is then 0, so that it is stopped for nothing.
+	// unknown is true while neither the card nor the limiter tells its use. used is then 0, so that it is stopped for nothing.
 	unknown   bool
 	overSince time.Time
 	grewAt    time.Time
@@ -126,6 +133,18 @@ func (w *Watchdog) Watch(t Tenant) *Watch {
 
 // SetLimited notes that a hard limit holds the tenant, so that it can harm nobody while its card is unreadable.
 func (w *Watch) SetLimited() { w.limited.Store(true) }
+
+// SetCounted gives the limiter's figure for all the tenant's use of a card, by its place in Grant.Cards. It stands in
+// while the card lacks a figure for one of the tenant's processes. The task can forge it, so it stops and blames nobody.
+func (w *Watch) SetCounted(card int, used size.MiB) {
+	if card < 0 || card >= len(w.cards) {
+		return
+	}
+	on := w.cards[card]
+	on.sampler.mu.Lock()
+	defer on.sampler.mu.Unlock()
+	on.counted = min(max(0, used), w.Grant.Limit)
+}
 
 // tell gives a notice unless it has been given, or the tenant is already stopped.
 func (w *Watch) tell(n Notice) {
@@ -186,7 +205,7 @@ func (w *Watch) locked(uuid string) iter.Seq[*tenancy] {
 func (w *Watch) Usage(uuid string) (u Usage) {
 	allBusyKnown := true
 	for on := range w.locked(uuid) {
-		u.Used, u.Peak, u.Measured = max(u.Used, on.used), max(u.Peak, on.peak), u.Measured || on.measured
+		u.Used, u.Peak, u.Measured = max(u.Used, on.shown), max(u.Peak, on.peak), u.Measured || on.measured
 		u.Current, u.BusyAt = u.Current || on.measured && !on.unknown, latest(u.BusyAt, on.compute.busyAt)
 		busy := on.compute.percent
 		if allBusyKnown = allBusyKnown && busy != nil; !allBusyKnown {

@@ -26,6 +26,8 @@ type Request struct {
 	Spare bool `json:"spare_devices,omitempty"`
 	// MinCard rules out cards with less usable memory than this.
 	MinCard size.MiB `json:"min_card_mib,omitempty"`
+	// RAM is what Nomad has promised the task. A card with unified memory must hold that too.
+	RAM size.MiB `json:"ram_mib,omitempty"`
 }
 
 // Grant is a booking, the same on each of some cards.

@@ -145,6 +145,7 @@ func (n *Node) newRecord(nomadTask nomadplugin.Task, job Job) (record, error) {
 		n.inventory.CheckStateDir()
 		return r, err
 	}
+	r.Job.Request.RAM = nomadTask.Memory
 	var clamped string
 	if r.Job.Request, clamped, err = n.fit(r.Job); clamped != "" {
 		r.Remarks = append(r.Remarks, clamped)
