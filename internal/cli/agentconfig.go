@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/hashicorp/hcl"
+
+	"github.com/gpushare/gpushare/internal/size"
 )
 
 const (
@@ -21,8 +23,10 @@ const (
 type agentConfig struct {
 	dataDir, pluginDir string
 	client             bool
-	options            map[string]string
-	plugins            map[string]pluginConfig
+	// memory is the client's memory_total_mb, and reservedMemory its reserved { memory }. Each is 0 if it is not set.
+	memory, reservedMemory size.MiB
+	options                map[string]string
+	plugins                map[string]pluginConfig
 }
 
 type pluginConfig struct {
@@ -93,8 +97,12 @@ func (c *agentConfig) merge(path string) error {
 		DataDir   string `hcl:"data_dir"`
 		PluginDir string `hcl:"plugin_dir"`
 		Client    struct {
-			Enabled bool              `hcl:"enabled"`
-			Options map[string]string `hcl:"options"`
+			Enabled  bool              `hcl:"enabled"`
+			Options  map[string]string `hcl:"options"`
+			Memory   int               `hcl:"memory_total_mb"`
+			Reserved struct {
+				Memory int `hcl:"memory"`
+			} `hcl:"reserved"`
 		} `hcl:"client"`
 		Plugins []struct {
 			Name   string        `hcl:",key"`
@@ -106,6 +114,7 @@ func (c *agentConfig) merge(path string) error {
 	}
 	c.dataDir, c.pluginDir = cmp.Or(file.DataDir, c.dataDir), cmp.Or(file.PluginDir, c.pluginDir)
 	c.client = c.client || file.Client.Enabled
+	c.memory, c.reservedMemory = cmp.Or(size.MiB(file.Client.Memory), c.memory), cmp.Or(size.MiB(file.Client.Reserved.Memory), c.reservedMemory)
 	maps.Copy(c.options, file.Client.Options)
 	for _, plugin := range file.Plugins {
 		config := c.plugins[plugin.Name]

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -45,5 +46,7 @@ func checkRAM(r ledger.Request, cards []model.Card) (err error) {
 }
 
 func hostUses(used size.MiB, card int) string {
-	return fmt.Sprintf("card %d shares its memory with the host, which uses %s, and with each task's RAM", card, used)
+	return fmt.Sprintf("card %d also holds the tasks' RAM, and the host's own %s", card, used)
 }
+
+var errNoFigure = errors.New("the limiter's figure stands in, and a task that goes round the limiter, or has none, is not stopped and can hang the host")

@@ -1,0 +1,32 @@
+//go:build linux && cgo
+
+package cli
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/gpushare/gpushare/internal/gpu"
+)
+
+// checkUnified makes sure that Nomad cannot promise as RAM the memory that shares are given.
+func (e *exam) checkUnified(cards []gpu.Card) {
+	const topic = "unified memory"
+	for _, card := range cards {
+		if !card.Unified {
+			continue
+		}
+		total := cmp.Or(e.config.memory, card.Total)
+		ram := max(0, total-e.config.reservedMemory)
+		mend := fmt.Sprintf("set reserved { memory = %d } in the agent's client block, and restart the agent", total-card.Reserve)
+		shares := fmt.Sprintf("card %d has %s of the host's %s", card.Index, card.Total-card.Reserve, card.Total)
+		switch {
+		case ram <= card.Reserve:
+			e.ok(topic, "%s, and Nomad offers only %s as RAM", shares, ram)
+		case !e.config.client:
+			e.warn(topic, shares+", and there is no client block to show that Nomad does not also offer it as RAM", "name the agent's config with -config, or "+mend)
+		default:
+			e.fail(topic, fmt.Sprintf("%s, and Nomad offers %s as RAM, so %s is promised twice", shares, ram, ram-card.Reserve), mend)
+		}
+	}
+}
