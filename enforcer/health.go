@@ -51,6 +51,8 @@ func (h health) problem(c Config, now time.Time) (trouble, string) {
 	switch {
 	case h.fault.StopsWork():
 		return broken, h.fault.String()
+	case errors.Is(h.err, gpu.ErrDestroyed):
+		return broken, gpu.ErrDestroyed.Error()
 	case errors.Is(h.err, gpu.ErrLost):
 		return broken, "the card is lost"
 	case excused(h.err):

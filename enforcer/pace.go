@@ -171,4 +171,6 @@ func (s *sampler) contested() bool {
 type ration struct {
 	// paidUntil spaces out the lists of a card that keeps moving: each list puts it listGap later.
 	paidUntil time.Time
+	// removed is true of a card that is no longer on the node.
+	removed bool
 }

@@ -93,12 +93,22 @@ func New(ctx context.Context, config Config, cards Cards, observe func(Reading) 
 func (w *Watchdog) Add(uuid string, capacity size.MiB) {
 	s := w.sampler(uuid)
 	s.mu.Lock()
-	s.capacity = capacity
+	s.capacity, s.removed = capacity, false
 	s.mu.Unlock()
+	nudge.Send(s.nudged)
 	s.start.Do(func() {
 		go s.run()
 		go s.runActivity()
 	})
+}
+
+// Remove stops the reading of a card that has gone, once it has no tenants. Add takes that back.
+func (w *Watchdog) Remove(uuid string) {
+	s := w.sampler(uuid)
+	s.mu.Lock()
+	s.removed = true
+	s.mu.Unlock()
+	nudge.Send(s.nudged)
 }
 
 // Fault replaces what is known to be wrong with a card. It holds until a fault

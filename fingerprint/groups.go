@@ -116,6 +116,9 @@ func (n Node) deviceAttributes(c model.Card, d model.Device) map[string]nomadplu
 	}
 	if d.Type != model.NVIDIAType {
 		attributes["index"], attributes["uuid"] = c.Index, c.UUID
+		if c.IsInstance() {
+			attributes["mig_device"] = c.MIG.Place
+		}
 		return attributes
 	}
 	r := c.Ratings

@@ -31,17 +31,23 @@ type Node struct {
 	Held, Stranded []string `json:",omitempty"`
 }
 
-// Names reports whether an operator who typed this index or UUID meant the card.
+// Names reports whether an operator who typed this index or UUID meant the card. A parent's stands for all its instances.
 func Names(typed string, card model.Hardware) bool {
 	typed = strings.TrimSpace(typed)
-	return typed == strconv.Itoa(card.Index) || strings.EqualFold(typed, card.UUID)
+	return typed == card.Label() || strings.EqualFold(typed, card.UUID) || NamesWhole(typed, card)
+}
+
+// NamesWhole is Names, but false for the name of a single instance.
+func NamesWhole(typed string, card model.Hardware) bool {
+	typed = strings.TrimSpace(typed)
+	return typed == strconv.Itoa(card.Index) || strings.EqualFold(typed, card.Whole())
 }
 
 // List names the cards for an error message.
 func List(cards []model.Hardware) string {
 	names := make([]string, len(cards))
 	for i, c := range cards {
-		names[i] = fmt.Sprintf("%d (%s)", c.Index, c.UUID)
+		names[i] = fmt.Sprintf("%s (%s)", c.Label(), c.UUID)
 	}
 	return cmp.Or(strings.Join(names, ", "), "none")
 }
@@ -52,17 +58,16 @@ func Assign(cards []model.Hardware, pools []model.Pool, reserved size.MiB) ([]mo
 	for i, c := range cards {
 		assigned[i] = model.Card{Hardware: c, Pool: pools[0], Usable: c.Total - c.Reserve - reserved}
 		if assigned[i].Usable <= 0 {
-			return nil, fmt.Errorf("reserved_memory (%s) leaves nothing of card %d (%s): lower it, or list the card in ignored_gpu_ids", reserved, c.Index, c.Total)
+			return nil, fmt.Errorf("reserved_memory (%s) leaves nothing of card %s (%s): lower it, or list the card in ignored_gpu_ids", reserved, c.Label(), c.Total)
 		}
 	}
 	for _, pool := range pools[1:] {
-		for _, typed := range pool.Cards {
-			i := slices.IndexFunc(cards, func(c model.Hardware) bool { return Names(typed, c) })
-			if i < 0 {
+		for i, c := range cards {
+			if !slices.ContainsFunc(pool.Cards, func(typed string) bool { return Names(typed, c) }) {
 				continue
 			}
 			if other := assigned[i].Pool.Name; other != model.DefaultPool && other != pool.Name {
-				return nil, fmt.Errorf("card %d is in pools %q and %q: keep it in one; this node's cards are %s", cards[i].Index, other, pool.Name, List(cards))
+				return nil, fmt.Errorf("card %s is in pools %q and %q: keep it in one; this node's cards are %s", c.Label(), other, pool.Name, List(cards))
 			}
 			assigned[i].Pool = pool
 		}
@@ -110,7 +115,8 @@ func (n Node) Attributes() map[string]nomadplugin.Attribute {
 			healthy++
 		}
 		largest, pools = max(largest, c.Usable), append(pools, c.Pool.Name)
-		card := fmt.Sprintf("card.%d.", c.Index)
+		// A colon could not be written in a job's ${attr...}.
+		card := "card." + strings.Replace(c.Label(), ":", ".mig.", 1) + "."
 		attributes[prefix+card+"model"] = c.Model
 		attributes[prefix+card+"memory_mib"] = int(c.Total)
 		attributes[prefix+card+"usable_mib"] = int(c.Usable)

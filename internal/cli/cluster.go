@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gpushare/gpushare/internal/cluster"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // clusterInterval is as often as the reports are sure to change.
@@ -103,7 +104,7 @@ func printClusterCard(out *screen, c *cluster.Card, partial bool) {
 	shared := c.Index != nil && c.Usable != nil
 	switch {
 	case shared:
-		out.line(plain("Card %d  %s  pool %s  ", *c.Index, c.Model, c.Pool), stateOf(c.State))
+		out.line(plain("Card %s  %s  pool %s  ", model.Label(*c.Index, c.MIGDevice), c.Model, c.Pool), stateOf(c.State))
 	case c.Whole != nil:
 		out.line(plain("Card %s  %s  ", c.UUID, c.Model), stateOf(c.State))
 	default:

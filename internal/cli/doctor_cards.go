@@ -31,7 +31,8 @@ func (e *exam) checkCards() {
 		e.fail("NVML", err.Error(), "")
 		return
 	}
-	cards := slices.DeleteFunc(inventory.Cards, e.ignored)
+	inventory.Choose(e.ignored, e.setup.DevRoot, nil)
+	cards := inventory.Cards
 	if len(cards) == 0 {
 		e.fail("NVML", "there is no card to share", "check that nvidia-smi lists one, and that ignored_gpu_ids leaves it in")
 	} else {
@@ -78,8 +79,10 @@ func (e *exam) checkHardLimit(cards []gpu.Card) {
 	const topic, without = "hard limit", ", so a task that goes round the limiter is stopped only afterwards"
 	version, _ := e.controllers()
 	switch i := slices.IndexFunc(cards, func(card gpu.Card) bool { return !card.HardLimit }); {
+	case i >= 0 && cards[i].IsInstance():
+		e.warn(topic, "MIG instances offer none"+without, "")
 	case i >= 0:
-		e.warn(topic, fmt.Sprintf("card %d offers none", cards[i].Index)+without, "optional: NVIDIA driver 615 or later, on cgroup v2")
+		e.warn(topic, fmt.Sprintf("card %s offers none", cards[i].Label())+without, "optional: NVIDIA driver 615 or later, on cgroup v2")
 	case version != 2:
 		e.warn(topic, "it needs cgroup v2"+without, "optional: boot with systemd.unified_cgroup_hierarchy=1")
 	case e.driver != nil && !e.driver.HardLimit:
@@ -89,17 +92,17 @@ func (e *exam) checkHardLimit(cards []gpu.Card) {
 	}
 }
 
-// outsideUse returns, by index, the memory on each card that is no task's. It
+// outsideUse returns, by label, the memory on each card that is no task's. It
 // reports the cards that it cannot read.
-func (e *exam) outsideUse(library *gpu.Library, cards []gpu.Card) map[int]size.MiB {
+func (e *exam) outsideUse(library *gpu.Library, cards []gpu.Card) map[string]size.MiB {
 	const mend = "check nvidia-smi and the kernel log"
-	use := map[int]size.MiB{}
+	use := map[string]size.MiB{}
 	if e.driver == nil {
 		for _, card := range cards {
 			if used, err := library.Used(card.UUID); err != nil {
-				e.fail("NVML", fmt.Sprintf("card %d: %v", card.Index, err), mend)
+				e.fail("NVML", fmt.Sprintf("card %s: %v", card.Label(), err), mend)
 			} else {
-				use[card.Index] = used
+				use[card.Label()] = used
 			}
 		}
 		return use
@@ -107,33 +110,33 @@ func (e *exam) outsideUse(library *gpu.Library, cards []gpu.Card) map[int]size.M
 	for _, card := range e.driver.Cards {
 		switch {
 		case !card.Healthy:
-			e.fail("NVML", fmt.Sprintf("card %d is unhealthy: %s", card.Index, card.Problem), mend)
+			e.fail("NVML", fmt.Sprintf("card %s is unhealthy: %s", card.Label(), card.Problem), mend)
 		case !card.Readable:
-			e.warn("NVML", fmt.Sprintf("card %d cannot be read just now", card.Index), mend)
+			e.warn("NVML", fmt.Sprintf("card %s cannot be read just now", card.Label()), mend)
 		default:
-			use[card.Index] = card.Unowned
+			use[card.Label()] = card.Unowned
 			for _, process := range card.Foreign {
-				use[card.Index] += process.Used
+				use[card.Label()] += process.Used
 			}
 		}
 	}
 	return use
 }
 
-func (e *exam) checkReserve(use map[int]size.MiB) {
+func (e *exam) checkReserve(use map[string]size.MiB) {
 	const topic, step = "reserved_memory", 256
 	covered := len(use) > 0
-	for _, index := range slices.Sorted(maps.Keys(use)) {
-		used := use[index]
+	for _, label := range slices.Sorted(maps.Keys(use)) {
+		used := use[label]
 		if used <= e.reserved {
 			continue
 		}
 		covered = false
 		if e.driver == nil && e.hasRun {
-			e.warn(topic, fmt.Sprintf("card %d has %s in use and %s is reserved, but with no driver to ask, some may be tasks'", index, used, e.reserved),
+			e.warn(topic, fmt.Sprintf("card %s has %s in use and %s is reserved, but with no driver to ask, some may be tasks'", label, used, e.reserved),
 				"check again once the driver runs")
 		} else {
-			e.warn(topic, fmt.Sprintf("card %d has %s in use outside tasks and only %s is reserved, so shares may shrink or wait", index, used, e.reserved),
+			e.warn(topic, fmt.Sprintf("card %s has %s in use outside tasks and only %s is reserved, so shares may shrink or wait", label, used, e.reserved),
 				fmt.Sprintf(`end what nvidia-smi lists there, or set reserved_memory = "%dMiB"`, (used/step+1)*step))
 		}
 	}

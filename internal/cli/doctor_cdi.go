@@ -43,7 +43,7 @@ func (e *exam) checkCDI(cards []gpu.Card) {
 	for _, card := range cards {
 		devices, found := sandbox.FindCDI(dirs, []string{card.UUID})
 		if !found {
-			e.fail(topic, fmt.Sprintf("the spec in %s does not name card %d by its UUID, and an index may be another card's by now"+instead, where, card.Index), mend)
+			e.fail(topic, fmt.Sprintf("the spec in %s does not name card %s by its UUID, and an index may be another card's by now"+instead, where, card.Label()), mend)
 			return
 		}
 		if err := devices.Check(); err != nil {

@@ -144,7 +144,7 @@ func printStatus(out *screen, s control.Status) {
 }
 
 func printCard(out *screen, c control.Card) {
-	title := []span{bold.of("Card %d  %s", c.Index, c.Model), plain("  pool %s  ", c.Pool), green.of("healthy")}
+	title := []span{bold.of("Card %s  %s", c.Label(), c.Model), plain("  pool %s  ", c.Pool), green.of("healthy")}
 	if !c.Healthy {
 		title[2] = red.of("unhealthy")
 	}

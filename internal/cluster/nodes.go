@@ -76,13 +76,17 @@ func (n *Node) addCards(attributes map[string]string) {
 	slices.SortFunc(n.Skipped, func(a, b SkippedCard) int { return a.Index - b.Index })
 	for name, uuid := range attributes {
 		number := strings.TrimSuffix(strings.TrimPrefix(name, "unique.gpushare.card."), ".uuid")
-		index, err := strconv.Atoi(number)
+		parent, place, _ := strings.Cut(number, ".mig.")
+		index, err := strconv.Atoi(parent)
 		if err != nil || uuid == "" {
 			continue
 		}
 		attribute := func(key string) string { return attributes["driver.gpushare.card."+number+"."+key] }
 		c := n.card(uuid)
 		c.Index, c.Model, c.Pool = &index, attribute("model"), attribute("pool")
+		if place, err := strconv.Atoi(place); err == nil {
+			c.MIGDevice = &place
+		}
 		c.Total, c.Usable = parseMiB(attribute("memory_mib")), parseMiB(attribute("usable_mib"))
 		if n.reachable() {
 			c.State = cmp.Or(attribute("state"), Unknown)
@@ -114,7 +118,9 @@ func (s *survey) finishNodes() {
 	for _, n := range s.Nodes {
 		n.Partial = n.Partial || s.restricted
 		s.Partial = s.Partial || n.Partial
-		slices.SortFunc(n.Cards, func(a, b *Card) int { return cmp.Or(nilLast(a.Index, b.Index), cmp.Compare(a.UUID, b.UUID)) })
+		slices.SortFunc(n.Cards, func(a, b *Card) int {
+			return cmp.Or(nilLast(a.Index, b.Index), nilLast(a.MIGDevice, b.MIGDevice), cmp.Compare(a.UUID, b.UUID))
+		})
 		slices.SortStableFunc(n.Queue, func(a, b Task) int { return nilLast(a.Position, b.Position) })
 	}
 }

@@ -58,14 +58,16 @@ type DeviceCount struct {
 
 // Card has only its UUID and its tasks for a token that may not read nodes.
 type Card struct {
-	Index   *int      `json:"index"`
-	UUID    string    `json:"uuid"`
-	Model   string    `json:"model"`
-	Pool    string    `json:"pool"`
-	State   string    `json:"state"`
-	Problem string    `json:"problem,omitempty"`
-	Total   *size.MiB `json:"total_mib"`
-	Usable  *size.MiB `json:"usable_mib"`
+	Index *int `json:"index"`
+	// MIGDevice is set for a MIG instance, whose Index is its parent's.
+	MIGDevice *int      `json:"mig_device,omitempty"`
+	UUID      string    `json:"uuid"`
+	Model     string    `json:"model"`
+	Pool      string    `json:"pool"`
+	State     string    `json:"state"`
+	Problem   string    `json:"problem,omitempty"`
+	Total     *size.MiB `json:"total_mib"`
+	Usable    *size.MiB `json:"usable_mib"`
 	// Booked is the sum of the Holders' shares.
 	Booked size.MiB `json:"booked_mib"`
 

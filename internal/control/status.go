@@ -75,11 +75,13 @@ type Pool struct {
 
 // Card is one card, its bookings and its last reading.
 type Card struct {
-	Index   int    `json:"index"`
-	UUID    string `json:"uuid"`
-	Model   string `json:"model"`
-	Pool    string `json:"pool"`
-	Healthy bool   `json:"healthy"`
+	Index int `json:"index"`
+	// MIGDevice is set for a MIG instance, whose Index is its parent's.
+	MIGDevice *int   `json:"mig_device,omitempty"`
+	UUID      string `json:"uuid"`
+	Model     string `json:"model"`
+	Pool      string `json:"pool"`
+	Healthy   bool   `json:"healthy"`
 	// Problem says why the card is unhealthy.
 	Problem string `json:"problem,omitempty"`
 	Drained bool   `json:"drained"`
@@ -108,6 +110,9 @@ type Card struct {
 	Asleep  []Absent  `json:"asleep"`
 	Foreign []Process `json:"foreign"`
 }
+
+// Label is the card's number as the operator types it.
+func (c Card) Label() string { return model.Label(c.Index, c.MIGDevice) }
 
 // Task names a Nomad task.
 type Task = model.Task

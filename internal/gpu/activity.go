@@ -21,7 +21,7 @@ func (l *Library) Activity(uuid string) (Activity, error) {
 
 func (d *device) activity(handle nvml.Device) (Activity, error) {
 	const doing = "reading each process's utilisation"
-	if !d.has.activity {
+	if !d.has.activity || d.parent != nil { // NVML measures nothing under MIG
 		return nil, fmt.Errorf("%s: %w", doing, errors.ErrUnsupported)
 	}
 	// After the clock is set back, no sample would be new, and all would seem idle.

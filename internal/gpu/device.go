@@ -16,6 +16,9 @@ type device struct {
 	*session
 	card  Card
 	kinds model.Kinds
+	// parent is set for a MIG instance. divided is true of that parent, which is asked only about faults.
+	parent  *device
+	divided bool
 	memorySource
 	calls  gate
 	handle atomic.Pointer[nvml.Device] // nil until needed, and after an error
@@ -32,11 +35,19 @@ type device struct {
 
 // attach returns the card's handle, looking it up if there is none.
 func (d *device) attach() (nvml.Device, error) {
-	if handle := d.handle.Load(); handle != nil {
+	if handle := d.handle.Load(); handle != nil && d.parent == nil {
 		return *handle, nil
+	} else if handle != nil {
+		// NVML gives a destroyed instance's handle to another.
+		if uuid, _ := (*handle).GetUUID(); uuid == d.card.UUID {
+			return *handle, nil
+		}
+		d.handle.Store(nil)
 	}
 	handle, ret := d.nvml.DeviceGetHandleByUUID(d.card.UUID)
-	if ret == nvml.ERROR_NOT_FOUND {
+	if ret == nvml.ERROR_NOT_FOUND && d.parent != nil {
+		return nil, ErrDestroyed
+	} else if ret == nvml.ERROR_NOT_FOUND {
 		ret = nvml.ERROR_GPU_IS_LOST // it was there once
 	}
 	if ret != nvml.SUCCESS {
@@ -47,7 +58,7 @@ func (d *device) attach() (nvml.Device, error) {
 }
 
 func (d *device) utilization(handle nvml.Device) (int, error) {
-	if d.has.utilization {
+	if d.has.utilization && d.parent == nil {
 		if rates, ret := handle.GetUtilizationRates(); !unsupported(ret) {
 			return int(rates.Gpu), failure("reading utilisation", ret)
 		}

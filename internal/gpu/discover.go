@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,13 +15,24 @@ import (
 // A slot is one of NVML's card indexes.
 type slot struct {
 	probing gate
-	device  *device // nil while the card is skipped
+	contents
+	// skipped is why it has no devices.
 	skipped error
 }
 
-// Discover loads the library if need be and lists the cards. It may be called
-// often: it looks again only at cards that it has skipped so far. A card once
-// listed stays listed, and the other methods' errors tell of its health.
+// contents are what a look at one index found.
+type contents struct {
+	// devices are the card itself, or else the instances of parent.
+	devices []*device
+	parent  *device
+	notes   []string
+	// settled is true of a card that has no MIG mode, and so stays as it is.
+	settled bool
+}
+
+// Discover loads the library if need be and lists the cards. It may be called often: it looks again
+// only at cards that it has skipped so far, and at MIG. A card once listed stays listed unless the
+// operator changes its MIG mode or destroys the instance, and the other methods' errors tell of its health.
 func (l *Library) Discover() (Inventory, error) {
 	l.discovering.Lock()
 	defer l.discovering.Unlock()
@@ -65,16 +77,18 @@ func (l *Library) discover() (Inventory, error) {
 
 	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda, Skipped: map[int]string{}}
 	for index, slot := range l.slots {
-		if slot.device == nil {
+		inventory.Notes = append(inventory.Notes, slot.notes...)
+		if len(slot.devices) == 0 {
 			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, slot.skipped))
 			inventory.Skipped[index] = slot.skipped.Error()
 			inventory.Incomplete = inventory.Incomplete || !errors.Is(slot.skipped, errUnfit)
-			continue
 		}
-		inventory.Cards = append(inventory.Cards, slot.device.card)
-		if slot.device.card.Exclusive {
-			inventory.Notes = append(inventory.Notes, fmt.Sprintf(
-				"Card %d is in exclusive compute mode, so only one process can use it: to share it, run `nvidia-smi -i %[1]d -c DEFAULT` and restart the agent.", index))
+		for _, d := range slot.devices {
+			inventory.Cards = append(inventory.Cards, d.card)
+			if d.card.Exclusive {
+				inventory.Notes = append(inventory.Notes, fmt.Sprintf(
+					"Card %s is in exclusive compute mode, so only one process can use it: to share it, run `nvidia-smi -i %d -c DEFAULT` and restart the agent.", d.card.Label(), index))
+			}
 		}
 	}
 	inventory.Notes = append(inventory.Notes, s.has.notes()...)
@@ -114,69 +128,109 @@ func (s *session) survey() (survey, error) {
 	return found, failure("counting cards", ret)
 }
 
-// probeIndexes probes all cards not yet known at once, so that hung ones cost one deadline in all.
+// probeIndexes looks at all cards at once, so that hung ones cost one deadline in all.
 func (l *Library) probeIndexes(s *session, count int) {
 	for len(l.slots) < count {
 		l.slots = append(l.slots, &slot{probing: make(gate, 1)})
 	}
 	var probes sync.WaitGroup
 	for index, slot := range l.slots {
-		if slot.device != nil {
+		if slot.settled {
 			continue
 		}
+		last := slot.contents
 		probes.Go(func() {
-			d, err := inSession(s, slot.probing, l.callDeadline, func() (*device, error) { return s.probe(index, l.kinds) })
-			if err == nil {
-				err = l.add(d)
+			found, err := inSession(s, slot.probing, l.callDeadline, func() (contents, error) { return s.look(index, l.kinds, last) })
+			// What does not answer stays as it was.
+			if err == nil || errors.Is(err, errUnfit) {
+				err = cmp.Or(l.replace(slot, found), err)
 			}
-			if slot.skipped = err; err == nil {
-				slot.device = d
+			if len(slot.devices) == 0 {
+				slot.skipped = err
 			}
 		})
 	}
 	probes.Wait()
 }
 
-func (l *Library) add(d *device) error {
+// all has the parent too.
+func (c contents) all() []*device {
+	if c.parent != nil {
+		return append([]*device{c.parent}, c.devices...)
+	}
+	return c.devices
+}
+
+// replace puts what was found in the place of what the slot had.
+func (l *Library) replace(slot *slot, found contents) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	// Listing a card twice would book its memory twice.
-	if known := l.devices[d.card.UUID]; known != nil {
-		return fmt.Errorf("it has the UUID of card %d; restart the agent to number the cards afresh", known.card.Index)
+	before, after := slot.all(), found.all()
+	for _, d := range after {
+		// Listing a card twice would book its memory twice.
+		if known := l.devices[d.card.UUID]; known != nil && !slices.Contains(before, known) {
+			return fmt.Errorf("it has the UUID of card %d; restart the agent to number the cards afresh", known.card.Index)
+		}
 	}
-	l.devices[d.card.UUID] = d
-	close(l.grew)
-	l.grew = make(chan struct{})
+	if slot.contents = found; slices.Equal(before, after) {
+		return nil
+	}
+	for _, d := range before {
+		delete(l.devices, d.card.UUID)
+	}
+	for _, d := range after {
+		l.devices[d.card.UUID] = d
+	}
+	close(l.changed)
+	l.changed = make(chan struct{})
 	return nil
 }
 
-// probe describes the card at an index, or says why it cannot be shared.
-func (s *session) probe(index int, kinds model.Kinds) (*device, error) {
+// look describes the card at an index, or says why it cannot be shared.
+func (s *session) look(index int, kinds model.Kinds, last contents) (contents, error) {
 	handle, ret := s.nvml.DeviceGetHandleByIndex(index)
-	if ret != nvml.SUCCESS {
-		return nil, failure("finding it", ret)
+	if known := last.all(); len(known) > 0 {
+		// The index may be another card's by now.
+		handle, ret = s.nvml.DeviceGetHandleByUUID(known[0].card.UUID)
 	}
-	d := &device{session: s, kinds: kinds, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
-	for _, step := range []func(nvml.Device) error{d.probeModes, d.probeMemory, d.probeIdentity, d.probeRatings, d.probeProcesses, d.probeLimits} {
-		if err := step(handle); err != nil {
-			return nil, err
+	if ret != nvml.SUCCESS {
+		return contents{}, failure("finding it", ret)
+	}
+	mode, ret := 0, nvml.ERROR_FUNCTION_NOT_FOUND
+	if s.has.mig {
+		mode, _, ret = handle.GetMigMode()
+	}
+	switch {
+	case ret != nvml.SUCCESS && !unsupported(ret):
+		return contents{}, failure("reading its MIG mode", ret)
+	case ret == nvml.SUCCESS && mode == nvml.DEVICE_MIG_ENABLE:
+		return s.lookAtParent(handle, index, kinds, last)
+	case last.parent == nil && len(last.devices) > 0:
+		return last, nil
+	}
+	d := s.newDevice(index, kinds)
+	if err := runProbes(handle, d.probeComputeMode, d.probeMemory, d.probeIdentity, d.probeRatings, d.probeProcesses, d.probeLimits); err != nil {
+		return contents{}, err
+	}
+	return contents{devices: []*device{d}, settled: unsupported(ret)}, nil
+}
+
+func (s *session) newDevice(index int, kinds model.Kinds) *device {
+	return &device{session: s, kinds: kinds, card: Card{Index: index}, calls: make(gate, callsPerCard), activityCalls: make(gate, 1)}
+}
+
+func runProbes(handle nvml.Device, probes ...func(nvml.Device) error) error {
+	for _, probe := range probes {
+		if err := probe(handle); err != nil {
+			return err
 		}
 	}
-	return d, nil
+	return nil
 }
 
 func unfit(format string, args ...any) error { return marked{fmt.Errorf(format, args...), errUnfit} }
 
-func (d *device) probeModes(handle nvml.Device) error {
-	if d.has.mig {
-		switch mode, _, ret := handle.GetMigMode(); {
-		case unsupported(ret):
-		case ret != nvml.SUCCESS:
-			return failure("reading its MIG mode", ret)
-		case mode == nvml.DEVICE_MIG_ENABLE:
-			return unfit("it is in MIG mode; to share it, run `nvidia-smi -i %d -mig 0`", d.card.Index)
-		}
-	}
+func (d *device) probeComputeMode(handle nvml.Device) error {
 	if d.has.computeMode {
 		switch mode, ret := handle.GetComputeMode(); {
 		case unsupported(ret):

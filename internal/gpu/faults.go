@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"math"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -16,7 +17,8 @@ const (
 )
 
 // Faults reports every XID of all cards, also those discovered later. The channel
-// is closed when ctx ends, and is quiet for cards that have no events.
+// is closed when ctx ends, and is quiet for cards that have no events. Under MIG,
+// an XID has the UUID of the instance that NVML puts it on, or else the parent's.
 func (l *Library) Faults(ctx context.Context) <-chan Fault {
 	// Listeners have a channel of their own: a hung one must not delay the close.
 	heard, faults := make(chan Fault), make(chan Fault)
@@ -26,18 +28,18 @@ func (l *Library) Faults(ctx context.Context) <-chan Fault {
 		for ctx.Err() == nil {
 			l.mu.Lock()
 			for _, d := range l.devices {
-				if d.has.events && !listening[d] {
+				if d.has.events && d.parent == nil && !listening[d] {
 					listening[d] = true
 					go l.keepListening(ctx, d, heard)
 				}
 			}
-			grew := l.grew
+			changed := l.changed
 			l.mu.Unlock()
 
 			select {
 			case fault := <-heard:
 				send(ctx, faults, fault)
-			case <-grew:
+			case <-changed:
 			case <-ctx.Done():
 			}
 		}
@@ -47,7 +49,7 @@ func (l *Library) Faults(ctx context.Context) <-chan Fault {
 
 // keepListening needs no deadline: nothing waits for it, and a hang costs only its one thread.
 func (l *Library) keepListening(ctx context.Context, d *device, faults chan<- Fault) {
-	for l.session.Load() == d.session && !unsupported(d.listen(ctx, faults)) {
+	for l.lists(d) && !unsupported(l.listen(ctx, d, faults)) {
 		select {
 		case <-time.After(relistenAfter):
 		case <-ctx.Done():
@@ -56,8 +58,28 @@ func (l *Library) keepListening(ctx context.Context, d *device, faults chan<- Fa
 	}
 }
 
-// listen relays the card's faults until ctx ends, or NVML fails or is shut down.
-func (d *device) listen(ctx context.Context, faults chan<- Fault) nvml.Return {
+func (l *Library) lists(d *device) bool {
+	listed, _ := l.find(d.card.UUID)
+	return listed == d
+}
+
+// struck returns the UUIDs of what an event on a card concerns.
+func (l *Library) struck(d *device, event nvml.EventData) (uuids []string) {
+	if !d.divided || event.GpuInstanceId == math.MaxUint32 {
+		return []string{d.card.UUID}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for uuid, instance := range l.devices {
+		if instance.parent == d && instance.card.MIG.GPUInstance == int(event.GpuInstanceId) {
+			uuids = append(uuids, uuid)
+		}
+	}
+	return uuids
+}
+
+// listen relays the card's faults until ctx ends, the card is no longer listed, or NVML fails or is shut down.
+func (l *Library) listen(ctx context.Context, d *device, faults chan<- Fault) nvml.Return {
 	if !d.enter() {
 		return nvml.ERROR_UNINITIALIZED
 	}
@@ -74,13 +96,15 @@ func (d *device) listen(ctx context.Context, faults chan<- Fault) nvml.Return {
 	if ret := handle.RegisterEvents(nvml.EventTypeXidCriticalError, set); ret != nvml.SUCCESS {
 		return ret
 	}
-	for ctx.Err() == nil && !d.closed.Load() {
+	for ctx.Err() == nil && !d.closed.Load() && l.lists(d) {
 		switch event, ret := set.Wait(uint32(eventWait.Milliseconds())); {
 		case ret == nvml.ERROR_TIMEOUT:
 		case ret != nvml.SUCCESS:
 			return ret
-		default:
-			send(ctx, faults, Fault{UUID: d.card.UUID, XID: int(event.EventData)})
+		case l.lists(d):
+			for _, uuid := range l.struck(d, event) {
+				send(ctx, faults, Fault{UUID: uuid, XID: int(event.EventData)})
+			}
 		}
 	}
 	return nvml.SUCCESS

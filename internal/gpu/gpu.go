@@ -21,7 +21,10 @@ var (
 	ErrLibrary = errors.New("the NVML library cannot be used")
 	// ErrReleased is every answer between Release and Resume.
 	ErrReleased = errors.New("NVML is shut down so that a card can be reset")
+	// ErrDestroyed is the ErrLost of a MIG instance that the operator has removed.
+	ErrDestroyed error = marked{errors.New("the MIG instance has been destroyed"), ErrLost}
 
+	errDivided  error = marked{errors.New("the card has been put in MIG mode"), ErrLost}
 	errStarting error = marked{errors.New("NVML has not finished starting"), ErrTimeout}
 	// errUnfit marks a card that is skipped for what it is, and not for failing to answer.
 	errUnfit = errors.New("the card cannot be shared")
@@ -42,7 +45,7 @@ type Card = model.Hardware
 type Inventory struct {
 	DriverVersion string
 	CUDAVersion   string         // empty if NVML does not say
-	Cards         []Card         // by index
+	Cards         []Card         // by index, and with every compute instance until Choose
 	Notes         []string       // sentences for the operator on what is skipped or limited
 	Skipped       map[int]string // why each card that is not in Cards cannot be shared, by index
 	Incomplete    bool           // a card did not answer, and may be listed next time

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"errors"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,8 +38,8 @@ type Library struct {
 	slots       []*slot // by index; guarded by discovering
 
 	mu      sync.Mutex
-	devices map[string]*device // by UUID; grows until Release
-	grew    chan struct{}      // closed and replaced when devices grows
+	devices map[string]*device // by UUID, with instances' parents
+	changed chan struct{}      // closed and replaced when devices changes
 	absence error              // why a card is not in devices
 }
 
@@ -52,7 +53,7 @@ func Open(path string, kinds model.Kinds) *Library {
 		stuckAfter:    stuckAfter,
 		system:        make(gate, 1),
 		devices:       map[string]*device{},
-		grew:          make(chan struct{}),
+		changed:       make(chan struct{}),
 		absence:       errStarting,
 	}
 }
@@ -92,13 +93,30 @@ func ask[T any](l *Library, uuid string, question func(*device, nvml.Device) (T,
 
 func askThrough[T any](l *Library, uuid string, gateOf func(*device) gate, question func(*device, nvml.Device) (T, error)) (T, error) {
 	var none T
-	l.mu.Lock()
-	d, absence := l.devices[uuid], l.absence
-	l.mu.Unlock()
-	if d == nil {
-		return none, absence
+	d, err := l.find(uuid)
+	if err != nil {
+		return none, err
+	} else if d.divided {
+		return none, errDivided
 	}
-	return inSession(d.session, gateOf(d), l.callDeadline, func() (T, error) {
+	return askDevice(l, d, gateOf(d), question)
+}
+
+func (l *Library) find(uuid string) (*device, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch d := l.devices[uuid]; {
+	case d != nil:
+		return d, nil
+	case errors.Is(l.absence, ErrLost) && strings.HasPrefix(uuid, "MIG-"):
+		return nil, ErrDestroyed
+	}
+	return nil, l.absence
+}
+
+func askDevice[T any](l *Library, d *device, g gate, question func(*device, nvml.Device) (T, error)) (T, error) {
+	var none T
+	return inSession(d.session, g, l.callDeadline, func() (T, error) {
 		handle, err := d.attach()
 		if err != nil {
 			return none, err

@@ -33,6 +33,7 @@ type features struct {
 	cudaVersion, capability, pci, computeMode, mig bool
 	memoryV2, graphicsList, mpsList, ratings       bool
 	utilization, activity, events, limits, fields  bool
+	instances                                      bool
 }
 
 // A session is a library that has been loaded and initialised.
@@ -100,6 +101,8 @@ func featuresOf(file *dl.DynamicLibrary) features {
 		events:       has("nvmlEventSetCreate") && has("nvmlDeviceRegisterEvents") && has("nvmlEventSetWait") && has("nvmlEventSetFree"),
 		fields:       has("nvmlDeviceGetFieldValues"),
 		limits:       has("nvmlDeviceSetMemoryLimits_v1") && has("nvmlDeviceGetMemoryLimits_v1"),
+		instances: has("nvmlDeviceGetMaxMigDeviceCount") && has("nvmlDeviceGetMigDeviceHandleByIndex") &&
+			has("nvmlDeviceGetGpuInstanceId") && has("nvmlDeviceGetComputeInstanceId"),
 		ratings: has("nvmlDeviceGetBAR1MemoryInfo") && has("nvmlDeviceGetPowerManagementLimit") && has("nvmlDeviceGetMaxClockInfo") && has("nvmlDeviceGetDisplayMode") &&
 			has("nvmlDeviceGetMaxPcieLinkWidth") && has("nvmlDeviceGetMaxPcieLinkGeneration") && has("nvmlDeviceGetPersistenceMode"),
 	}

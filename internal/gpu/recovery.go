@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -65,9 +66,14 @@ func (f Fault) String() string {
 	return ""
 }
 
-// RecoveryAction asks what a card needs. Before driver 570 the error is errors.ErrUnsupported.
+// RecoveryAction asks what a card needs, or an instance's parent. Before driver 570 the error is errors.ErrUnsupported.
 func (l *Library) RecoveryAction(uuid string) (Action, error) {
-	return ask(l, uuid, (*device).recoveryAction)
+	d, err := l.find(uuid)
+	if err != nil {
+		return NoAction, err
+	}
+	d = cmp.Or(d.parent, d)
+	return askDevice(l, d, d.calls, (*device).recoveryAction)
 }
 
 func (d *device) recoveryAction(handle nvml.Device) (Action, error) {

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/fingerprint"
@@ -20,6 +22,8 @@ const (
 	lookEvery = 2 * time.Second
 	// driverWithin is how long tasks wait for an NVIDIA driver that is installed, but has no card yet. At a boot it can load after the agent.
 	driverWithin = 3 * time.Minute
+	// remakeWithin is how long tasks wait for more MIG instances after the last change to them. An operator makes them one at a time.
+	remakeWithin = time.Minute
 )
 
 var errStillLooking = errors.New("NVML has not finished starting: if this lasts, check nvidia-smi and the kernel log for a hung card")
@@ -69,34 +73,52 @@ func (inv *Inventory) ignores(c gpu.Card) bool {
 
 func (inv *Inventory) discover() {
 	found, err := inv.Cards.Discover()
-	for _, c := range found.Cards {
-		if inv.ignores(c) {
-			found.Skipped[c.Index] = fmt.Sprintf("this %s is in the agent's ignored_gpu_ids", c.Model)
-		}
-	}
-	found.Cards = slices.DeleteFunc(slices.Clone(found.Cards), inv.ignores)
+	inv.mu.Lock()
+	known, faulty := inv.found.Cards, slices.Collect(maps.Keys(inv.faults))
+	inv.mu.Unlock()
+	found.Choose(inv.ignores, inv.DevRoot, known)
 	answering := slices.Clone(found.Cards)
-	var uuids []string
+	uuids := faulty
 	for i, c := range found.Cards {
 		found.Cards[i].HardLimit = c.HardLimit && inv.HardLimit
-		uuids = append(uuids, c.UUID)
+		uuids = append(uuids, c.Whole())
 	}
 	// Before a card is offered for the first time, and then as often as this runs.
-	inv.CheckCards(uuids)
+	slices.Sort(uuids)
+	inv.CheckCards(slices.Compact(uuids))
 	if !inv.noteFound(found, err) {
 		return
 	}
 	inv.Log.Info("looked for cards", "cards", len(answering), "notes", found.Notes, "error", err)
-	// CUDA needs this node, and only root can make it. If that fails, each task's error says so.
-	if _, err := os.Stat("/dev/nvidia-uvm"); err != nil && len(answering) > 0 && inv.DevRoot == "/dev" {
-		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		defer cancel()
-		_ = exec.CommandContext(ctx, "nvidia-modprobe", "-u", "-c", "0").Run()
+	for _, c := range known {
+		if err == nil && !found.Incomplete && !slices.ContainsFunc(answering, func(o gpu.Card) bool { return o.UUID == c.UUID }) {
+			inv.Log.Warn("a card has gone", "card", c.Label(), "uuid", c.UUID, "model", c.Model)
+			inv.Watchdog.Remove(c.UUID)
+		}
+	}
+	if len(answering) > 0 {
+		inv.makeNode("nvidia-uvm", "-u", "-c", "0")
 	}
 	// A card admits nobody before its first reading.
 	for _, c := range answering {
+		for i := 0; c.IsInstance() && i < len(c.MIG.Caps); i++ {
+			inv.makeNode(c.MIG.Caps[i].Node(), "-f", "/proc/driver/nvidia/capabilities/"+strings.Replace(c.MIG.Caps[i].Name, "/", "/mig/", 1))
+		}
 		inv.Watchdog.Add(c.UUID, c.Total-c.Reserve)
 	}
+}
+
+// makeNode is for a node that CUDA needs, and only root can make. If that fails, each task's error says so.
+func (inv *Inventory) makeNode(name string, args ...string) {
+	if _, err := os.Stat("/dev/" + name); err != nil && inv.DevRoot == "/dev" {
+		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+		defer cancel()
+		_ = exec.CommandContext(ctx, "nvidia-modprobe", args...).Run()
+	}
+}
+
+func instancesAmong(cards []gpu.Card) []gpu.Card {
+	return slices.DeleteFunc(slices.Clone(cards), func(c gpu.Card) bool { return !c.IsInstance() })
 }
 
 // noteFound reports whether a discovery brought news. It keeps the cards that may only be slow to answer.
@@ -119,14 +141,21 @@ func (inv *Inventory) noteFound(found gpu.Inventory, err error) bool {
 			found.Cards = slices.DeleteFunc(slices.Clone(found.Cards), func(c gpu.Card) bool { return inv.unconfirmed[c.UUID] })
 		}
 	} else if found.Incomplete {
+		answering := found.Cards
 		for _, known := range inv.found.Cards {
-			if !slices.ContainsFunc(found.Cards, func(c gpu.Card) bool { return c.UUID == known.UUID || c.Index == known.Index }) {
+			if !slices.ContainsFunc(answering, func(c gpu.Card) bool { return c.UUID == known.UUID || c.Index == known.Index }) {
 				found.Cards = append(found.Cards, known)
 			}
 		}
-		slices.SortFunc(found.Cards, func(a, b gpu.Card) int { return a.Index - b.Index })
+		slices.SortStableFunc(found.Cards, func(a, b gpu.Card) int { return a.Index - b.Index })
 	}
-	if doubted == len(inv.unconfirmed) && reflect.DeepEqual(found, inv.found) && fmt.Sprint(err) == fmt.Sprint(inv.noCards) {
+	// A node's first instances are no change.
+	if inv.found.DriverVersion != "" && !slices.Equal(instancesAmong(found.Cards), instancesAmong(inv.found.Cards)) {
+		inv.remadeAt = time.Now()
+	}
+	wasRemaking := inv.remaking
+	inv.remaking = time.Since(inv.remadeAt) < remakeWithin
+	if wasRemaking == inv.remaking && doubted == len(inv.unconfirmed) && reflect.DeepEqual(found, inv.found) && fmt.Sprint(err) == fmt.Sprint(inv.noCards) {
 		return false
 	}
 	inv.found, inv.noCards = found, err

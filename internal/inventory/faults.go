@@ -1,9 +1,11 @@
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -71,6 +73,16 @@ func (inv *Inventory) checkCard(uuid string, xid int) {
 	})
 }
 
+// faultOf is the card's own fault, or its parent's. A parent's outlasts its instances. The caller holds inv.mu.
+func (inv *Inventory) faultOf(c gpu.Card) gpu.Fault {
+	f := cmp.Or(inv.faults[c.UUID], inv.faults[c.Whole()])
+	if parent := inv.faults[c.Whole()]; parent.StopsWork() {
+		f = parent
+	}
+	f.UUID = c.UUID
+	return f
+}
+
 func (inv *Inventory) changeFault(uuid string, edit func(*gpu.Fault)) {
 	inv.saving.Lock()
 	defer inv.saving.Unlock()
@@ -80,29 +92,45 @@ func (inv *Inventory) changeFault(uuid string, edit func(*gpu.Fault)) {
 		return
 	}
 	fault.UUID = uuid
+	told := []gpu.Fault{fault}
 	inv.change(func() {
 		inv.faults[uuid] = fault
 		if fault.String() == "" {
 			delete(inv.faults, uuid)
 		}
+		for _, c := range instancesAmong(inv.found.Cards) {
+			if c.UUID == uuid || c.MIG.Parent == uuid {
+				told = append(slices.DeleteFunc(told, func(f gpu.Fault) bool { return f.UUID == c.UUID }), inv.faultOf(c))
+			}
+		}
 	})
-	inv.Watchdog.Fault(fault)
+	for _, f := range told {
+		inv.Watchdog.Fault(f)
+	}
 	inv.Note("a card's fault will be forgotten if the agent restarts", inv.WriteFile(inv.faultsPath(), savedFaults{inv.bootID, inv.faults}))
 }
 
-// Release drains an empty card, and shuts NVML down so that the card can be reset.
+// Release drains an empty card, and shuts NVML down so that the card can be reset. An instance stands for its parent, as only that can be.
 func (inv *Inventory) Release(card string) error {
-	uuid, err := inv.findCard(card)
+	named, err := inv.findCards(card)
 	if err != nil {
 		return err
 	}
-	if err := inv.SetDrained(card, true); err != nil {
+	uuid, holders := named[0].Whole(), 0
+	if err := inv.SetDrained(uuid, true); err != nil {
+		return err
+	}
+	parts, err := inv.findCards(uuid)
+	if err != nil {
 		return err
 	}
 	inv.releasing.Lock()
 	defer inv.releasing.Unlock()
-	if holders := inv.Holders(uuid); holders > 0 {
-		return fmt.Errorf("card %s is drained now, but still has %s: wait or stop them, then run this again", card, plural.Count(holders, "task"))
+	for _, c := range parts {
+		holders += inv.Holders(c.UUID)
+	}
+	if holders > 0 {
+		return fmt.Errorf("card %d is drained now, but still has %s: wait or stop them, then run this again", named[0].Index, plural.Count(holders, "task"))
 	}
 	if err := inv.Cards.Release(); err != nil {
 		return err

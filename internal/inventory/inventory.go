@@ -59,6 +59,9 @@ type Inventory struct {
 	found    gpu.Inventory
 	// startedAt is when the driver began to start NVML: at its own start, or after a release.
 	startedAt time.Time
+	// remadeAt is when the MIG instances last changed. remaking is true for remakeWithin after that.
+	remadeAt time.Time
+	remaking bool
 	// noCards is why nothing was found.
 	noCards error
 	// unconfirmed cards are in found from before NVML was last started.

@@ -28,11 +28,13 @@ type Layout struct {
 	Released bool
 	// Provisional is true while NVML has yet to give any card. Cards are then those that the node had before.
 	Provisional bool
+	// Remade is true once the MIG instances have changed, so that a waiter may no longer fit any card.
+	Remade bool
 	// Replaced is closed once Changed has returned from the next layout.
 	Replaced <-chan struct{}
 
 	overrides map[string]override
-	// incomplete is true if a card may yet answer.
+	// incomplete is true if a card may yet answer, or an instance be made.
 	incomplete bool
 	// lacking has the pools that name a card which the node does not have.
 	lacking []string
@@ -62,9 +64,9 @@ func (inv *Inventory) publish() {
 			DriverVersion: inv.found.DriverVersion, CUDAVersion: inv.found.CUDAVersion, Pools: inv.settings.applyTo(inv.Pools),
 			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil, Skipped: inv.found.Skipped,
 		},
-		Faults: maps.Clone(inv.faults), Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
+		Faults: map[string]gpu.Fault{}, Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
 		Released: inv.released, Provisional: inv.found.Incomplete && inv.noCards != nil,
-		Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete,
+		Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete || inv.remaking, Remade: !inv.remadeAt.IsZero(),
 	}
 	if len(inv.found.Cards) > 0 {
 		l.Cards, l.Misfit = fingerprint.Assign(inv.found.Cards, l.Pools, inv.Reserved)
@@ -72,12 +74,18 @@ func (inv *Inventory) publish() {
 	}
 	for i := range l.Cards {
 		c := &l.Cards[i]
-		fault := inv.faults[c.UUID].String()
-		c.Problem, c.Drained = cmp.Or(fault, inv.problems[c.UUID]), slices.Contains(inv.settings.Drained, c.UUID)
+		fault := inv.faultOf(c.Hardware).String()
+		if fault != "" {
+			l.Faults[c.UUID] = inv.faultOf(c.Hardware)
+		}
+		c.Problem, c.Drained = cmp.Or(fault, inv.problems[c.UUID]), inv.settings.drains(c.Hardware)
 		c.Unconfirmed = inv.unconfirmed[c.UUID] && fault == ""
 		if c.Unconfirmed && c.Problem == "" {
 			c.Problem = cmp.Or(inv.noCards, errors.New("it has not answered yet")).Error()
 		}
+	}
+	if inv.remaking {
+		l.Notes = append(l.Notes, fmt.Sprintf("The MIG instances have changed, so a task that fits none waits %s for more to be made.", remakeWithin))
 	}
 	for _, what := range slices.Sorted(maps.Keys(inv.notes)) {
 		l.Notes = append(l.Notes, what+": "+inv.notes[what])

@@ -92,31 +92,53 @@ func (inv *Inventory) SetRunsPerCard(pool string, runs int) error {
 	})
 }
 
+// drains is true of a card that was drained, and of each instance that a drained parent has now or later.
+func (s settings) drains(c gpu.Card) bool {
+	return slices.Contains(s.Drained, c.UUID) || slices.Contains(s.Drained, c.Whole())
+}
+
 // SetDrained closes or opens a card, given by index or UUID, to new tasks.
 func (inv *Inventory) SetDrained(card string, drained bool) error {
-	uuid, err := inv.findCard(card)
+	named, err := inv.findCards(card)
 	if err != nil {
 		return err
 	}
-	if !drained {
+	first := named[0]
+	uuids, whole := []string{first.UUID}, fingerprint.NamesWhole(card, first)
+	if whole {
+		uuids[0] = first.Whole()
+	}
+	if drained {
+		return inv.changeSettings(func(s *settings) { s.Drained = append(without(s.Drained, uuids), uuids[0]) })
+	}
+	inv.mu.Lock()
+	parentIsDrained := !whole && slices.Contains(inv.settings.Drained, first.Whole())
+	inv.mu.Unlock()
+	if parentIsDrained {
+		return fmt.Errorf("all of card %d is drained: run `gpushare undrain %[1]d`, and then drain the instances that must stay closed", first.Index)
+	}
+	for _, c := range named {
+		uuids = append(uuids, c.UUID)
+	}
+	for _, uuid := range slices.Compact(slices.Clone(uuids)) {
 		inv.reopen(uuid)
 	}
-	return inv.changeSettings(func(s *settings) {
-		if s.Drained = slices.DeleteFunc(s.Drained, func(other string) bool { return other == uuid }); drained {
-			s.Drained = append(s.Drained, uuid)
-		}
-	})
+	return inv.changeSettings(func(s *settings) { s.Drained = without(s.Drained, uuids) })
 }
 
-// findCard returns the UUID of the card that the operator named.
-func (inv *Inventory) findCard(typed string) (string, error) {
+func without(list, unwanted []string) []string {
+	return slices.DeleteFunc(list, func(item string) bool { return slices.Contains(unwanted, item) })
+}
+
+// findCards returns the card that the operator named, or each instance of a parent.
+func (inv *Inventory) findCards(typed string) ([]gpu.Card, error) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	i := slices.IndexFunc(inv.found.Cards, func(c gpu.Card) bool { return fingerprint.Names(typed, c) })
-	if i < 0 {
-		return "", fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(inv.found.Cards))
+	named := slices.DeleteFunc(slices.Clone(inv.found.Cards), func(c gpu.Card) bool { return !fingerprint.Names(typed, c) })
+	if len(named) == 0 {
+		return nil, fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(inv.found.Cards))
 	}
-	return inv.found.Cards[i].UUID, nil
+	return named, nil
 }
 
 // changeSettings applies an edit only once it is on disk.

@@ -84,6 +84,9 @@ func (c *card) open() bool { return c.working() && !c.Drained }
 
 // serves reports whether the request may use this card at all.
 func (c *card) serves(r *Request) bool {
+	if r.Count > 1 && c.IsInstance() {
+		return false // CUDA shows a process that has an instance no other device
+	}
 	if r.Pinned != nil {
 		return slices.Contains(r.Pinned, c.UUID)
 	}

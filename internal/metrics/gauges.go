@@ -1,7 +1,6 @@
 package metrics
 
 import (
-	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -54,7 +53,7 @@ func collectPool(out chan<- prometheus.Metric, pool control.Pool, s control.Stat
 }
 
 func collectCard(out chan<- prometheus.Metric, card control.Card) {
-	c := series{out, prometheus.Labels{"card": strconv.Itoa(card.Index), "uuid": card.UUID, "model": card.Model, "pool": card.Pool}}
+	c := series{out, prometheus.Labels{"card": card.Label(), "uuid": card.UUID, "model": card.Model, "pool": card.Pool}}
 	c.flag("gpushare_card_healthy", "1 if the card is healthy.", card.Healthy)
 	c.flag("gpushare_card_readable", "1 if the card's readings are current.", card.Readable)
 	c.flag("gpushare_card_drained", "1 if the card is drained.", card.Drained)
@@ -98,7 +97,7 @@ func collectService(out chan<- prometheus.Metric, s control.Sleeper) {
 
 func collectHolder(out chan<- prometheus.Metric, card control.Card, holder control.Holder) {
 	t := taskSeries(out, holder.Task)
-	t.labels["card"], t.labels["uuid"] = strconv.Itoa(card.Index), card.UUID
+	t.labels["card"], t.labels["uuid"] = card.Label(), card.UUID
 	t.bytes("gpushare_task_share_bytes", "The task's share of the card.", holder.Share)
 	if holder.Used != nil && card.Readable {
 		t.bytes("gpushare_task_used_bytes", "Memory that the task uses on the card.", *holder.Used)

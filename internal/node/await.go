@@ -20,7 +20,7 @@ func (t *Task) await() {
 	var (
 		claimed               = t.claimed.Done()
 		opened                <-chan error
-		ordered, rearranged   <-chan struct{}
+		ordered               <-chan struct{}
 		tell, deadline, again <-chan time.Time
 	)
 	for {
@@ -28,16 +28,16 @@ func (t *Task) await() {
 			t.fallAsleep("")
 			return
 		}
+		rearranged, check := t.node.layout.Load().Replaced, t.checkStillFits
 		if t.Unchecked {
-			rearranged = t.node.layout.Load().Replaced
-			if err := t.checkRequest(); err != nil {
-				t.fail(couldNotStart(err.Error()))
-				return
-			}
+			check = t.checkRequest
+		}
+		if err := check(); err != nil {
+			t.fail(couldNotStart(err.Error()))
+			return
 		}
 		select {
 		case <-rearranged:
-			rearranged = nil
 		case <-claimed:
 			if err := t.removeEarlierStarts(); err != nil && t.stopped.Err() == nil {
 				t.fail(couldNotStart(err.Error()))

@@ -2,6 +2,7 @@ package node
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
@@ -30,9 +31,33 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 	return fitted, clamped, err
 }
 
+// checkStillFits fails a waiter that the MIG instances could hold when it came, and can no longer.
+func (t *Task) checkStillFits() error {
+	if !t.node.layout.Load().Remade {
+		return nil
+	}
+	j := t.Job
+	if j.Clamp = false; !j.Auto && t.Grant.Share > 0 {
+		j.Request.Memory, j.Request.Fraction = t.Grant.Share, 0 // a rerun gets no less than it had
+	}
+	if _, _, err := t.node.fit(j); err != nil && !errors.Is(err, errCardsMissing) {
+		return errRemade(err)
+	}
+	return nil
+}
+
 // fitKnownCards needs n.mu.
 func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error) {
 	r = j.Request
+	offered := func(c model.Card) bool {
+		return c.IsInstance() && (slices.Contains(r.Cards, c.UUID) || r.Cards == nil && c.Pool.Name == r.Pool)
+	}
+	if r.Count > 1 && slices.ContainsFunc(n.layout.Load().Cards, offered) && len(n.ledger.Sizes(r)) < r.Count {
+		if !j.Clamp || r.Cards != nil {
+			return r, "", errSeveralInstances
+		}
+		r.Count = max(1, len(n.ledger.Sizes(r)))
+	}
 	if r.Cards != nil && (len(r.Cards) < r.Count || j.ByModel()) && len(n.ledger.Sizes(r)) >= len(r.Cards) {
 		if r.StandIns, err = n.standInsFor(j); err != nil {
 			return r, "", err

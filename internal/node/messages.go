@@ -39,6 +39,13 @@ func errCardGone(uuid string) error {
 	return fmt.Errorf("card %s is no longer on the node; restart the task", uuid)
 }
 
+var errSeveralInstances = errors.New("the task asks for several cards, but this node would have to give it MIG instances, and a CUDA program can use only one: " +
+	"ask for one card, or use a pool of cards that are not in MIG mode")
+
+func errRemade(cause error) error {
+	return fmt.Errorf("the node's MIG instances have changed, and %w", cause)
+}
+
 func errNoCards(notes []string) error {
 	return fmt.Errorf("the task asks for a GPU, but this node has none that can be shared (%s). "+
 		"To keep the job off such nodes, add a constraint that ${attr.driver.gpushare.healthy_cards} > 0",
@@ -409,7 +416,7 @@ func cardName(c model.Card) string {
 	if c.Model == "" {
 		return "card " + c.UUID
 	}
-	return fmt.Sprintf("card %d (%s)", c.Index, c.Model)
+	return fmt.Sprintf("card %s (%s)", c.Label(), c.Model)
 }
 
 func cardNames(cards []model.Card) []string {
@@ -447,7 +454,7 @@ func describeNode(layout *inventory.Layout) string {
 			parts = append(parts, fmt.Sprintf("%s is unhealthy: %s", cardName(c), c.Problem))
 		}
 		if c.Drained {
-			parts = append(parts, fmt.Sprintf("%s is drained, and takes no new task until `gpushare undrain %d`", cardName(c), c.Index))
+			parts = append(parts, fmt.Sprintf("%s is drained, and takes no new task until `gpushare undrain %s`", cardName(c), c.Label()))
 		}
 		if _, faulty := layout.Faults[c.UUID]; faulty {
 			parts = append(parts, fmt.Sprintf("to reset it without stopping Nomad, start with `gpushare release %d`", c.Index))

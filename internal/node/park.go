@@ -48,6 +48,8 @@ func (t *Task) chooseParking() {
 		t.tellNotParked(parkingIsOff)
 	case number < parkingDriver:
 		t.tellNotParked(driverCannotPark(version))
+	case t.node.card(t.Grant.Cards[0]).IsInstance():
+		t.tellNotParked(onAnInstance)
 	case t.borrows() && !t.Limiter:
 		t.tellNotParked(mayBorrowUnseen)
 	default:

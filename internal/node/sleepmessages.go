@@ -67,6 +67,7 @@ const portIsTheProxys = "May be listening on the wrong port: on the node's netwo
 
 const (
 	parkingIsOff       = "the node's config lacks parking = true"
+	onAnInstance       = "NVIDIA's driver cannot move the memory of a MIG instance"
 	mayBorrowUnseen    = "it borrows without the limiter, so its room could not be kept"
 	hasALoan           = "it has a loan, which could not be kept for it"
 	cardStaysClosed    = "the card on which it was parked is closed"

@@ -97,7 +97,7 @@ func (n *Node) cardStatus(c model.Card, held []heldDevice) control.Card {
 	reading, read := n.readings[c.UUID]
 	claims := n.ledger.Claims(c.UUID)
 	s := control.Card{
-		Index: c.Index, UUID: c.UUID, Model: c.Model, Pool: c.Pool.Name, Healthy: c.Problem == "", Problem: c.Problem, Drained: c.Drained,
+		Index: c.Index, MIGDevice: c.MIGDevice(), UUID: c.UUID, Model: c.Model, Pool: c.Pool.Name, Healthy: c.Problem == "", Problem: c.Problem, Drained: c.Drained,
 		Total: c.Total, Usable: c.Usable, Booked: claims.Booked, Room: claims.Open,
 		Readable: read && !reading.Pressure.Unreadable, Used: reading.Used, Unowned: reading.Unowned, Lingering: reading.Pressure.Lingering,
 		DeviceCount: countDevices(c, false, held), Holders: []control.Holder{}, Foreign: []control.Process{},

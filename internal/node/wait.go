@@ -24,8 +24,8 @@ type wait struct {
 // occupant is a hold of a tenant, or else a text.
 type occupant struct {
 	ledger.Hold
-	index int
-	text  string
+	card string
+	text string
 }
 
 func everyone(string) bool { return true }
@@ -62,13 +62,13 @@ func (n *Node) waits(wanted func(key string) bool) (all []wait) {
 // occupants names the programs behind foreign memory, and leaves out what is nobody's. It needs n.mu for those programs.
 func (n *Node) occupants(holds []ledger.Hold) (all []occupant) {
 	for _, h := range holds {
-		switch index := n.card(h.Card).Index; {
+		switch card := n.card(h.Card).Label(); {
 		case h.Kind == ledger.Foreign:
 			for _, f := range n.readings[h.Card].Foreign {
-				all = append(all, occupant{text: programUses(f, index)})
+				all = append(all, occupant{text: programUses(f, card)})
 			}
 		case h.ID != "":
-			all = append(all, occupant{Hold: h, index: index})
+			all = append(all, occupant{Hold: h, card: card})
 		}
 	}
 	return all

@@ -69,16 +69,16 @@ func inBrackets(text string) string {
 	return " (" + text + ")"
 }
 
-// holdings are by kind of hold. Each takes a task, a size and a card's index.
+// holdings are by kind of hold. Each takes a task, a size and a card's label.
 var holdings = map[ledger.Obstacle]string{
-	ledger.Full:        "%s has %s of card %d",
-	ledger.Yielders:    "%s is giving up %s of card %d",
-	ledger.KeptShare:   "%s keeps %s of card %d",
-	ledger.Sleepers:    "%s wakes on %s of card %d",
-	ledger.Excess:      "%s uses %s of card %d beyond its share",
-	ledger.Reservation: "%s gets %s of card %d",
-	ledger.Excluded:    "%[1]s is on card %[3]d",
-	ledger.Behind:      "%[1]s waits for card %[3]d",
+	ledger.Full:        "%s has %s of card %s",
+	ledger.Yielders:    "%s is giving up %s of card %s",
+	ledger.KeptShare:   "%s keeps %s of card %s",
+	ledger.Sleepers:    "%s wakes on %s of card %s",
+	ledger.Excess:      "%s uses %s of card %s beyond its share",
+	ledger.Reservation: "%s gets %s of card %s",
+	ledger.Excluded:    "%[1]s is on card %[3]s",
+	ledger.Behind:      "%[1]s waits for card %[3]s",
 }
 
 // listOccupants names the first few.
@@ -86,7 +86,7 @@ func listOccupants(all []occupant, namespace string) string {
 	var texts []string
 	for _, o := range all[:min(3, len(all))] {
 		if o.text == "" {
-			o.text = fmt.Sprintf(holdings[o.Kind], describeTask(o.Task, namespace), o.Size, o.index)
+			o.text = fmt.Sprintf(holdings[o.Kind], describeTask(o.Task, namespace), o.Size, o.card)
 		}
 		texts = append(texts, o.text)
 	}
@@ -97,11 +97,11 @@ func listOccupants(all []occupant, namespace string) string {
 }
 
 func cardIsClosed(c model.Card) string {
-	return fmt.Sprintf("card %d is closed: %s", c.Index, cmp.Or(c.Problem, "drained"))
+	return fmt.Sprintf("card %s is closed: %s", c.Label(), cmp.Or(c.Problem, "drained"))
 }
 
-func programUses(f enforcer.Foreign, card int) string {
-	return fmt.Sprintf("%s uses %s of card %d", processName(f.Name, f.PID), f.Used, card)
+func programUses(f enforcer.Foreign, card string) string {
+	return fmt.Sprintf("%s uses %s of card %s", processName(f.Name, f.PID), f.Used, card)
 }
 
 // The reasons in a task's report.
