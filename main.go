@@ -14,6 +14,7 @@ import (
 	"github.com/gpushare/gpushare/internal/cli"
 	"github.com/gpushare/gpushare/internal/node"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
+	"github.com/gpushare/gpushare/internal/nomadstate"
 	"github.com/gpushare/gpushare/internal/sandbox"
 )
 
@@ -28,7 +29,7 @@ func main() {
 	case strings.HasPrefix(name, "nomad-driver-") && len(args) == 0:
 		driver.Serve()
 	case strings.HasPrefix(name, "nomad-device-") && len(args) == 0:
-		nomadplugin.ServeDevice(fingerprint.NewDevicePlugin())
+		nomadplugin.ServeDevice(fingerprint.NewDevicePlugin(nomadstate.Reserver))
 	default:
 		os.Exit(cli.Run(args, os.Stdout, os.Stderr))
 	}

@@ -59,6 +59,7 @@ func (p *plugin) start(t nomadplugin.Task, config nomadplugin.Config) error {
 	if err != nil {
 		return err
 	}
+	t.Devices = fingerprint.OwnDevices(t)
 	job, err := jobspec.Read(config, t, devices)
 	if err == nil && job.Usage != nil {
 		p.ask(n, t, *job.Usage)

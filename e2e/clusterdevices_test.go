@@ -48,8 +48,8 @@ func (wholeCards) Fingerprint(ctx context.Context, send func([]nomadplugin.Devic
 	return err
 }
 
-func (wholeCards) Reserve(ids []string) (map[string]string, error) {
-	return map[string]string{"NVIDIA_VISIBLE_DEVICES": strings.Join(ids, ",")}, nil
+func (wholeCards) Reserve(ids []string) (map[string]string, []nomadplugin.Device, error) {
+	return map[string]string{"NVIDIA_VISIBLE_DEVICES": strings.Join(ids, ",")}, nil, nil
 }
 
 func (wholeCards) Stats(ctx context.Context, _ time.Duration, _ func([]nomadplugin.DeviceUsage) error) error {

@@ -96,7 +96,7 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 	must.Eq[any](t, size.MiB(8000), before.Attributes["instance_memory"])
 
 	must.NoError(t, os.WriteFile(filepath.Join(dir, inventoryName), []byte("{"), 0o600))
-	_, err := plugin.Reserve(idsOf(before))
+	_, _, err := plugin.Reserve(idsOf(before))
 	must.Error(t, err)
 
 	n.Cards[1].Drained = true
@@ -113,10 +113,10 @@ func TestDevicePluginFollowsTheInventory(t *testing.T) {
 func TestReservingInstancesAgainVoidsTheirToken(t *testing.T) {
 	dir := t.TempDir()
 	must.NoError(t, twoPools(t).Publish(dir))
-	plugin := &devicePlugin{config: pluginConfig{StateDir: dir}}
+	plugin := &devicePlugin{config: pluginConfig{StateDir: dir}, reserver: underDocker}
 	var envs []map[string]string
 	for _, ids := range [][]string{{"GPU-a/0", "GPU-a/1"}, {"GPU-a/2"}, {"GPU-a/1", "GPU-a/3", "GPU-a/4"}} {
-		env, err := plugin.Reserve(ids)
+		env, _, err := plugin.Reserve(ids)
 		must.NoError(t, err)
 		envs = append(envs, env)
 	}
@@ -132,7 +132,7 @@ func TestReservationsCarryCapsForOtherDriversOnly(t *testing.T) {
 	n.ContextAllowance = new(size.MiB(1024))
 	must.NoError(t, n.Publish(dir))
 	ids := []string{"GPU-a/0", "GPU-a/1", "GPU-a/2"}
-	reserved, err := (&devicePlugin{config: pluginConfig{StateDir: dir, FrameworkCaps: true}}).Reserve(ids)
+	reserved, _, err := (&devicePlugin{config: pluginConfig{StateDir: dir, FrameworkCaps: true}, reserver: underDocker}).Reserve(ids)
 	must.NoError(t, err)
 	must.Eq(t, "2147483648", reserved["CUPY_GPU_MEMORY_LIMIT"])
 
@@ -144,7 +144,7 @@ func TestReservationsCarryCapsForOtherDriversOnly(t *testing.T) {
 	must.SliceContainsAll(t, append(always, "CUPY_GPU_MEMORY_LIMIT", "OWN"), slices.Collect(maps.Keys(own)))
 	must.Eq(t, "10%", own["CUPY_GPU_MEMORY_LIMIT"])
 
-	reserved, err = (&devicePlugin{config: pluginConfig{StateDir: dir}}).Reserve(ids)
+	reserved, _, err = (&devicePlugin{config: pluginConfig{StateDir: dir}, reserver: underDocker}).Reserve(ids)
 	must.NoError(t, err)
 	must.MapLen(t, len(always)+1, reserved)
 }

@@ -29,6 +29,8 @@ type Node struct {
 	// Stranded are the instances of tasks that max_per_owner keeps waiting. Held are the others that tasks have in such pools.
 	// Where those are more than a card's count, the last are not offered.
 	Held, Stranded []string `json:",omitempty"`
+	// Nodes are each card's device nodes, by its UUID.
+	Nodes map[string][]nomadplugin.Device `json:",omitempty"`
 }
 
 // Names reports whether an operator who typed this index or UUID meant the card. A parent's stands for all its instances.

@@ -27,14 +27,15 @@ type pluginConfig struct {
 
 // devicePlugin relays what the driver writes to state_dir. It never loads NVML.
 type devicePlugin struct {
-	config pluginConfig
+	config   pluginConfig
+	reserver Reserver
 	// choosing lets each reservation count the one before it.
 	choosing sync.Mutex
 }
 
 // NewDevicePlugin returns the plugin that lets Nomad's scheduler count shares.
-func NewDevicePlugin() nomadplugin.DevicePlugin {
-	return &devicePlugin{config: pluginConfig{StateDir: control.DefaultStateDir}}
+func NewDevicePlugin(reserver Reserver) nomadplugin.DevicePlugin {
+	return &devicePlugin{config: pluginConfig{StateDir: control.DefaultStateDir}, reserver: reserver}
 }
 
 func (*devicePlugin) Schema() nomadplugin.Schema { return nomadplugin.SchemaOf[pluginConfig]() }
@@ -70,13 +71,16 @@ func (p *devicePlugin) Fingerprint(ctx context.Context, send func([]nomadplugin.
 	})
 }
 
-func (p *devicePlugin) Reserve(ids []string) (map[string]string, error) {
+func (p *devicePlugin) Reserve(ids []string) (map[string]string, []nomadplugin.Device, error) {
 	env, entries, err := p.record(ids)
+	if err != nil {
+		return nil, nil, err
+	}
 	for _, e := range entries {
 		// Nomad starts the task when this returns. With no driver, the guard takes loans back as the task needs them.
 		_ = control.Client{StateDir: p.config.StateDir}.MakeRoom(e.Token)
 	}
-	return env, err
+	return env, p.reach(ids, entries, env), nil
 }
 
 func (p *devicePlugin) record(ids []string) (map[string]string, []reservation.Entry, error) {

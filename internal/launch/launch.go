@@ -36,10 +36,15 @@ func HostPath(typed string) sandbox.Mount {
 }
 
 // Devices are the nodes of a sandbox with these cards.
-func (m Machine) Devices(cards []gpu.Card) (devices []sandbox.Device) {
+func (m Machine) Devices(cards []gpu.Card) []sandbox.Device {
 	if len(cards) == 0 {
 		return nil
 	}
+	return m.CardDevices(cards)
+}
+
+// CardDevices are NVIDIA's nodes for these cards.
+func (m Machine) CardDevices(cards []gpu.Card) (devices []sandbox.Device) {
 	names := DeviceNodes(cards)
 	// Profilers want this one, where there is one.
 	if _, err := os.Stat(filepath.Join(m.DevRoot, "nvidia-uvm-tools")); err == nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
+	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 	"github.com/gpushare/gpushare/internal/size"
 )
@@ -69,6 +70,12 @@ func (n *Node) heldDevices() (held []heldDevice) {
 
 // offer is what the device plugin tells Nomad. Only a pool with max_per_owner can strand devices, so only its tasks change that.
 func (n *Node) offer(node fingerprint.Node) fingerprint.Node {
+	node.Nodes = map[string][]nomadplugin.Device{}
+	for _, c := range node.Cards {
+		for _, d := range n.machine().CardDevices([]model.Hardware{c.Hardware}) {
+			node.Nodes[c.UUID] = append(node.Nodes[c.UUID], nomadplugin.Device{TaskPath: d.Target, HostPath: d.Source, Permissions: d.Permissions})
+		}
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, d := range n.heldDevices() {

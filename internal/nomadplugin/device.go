@@ -18,8 +18,8 @@ type DevicePlugin interface {
 	Configurable
 	// Fingerprint must not return before its context ends: Nomad would disable the plugin.
 	Fingerprint(ctx context.Context, send func([]DeviceGroup) error) error
-	// Reserve returns the environment of a task that holds these instances.
-	Reserve(ids []string) (map[string]string, error)
+	// Reserve returns the environment and the device nodes of a task that holds these instances.
+	Reserve(ids []string) (map[string]string, []Device, error)
 	Stats(ctx context.Context, interval time.Duration, send func([]DeviceUsage) error) error
 }
 
@@ -68,8 +68,12 @@ func (s *deviceServer) Fingerprint(_ *emptypb.Empty, out grpc.ServerStreamingSer
 }
 
 func (s *deviceServer) Reserve(_ context.Context, r *pb.ReserveRequest) (*pb.ReserveReply, error) {
-	env, err := s.plugin.Reserve(r.GetInstanceIds())
-	return &pb.ReserveReply{Reservation: &pb.ReserveReply_Reservation{Env: env}}, err
+	env, nodes, err := s.plugin.Reserve(r.GetInstanceIds())
+	reservation := &pb.ReserveReply_Reservation{Env: env}
+	for _, d := range nodes {
+		reservation.Devices = append(reservation.Devices, &pb.ReserveReply_Device{TaskPath: d.TaskPath, HostPath: d.HostPath, Permissions: d.Permissions})
+	}
+	return &pb.ReserveReply{Reservation: reservation}, err
 }
 
 func (s *deviceServer) Stats(r *pb.DeviceStatsRequest, out grpc.ServerStreamingServer[pb.DeviceStats]) error {

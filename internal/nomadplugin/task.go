@@ -55,7 +55,7 @@ type Mount struct {
 	Propagation string `json:"propagation"`
 }
 
-// Device is a device node that another plugin reserved for the task.
+// Device is a device node that a device plugin reserved for the task.
 type Device struct {
 	TaskPath    string `json:"task_path"`
 	HostPath    string `json:"host_path"`

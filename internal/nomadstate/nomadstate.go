@@ -1,5 +1,5 @@
-// Package nomadstate reads the one fact that Nomad keeps from drivers and that
-// the queue cannot do without: whether a task's job is of a kind that ends.
+// Package nomadstate reads two facts that Nomad keeps from plugins: whether a task's job
+// is of a kind that ends, and which task a device is reserved for.
 // The client's database is no interface of Nomad's, so nothing may depend on an answer.
 package nomadstate
 
@@ -23,7 +23,22 @@ const maxSize = 512 << 20
 func Path(allocDir string) string { return filepath.Join(allocDir, "..", "..", "client", "state.db") }
 
 // Batches says of each of these allocations that the database has whether it is a batch job's.
-func Batches(path string, allocs []string) (batch map[string]bool, err error) {
+func Batches(path string, allocs []string) (map[string]bool, error) {
+	batch := map[string]bool{}
+	return batch, view(path, func(all *bbolt.Bucket) {
+		for _, id := range allocs {
+			var entry struct {
+				Alloc struct{ Job struct{ Type string } }
+			}
+			if own := all.Bucket([]byte(id)); own != nil && msgpack.Unmarshal(own.Get([]byte("alloc")), &entry) == nil && entry.Alloc.Job.Type != "" {
+				batch[id] = entry.Alloc.Job.Type == "batch" || entry.Alloc.Job.Type == "sysbatch"
+			}
+		}
+	})
+}
+
+// view calls read with the bucket that has a bucket for each allocation.
+func view(path string, read func(all *bbolt.Bucket)) (err error) {
 	// The agent holds a lock on the file, so this reads a copy, which a write may have torn.
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
@@ -33,23 +48,15 @@ func Batches(path string, allocs []string) (batch map[string]bool, err error) {
 	}()
 	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true, OpenFile: copyInMemory})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { _ = db.Close() }()
-	batch = map[string]bool{}
-	return batch, db.View(func(tx *bbolt.Tx) error {
+	return db.View(func(tx *bbolt.Tx) error {
 		all := tx.Bucket([]byte("allocations"))
 		if all == nil {
 			return errors.New("it lists no allocations")
 		}
-		for _, id := range allocs {
-			var entry struct {
-				Alloc struct{ Job struct{ Type string } }
-			}
-			if own := all.Bucket([]byte(id)); own != nil && msgpack.Unmarshal(own.Get([]byte("alloc")), &entry) == nil && entry.Alloc.Job.Type != "" {
-				batch[id] = entry.Alloc.Job.Type == "batch" || entry.Alloc.Job.Type == "sysbatch"
-			}
-		}
+		read(all)
 		return nil
 	})
 }

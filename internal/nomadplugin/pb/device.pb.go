@@ -433,16 +433,77 @@ func (x *DeviceGroups_Locality) GetPciBusId() string {
 	return ""
 }
 
+type ReserveReply_Device struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath      string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	Permissions   string                 `protobuf:"bytes,3,opt,name=permissions,proto3" json:"permissions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReserveReply_Device) Reset() {
+	*x = ReserveReply_Device{}
+	mi := &file_device_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReserveReply_Device) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReserveReply_Device) ProtoMessage() {}
+
+func (x *ReserveReply_Device) ProtoReflect() protoreflect.Message {
+	mi := &file_device_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReserveReply_Device.ProtoReflect.Descriptor instead.
+func (*ReserveReply_Device) Descriptor() ([]byte, []int) {
+	return file_device_proto_rawDescGZIP(), []int{2, 0}
+}
+
+func (x *ReserveReply_Device) GetTaskPath() string {
+	if x != nil {
+		return x.TaskPath
+	}
+	return ""
+}
+
+func (x *ReserveReply_Device) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *ReserveReply_Device) GetPermissions() string {
+	if x != nil {
+		return x.Permissions
+	}
+	return ""
+}
+
 type ReserveReply_Reservation struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Env           map[string]string      `protobuf:"bytes,1,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Devices       []*ReserveReply_Device `protobuf:"bytes,3,rep,name=devices,proto3" json:"devices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReserveReply_Reservation) Reset() {
 	*x = ReserveReply_Reservation{}
-	mi := &file_device_proto_msgTypes[9]
+	mi := &file_device_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +515,7 @@ func (x *ReserveReply_Reservation) String() string {
 func (*ReserveReply_Reservation) ProtoMessage() {}
 
 func (x *ReserveReply_Reservation) ProtoReflect() protoreflect.Message {
-	mi := &file_device_proto_msgTypes[9]
+	mi := &file_device_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,12 +528,19 @@ func (x *ReserveReply_Reservation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReserveReply_Reservation.ProtoReflect.Descriptor instead.
 func (*ReserveReply_Reservation) Descriptor() ([]byte, []int) {
-	return file_device_proto_rawDescGZIP(), []int{2, 0}
+	return file_device_proto_rawDescGZIP(), []int{2, 1}
 }
 
 func (x *ReserveReply_Reservation) GetEnv() map[string]string {
 	if x != nil {
 		return x.Env
+	}
+	return nil
+}
+
+func (x *ReserveReply_Reservation) GetDevices() []*ReserveReply_Device {
+	if x != nil {
+		return x.Devices
 	}
 	return nil
 }
@@ -489,7 +557,7 @@ type DeviceStats_Group struct {
 
 func (x *DeviceStats_Group) Reset() {
 	*x = DeviceStats_Group{}
-	mi := &file_device_proto_msgTypes[11]
+	mi := &file_device_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -501,7 +569,7 @@ func (x *DeviceStats_Group) String() string {
 func (*DeviceStats_Group) ProtoMessage() {}
 
 func (x *DeviceStats_Group) ProtoReflect() protoreflect.Message {
-	mi := &file_device_proto_msgTypes[11]
+	mi := &file_device_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -556,7 +624,7 @@ type DeviceStats_Instance struct {
 
 func (x *DeviceStats_Instance) Reset() {
 	*x = DeviceStats_Instance{}
-	mi := &file_device_proto_msgTypes[12]
+	mi := &file_device_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -568,7 +636,7 @@ func (x *DeviceStats_Instance) String() string {
 func (*DeviceStats_Instance) ProtoMessage() {}
 
 func (x *DeviceStats_Instance) ProtoReflect() protoreflect.Message {
-	mi := &file_device_proto_msgTypes[12]
+	mi := &file_device_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -614,7 +682,7 @@ type DeviceStats_Object struct {
 
 func (x *DeviceStats_Object) Reset() {
 	*x = DeviceStats_Object{}
-	mi := &file_device_proto_msgTypes[13]
+	mi := &file_device_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -626,7 +694,7 @@ func (x *DeviceStats_Object) String() string {
 func (*DeviceStats_Object) ProtoMessage() {}
 
 func (x *DeviceStats_Object) ProtoReflect() protoreflect.Message {
-	mi := &file_device_proto_msgTypes[13]
+	mi := &file_device_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -661,7 +729,7 @@ type DeviceStats_Value struct {
 
 func (x *DeviceStats_Value) Reset() {
 	*x = DeviceStats_Value{}
-	mi := &file_device_proto_msgTypes[14]
+	mi := &file_device_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -673,7 +741,7 @@ func (x *DeviceStats_Value) String() string {
 func (*DeviceStats_Value) ProtoMessage() {}
 
 func (x *DeviceStats_Value) ProtoReflect() protoreflect.Message {
-	mi := &file_device_proto_msgTypes[14]
+	mi := &file_device_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -744,11 +812,16 @@ const file_device_proto_rawDesc = "" +
 	"\n" +
 	"pci_bus_id\x18\x01 \x01(\tR\bpciBusId\"3\n" +
 	"\x0eReserveRequest\x12!\n" +
-	"\finstance_ids\x18\x01 \x03(\tR\vinstanceIds\"\x87\x02\n" +
+	"\finstance_ids\x18\x01 \x03(\tR\vinstanceIds\"\xbc\x03\n" +
 	"\fReserveReply\x12Z\n" +
-	"\vreservation\x18\x01 \x01(\v28.hashicorp.nomad.plugins.device.ReserveReply.ReservationR\vreservation\x1a\x9a\x01\n" +
+	"\vreservation\x18\x01 \x01(\v28.hashicorp.nomad.plugins.device.ReserveReply.ReservationR\vreservation\x1ad\n" +
+	"\x06Device\x12\x1b\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12 \n" +
+	"\vpermissions\x18\x03 \x01(\tR\vpermissions\x1a\xe9\x01\n" +
 	"\vReservation\x12S\n" +
-	"\x03env\x18\x01 \x03(\v2A.hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntryR\x03env\x1a6\n" +
+	"\x03env\x18\x01 \x03(\v2A.hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntryR\x03env\x12M\n" +
+	"\adevices\x18\x03 \x03(\v23.hashicorp.nomad.plugins.device.ReserveReply.DeviceR\adevices\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"K\n" +
@@ -795,7 +868,7 @@ func file_device_proto_rawDescGZIP() []byte {
 	return file_device_proto_rawDescData
 }
 
-var file_device_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_device_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_device_proto_goTypes = []any{
 	(*DeviceGroups)(nil),             // 0: hashicorp.nomad.plugins.device.DeviceGroups
 	(*ReserveRequest)(nil),           // 1: hashicorp.nomad.plugins.device.ReserveRequest
@@ -806,50 +879,52 @@ var file_device_proto_goTypes = []any{
 	(*DeviceGroups_Instance)(nil),    // 6: hashicorp.nomad.plugins.device.DeviceGroups.Instance
 	(*DeviceGroups_Locality)(nil),    // 7: hashicorp.nomad.plugins.device.DeviceGroups.Locality
 	nil,                              // 8: hashicorp.nomad.plugins.device.DeviceGroups.Group.AttributesEntry
-	(*ReserveReply_Reservation)(nil), // 9: hashicorp.nomad.plugins.device.ReserveReply.Reservation
-	nil,                              // 10: hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntry
-	(*DeviceStats_Group)(nil),        // 11: hashicorp.nomad.plugins.device.DeviceStats.Group
-	(*DeviceStats_Instance)(nil),     // 12: hashicorp.nomad.plugins.device.DeviceStats.Instance
-	(*DeviceStats_Object)(nil),       // 13: hashicorp.nomad.plugins.device.DeviceStats.Object
-	(*DeviceStats_Value)(nil),        // 14: hashicorp.nomad.plugins.device.DeviceStats.Value
-	nil,                              // 15: hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry
-	nil,                              // 16: hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry
-	(*durationpb.Duration)(nil),      // 17: google.protobuf.Duration
-	(*Attribute)(nil),                // 18: hashicorp.nomad.plugins.shared.structs.Attribute
-	(*timestamppb.Timestamp)(nil),    // 19: google.protobuf.Timestamp
-	(*wrapperspb.Int64Value)(nil),    // 20: google.protobuf.Int64Value
-	(*emptypb.Empty)(nil),            // 21: google.protobuf.Empty
+	(*ReserveReply_Device)(nil),      // 9: hashicorp.nomad.plugins.device.ReserveReply.Device
+	(*ReserveReply_Reservation)(nil), // 10: hashicorp.nomad.plugins.device.ReserveReply.Reservation
+	nil,                              // 11: hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntry
+	(*DeviceStats_Group)(nil),        // 12: hashicorp.nomad.plugins.device.DeviceStats.Group
+	(*DeviceStats_Instance)(nil),     // 13: hashicorp.nomad.plugins.device.DeviceStats.Instance
+	(*DeviceStats_Object)(nil),       // 14: hashicorp.nomad.plugins.device.DeviceStats.Object
+	(*DeviceStats_Value)(nil),        // 15: hashicorp.nomad.plugins.device.DeviceStats.Value
+	nil,                              // 16: hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry
+	nil,                              // 17: hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry
+	(*durationpb.Duration)(nil),      // 18: google.protobuf.Duration
+	(*Attribute)(nil),                // 19: hashicorp.nomad.plugins.shared.structs.Attribute
+	(*timestamppb.Timestamp)(nil),    // 20: google.protobuf.Timestamp
+	(*wrapperspb.Int64Value)(nil),    // 21: google.protobuf.Int64Value
+	(*emptypb.Empty)(nil),            // 22: google.protobuf.Empty
 }
 var file_device_proto_depIdxs = []int32{
 	5,  // 0: hashicorp.nomad.plugins.device.DeviceGroups.groups:type_name -> hashicorp.nomad.plugins.device.DeviceGroups.Group
-	9,  // 1: hashicorp.nomad.plugins.device.ReserveReply.reservation:type_name -> hashicorp.nomad.plugins.device.ReserveReply.Reservation
-	17, // 2: hashicorp.nomad.plugins.device.DeviceStatsRequest.interval:type_name -> google.protobuf.Duration
-	11, // 3: hashicorp.nomad.plugins.device.DeviceStats.groups:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Group
+	10, // 1: hashicorp.nomad.plugins.device.ReserveReply.reservation:type_name -> hashicorp.nomad.plugins.device.ReserveReply.Reservation
+	18, // 2: hashicorp.nomad.plugins.device.DeviceStatsRequest.interval:type_name -> google.protobuf.Duration
+	12, // 3: hashicorp.nomad.plugins.device.DeviceStats.groups:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Group
 	6,  // 4: hashicorp.nomad.plugins.device.DeviceGroups.Group.instances:type_name -> hashicorp.nomad.plugins.device.DeviceGroups.Instance
 	8,  // 5: hashicorp.nomad.plugins.device.DeviceGroups.Group.attributes:type_name -> hashicorp.nomad.plugins.device.DeviceGroups.Group.AttributesEntry
 	7,  // 6: hashicorp.nomad.plugins.device.DeviceGroups.Instance.locality:type_name -> hashicorp.nomad.plugins.device.DeviceGroups.Locality
-	18, // 7: hashicorp.nomad.plugins.device.DeviceGroups.Group.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
-	10, // 8: hashicorp.nomad.plugins.device.ReserveReply.Reservation.env:type_name -> hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntry
-	15, // 9: hashicorp.nomad.plugins.device.DeviceStats.Group.instances:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry
-	14, // 10: hashicorp.nomad.plugins.device.DeviceStats.Instance.summary:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Value
-	13, // 11: hashicorp.nomad.plugins.device.DeviceStats.Instance.details:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Object
-	19, // 12: hashicorp.nomad.plugins.device.DeviceStats.Instance.time:type_name -> google.protobuf.Timestamp
-	16, // 13: hashicorp.nomad.plugins.device.DeviceStats.Object.values:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry
-	20, // 14: hashicorp.nomad.plugins.device.DeviceStats.Value.numerator:type_name -> google.protobuf.Int64Value
-	20, // 15: hashicorp.nomad.plugins.device.DeviceStats.Value.denominator:type_name -> google.protobuf.Int64Value
-	12, // 16: hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry.value:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Instance
-	14, // 17: hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry.value:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Value
-	21, // 18: hashicorp.nomad.plugins.device.DevicePlugin.Fingerprint:input_type -> google.protobuf.Empty
-	1,  // 19: hashicorp.nomad.plugins.device.DevicePlugin.Reserve:input_type -> hashicorp.nomad.plugins.device.ReserveRequest
-	3,  // 20: hashicorp.nomad.plugins.device.DevicePlugin.Stats:input_type -> hashicorp.nomad.plugins.device.DeviceStatsRequest
-	0,  // 21: hashicorp.nomad.plugins.device.DevicePlugin.Fingerprint:output_type -> hashicorp.nomad.plugins.device.DeviceGroups
-	2,  // 22: hashicorp.nomad.plugins.device.DevicePlugin.Reserve:output_type -> hashicorp.nomad.plugins.device.ReserveReply
-	4,  // 23: hashicorp.nomad.plugins.device.DevicePlugin.Stats:output_type -> hashicorp.nomad.plugins.device.DeviceStats
-	21, // [21:24] is the sub-list for method output_type
-	18, // [18:21] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	19, // 7: hashicorp.nomad.plugins.device.DeviceGroups.Group.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
+	11, // 8: hashicorp.nomad.plugins.device.ReserveReply.Reservation.env:type_name -> hashicorp.nomad.plugins.device.ReserveReply.Reservation.EnvEntry
+	9,  // 9: hashicorp.nomad.plugins.device.ReserveReply.Reservation.devices:type_name -> hashicorp.nomad.plugins.device.ReserveReply.Device
+	16, // 10: hashicorp.nomad.plugins.device.DeviceStats.Group.instances:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry
+	15, // 11: hashicorp.nomad.plugins.device.DeviceStats.Instance.summary:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Value
+	14, // 12: hashicorp.nomad.plugins.device.DeviceStats.Instance.details:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Object
+	20, // 13: hashicorp.nomad.plugins.device.DeviceStats.Instance.time:type_name -> google.protobuf.Timestamp
+	17, // 14: hashicorp.nomad.plugins.device.DeviceStats.Object.values:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry
+	21, // 15: hashicorp.nomad.plugins.device.DeviceStats.Value.numerator:type_name -> google.protobuf.Int64Value
+	21, // 16: hashicorp.nomad.plugins.device.DeviceStats.Value.denominator:type_name -> google.protobuf.Int64Value
+	13, // 17: hashicorp.nomad.plugins.device.DeviceStats.Group.InstancesEntry.value:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Instance
+	15, // 18: hashicorp.nomad.plugins.device.DeviceStats.Object.ValuesEntry.value:type_name -> hashicorp.nomad.plugins.device.DeviceStats.Value
+	22, // 19: hashicorp.nomad.plugins.device.DevicePlugin.Fingerprint:input_type -> google.protobuf.Empty
+	1,  // 20: hashicorp.nomad.plugins.device.DevicePlugin.Reserve:input_type -> hashicorp.nomad.plugins.device.ReserveRequest
+	3,  // 21: hashicorp.nomad.plugins.device.DevicePlugin.Stats:input_type -> hashicorp.nomad.plugins.device.DeviceStatsRequest
+	0,  // 22: hashicorp.nomad.plugins.device.DevicePlugin.Fingerprint:output_type -> hashicorp.nomad.plugins.device.DeviceGroups
+	2,  // 23: hashicorp.nomad.plugins.device.DevicePlugin.Reserve:output_type -> hashicorp.nomad.plugins.device.ReserveReply
+	4,  // 24: hashicorp.nomad.plugins.device.DevicePlugin.Stats:output_type -> hashicorp.nomad.plugins.device.DeviceStats
+	22, // [22:25] is the sub-list for method output_type
+	19, // [19:22] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_device_proto_init() }
@@ -864,7 +939,7 @@ func file_device_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_device_proto_rawDesc), len(file_device_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

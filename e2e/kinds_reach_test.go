@@ -1,0 +1,103 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/example/simcard"
+	"github.com/gpushare/gpushare/internal/control"
+	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/rig"
+)
+
+// nodesOf lists, in order, NVIDIA's device nodes of a task with these cards.
+func (n node) nodesOf(cards ...int) []string {
+	names := []string{"nvidia-uvm", "nvidiactl"}
+	for _, card := range cards {
+		names = append(names, fmt.Sprint("nvidia", n.Sim.Card(card).Minor))
+	}
+	return slices.Sorted(slices.Values(names))
+}
+
+// workloadsNodes lists NVIDIA's device nodes as the one running workload sees them.
+func (n node) workloadsNodes() (names []string) {
+	n.t.Helper()
+	procs, err := os.ReadDir("/proc")
+	must.NoError(n.t, err)
+	for _, p := range procs {
+		if args, _ := os.ReadFile("/proc/" + p.Name() + "/cmdline"); strings.HasPrefix(string(args), n.Sim.Workload()+"\x00") {
+			paths, _ := filepath.Glob("/proc/" + p.Name() + "/root/dev/nvidia*")
+			for _, path := range paths {
+				names = append(names, filepath.Base(path))
+			}
+		}
+	}
+	return names
+}
+
+func TestKindsOtherDriversReachTheirOwnCards(t *testing.T) {
+	mixed := startMixedNode(t, []simcard.Spec{simcard.RTX4090, simcard.RTX4090, simcard.RTX4090}, "")
+	uuid := func(card int) string { return mixed.Sim.Card(card).UUID }
+	// Each case has every instance of its cards, so it also follows an ended task of another driver with the same instances.
+	for _, c := range []struct {
+		name, driver string
+		// blocks has the card of each `device` block.
+		blocks  []int
+		visible string
+		nodes   []string
+	}{
+		{"Docker is left to NVIDIA's runtime", "docker", []int{2}, " is unset", nil},
+		{"raw_exec", "raw_exec", []int{2}, "=" + uuid(2), nil},
+		{"exec", "exec", []int{1}, "=" + uuid(1), mixed.nodesOf(1)},
+		{"exec with two blocks", "exec", []int{1, 2}, "=" + uuid(2) + "," + uuid(1), mixed.nodesOf(1, 2)},
+		{"our own task numbers its cards afresh", "gpushare", []int{2}, "=0", mixed.nodesOf(2)},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			n := mixed.in(t)
+			done := n.signal("done" + strings.ReplaceAll(c.name, " ", ""))
+			j := n.guestJob(c.driver, 0, "")
+			j.Resources, j.Steps = "", "env CUDA_VISIBLE_DEVICES use 1GiB say ready await "+done
+			for _, card := range c.blocks {
+				j.Resources += fmt.Sprintf("device \"gpushare/gib/%s\" { count = 23 }\n", uuid(card))
+			}
+			switch c.driver {
+			case "docker": // the engine's nvidia runtime is plain runc here
+				j.Steps = fmt.Sprintf("-card %d %s", c.blocks[0], j.Steps)
+			case "raw_exec": // as on a real host, every card is within reach
+				j.Steps, j.Shell = "", fmt.Sprintf("%s exec %s %s", strings.Join(n.Sim.Env(), " "), withCUDA(n.node).hog, j.Steps)
+				j.Task += `env { CUDA_VISIBLE_DEVICES = "0" }`
+			case "gpushare":
+				j.Group, j.Task = "", ""
+			}
+			r := n.submit(j)
+			said, _ := r.awaitLogs("stdout", func(logs string, a rig.Alloc) bool { return strings.Contains(logs, "ready") || rig.Ended(a) }, "lacks ready")
+			must.Eq(t, "CUDA_VISIBLE_DEVICES"+c.visible+"\nready\n", said)
+			if c.driver != "raw_exec" {
+				must.Eq(t, c.nodes, n.workloadsNodes())
+			}
+			alloc := r.alloc().ID
+			n.awaitStatus(func(s control.Status) bool {
+				return slices.ContainsFunc(s.Cards[c.blocks[len(c.blocks)-1]].Holders, func(h control.Holder) bool {
+					return h.Alloc == alloc && h.Used != nil && *h.Used > 0
+				})
+			})
+			n.raise(filepath.Base(done))
+			r.succeeds()
+		})
+	}
+}
+
+func TestKindsOwnTaskThatIsMovedLosesTheReservedCardsNodes(t *testing.T) {
+	n := startNode(t, rig.NodeConfig{Cards: twoCards, Plugin: `unit = "nvidia"`, DevicePlugin: true})
+	n.foreign(0, "use 22GiB forever")
+	n.awaitForeign(22 * size.GiB)
+	onFirst := fmt.Sprintf("constraint {\nattribute = \"${device.ids}\"\noperator = \"set_contains\"\nvalue = %q\n}", n.Sim.Card(0).UUID)
+	n.submit(rig.Job{Shell: "echo $NVIDIA_VISIBLE_DEVICES $GPUSHARE_CARDS; LC_ALL=C ls /dev | grep nvidia", Resources: nvidiaBlock(1, onFirst)}).
+		outputIs(n.Sim.Card(0).UUID + " " + n.Sim.Card(1).UUID + "\n" + strings.Join(n.nodesOf(1), "\n") + "\n")
+}
