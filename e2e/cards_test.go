@@ -115,13 +115,13 @@ func TestOddCardsWorkOrAreSkippedWithAReason(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{
 		Cards: slices.Repeat(oneCard, 4), Plugin: `ignored_gpu_ids = ["3"]`,
 		Prepare: func(n *rig.Node, _ *rig.NodeConfig) error {
-			for i, fault := range []simcard.Fault{simcard.MIG, simcard.UnifiedMemory, simcard.Exclusive} {
+			for i, fault := range []simcard.Fault{simcard.MIG, simcard.Prohibited, simcard.Exclusive} {
 				n.Sim.Card(i).Set(fault)
 			}
 			return nil
 		},
 	})
-	containsAll(t, strings.ToLower(n.awaitAttribute("cards", "1").Drivers["gpushare"].HealthDescription), "mig", "unified", "exclusive")
+	containsAll(t, strings.ToLower(n.awaitAttribute("cards", "1").Drivers["gpushare"].HealthDescription), "mig", "prohibits", "exclusive")
 	first, second := n.share("", "use 1GiB await "+n.signal("done")), n.share("", "use 1GiB await "+n.signal("done"))
 	n.awaitLoad(1, 1)
 	n.raise("done")

@@ -56,6 +56,17 @@ type Reading struct {
 	Pressure      ledger.Pressure
 	// Lasting is the part of Pressure.Excess that the watchdog lets stand, such as loans, by task.
 	Lasting map[model.Task]size.MiB
+	HostUse
+}
+
+// HostUse is zero unless the card's memory is the host's.
+type HostUse struct {
+	// Host is the memory in use that is neither on the card nor a tenant's booked RAM.
+	Host size.MiB
+	// Absorbed is the memory in use that Reading.Used leaves out.
+	Absorbed size.MiB
+	// NoFigure is true while the card gives none for some process.
+	NoFigure bool
 }
 
 // Foreign is a process that belongs to no task.

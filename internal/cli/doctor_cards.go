@@ -49,6 +49,7 @@ func (e *exam) checkCards() {
 		}
 		e.checkHardLimit(cards)
 		e.checkReserve(e.outsideUse(library, cards))
+		e.checkUnified(cards)
 		e.checkCDI(cards)
 	}
 }

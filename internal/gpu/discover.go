@@ -273,6 +273,10 @@ func (d *device) probeIdentity(handle nvml.Device) error {
 func (d *device) probeProcesses(handle nvml.Device) error {
 	_, _, err := attached{d, handle}.readLists(computeList)
 	if ret, failed := errors.AsType[nvml.Return](err); failed && unsupported(ret) {
+		if d.card.Unified {
+			d.card.NoProcessList = true // the limiter's figures stand in
+			return nil
+		}
 		return unfit("it gives no process list, so shares on it could not be enforced")
 	}
 	return err

@@ -105,12 +105,11 @@ func TestACardThatCannotBeSharedIsSkippedWithAReasonUntilItCan(t *testing.T) {
 			note  string
 		}{
 			{simcard.MIG, "Card 0 is skipped: it is in MIG mode"},
-			{simcard.UnifiedMemory, "Card 1 is skipped: it has unified memory"},
+			{simcard.Prohibited, "Card 1 is skipped: its compute mode prohibits"},
 			{simcard.Lost, "Card 2 is skipped: finding it: the card is lost"},
 			{simcard.NoProcessList, "Card 3 is skipped: it gives no process list"},
 			{simcard.BadListSize, "Card 4 is skipped: listing compute processes: NVML gave a malformed answer"},
-			{simcard.Prohibited, "Card 5 is skipped: its compute mode prohibits"},
-			{simcard.Errors, "Card 6 is skipped: finding it: Unknown Error"},
+			{simcard.Errors, "Card 5 is skipped: finding it: Unknown Error"},
 		}
 		specs := make([]simcard.Spec, len(skips)+1)
 		for i := range specs {

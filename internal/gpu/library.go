@@ -59,6 +59,7 @@ func Open(path string, kinds model.Kinds) *Library {
 }
 
 // Used returns the memory in use on a card, less Card.Reserve. It is cheap.
+// With unified memory that is all of the host's, and so below 0 until the host has filled its reserve.
 func (l *Library) Used(uuid string) (size.MiB, error) {
 	return ask(l, uuid, (*device).used)
 }
@@ -68,7 +69,11 @@ func (l *Library) Used(uuid string) (size.MiB, error) {
 // were last read, provided that the others leave as much memory unexplained as there was then.
 func (l *Library) List(uuid string, quick bool) (Listing, error) {
 	return ask(l, uuid, func(d *device, handle nvml.Device) (Listing, error) {
-		return d.lister.list(attached{d, handle}, d.card.Total, quick)
+		found, err := d.lister.list(attached{d, handle}, d.card.Total, quick)
+		if d.card.Unified {
+			found.HostReserve, found.Unlisted = d.card.Reserve, d.card.NoProcessList
+		}
+		return found, err
 	})
 }
 

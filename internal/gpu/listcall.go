@@ -75,7 +75,7 @@ func (a attached) tryLists(which listSet, room int) (entries []nvml.ProcessInfo,
 		switch ret, doing := nvml.Return(call.result), "listing "+listNames[i].kind+" processes"; {
 		case ret == nvml.ERROR_INSUFFICIENT_SIZE, ret == nvml.SUCCESS && int(call.count) > room:
 			return nil, 0, fmt.Errorf("%s: %w", doing, errNoRoom)
-		case ret == nvml.SUCCESS && call.count == 0, unsupported(ret) && 1<<i != computeList:
+		case ret == nvml.SUCCESS && call.count == 0, unsupported(ret) && (1<<i != computeList || a.card.NoProcessList):
 			empty |= 1 << i
 		case ret != nvml.SUCCESS:
 			return nil, 0, failure(doing, ret)

@@ -22,6 +22,10 @@ func Near(a, b size.MiB) bool { return max(a-b, b-a) < Jitter }
 type Listing struct {
 	Before, After size.MiB
 	Processes     []Process
+	// HostReserve is Card.Reserve on a card with unified memory, and else 0. The totals then have all that the host uses, less that.
+	HostReserve size.MiB
+	// Unlisted is true if the card has no process list.
+	Unlisted bool
 }
 
 // listSet has a bit for each of NVML's process lists.

@@ -78,7 +78,7 @@ func TestAProgramThatComesDuringAListingIsInTheNextQuickOne(t *testing.T) {
 	var l lister
 	card := &lateCard{}
 	yields(t, Listing{After: 9000})(l.list(card, 24000, true))
-	yields(t, Listing{9000, 9000, []Process{{2, 9000, true}}})(l.list(card, 24000, true))
+	yields(t, Listing{Before: 9000, After: 9000, Processes: []Process{{2, 9000, true}}})(l.list(card, 24000, true))
 }
 
 func TestListsOfEveryVersionAreReadWholeHoweverLong(t *testing.T) {

@@ -25,6 +25,8 @@ type Pressure struct {
 	Excess size.MiB
 	// Lingering is what ended tasks have not yet given back.
 	Lingering size.MiB
+	// HostRoom is what the host's programs leave of its reserve, on a card with unified memory. The tenants' RAM has that first.
+	HostRoom size.MiB
 }
 
 type card struct {
@@ -99,6 +101,14 @@ func (c *card) serves(r *Request) bool {
 // spill is the part of some unbooked memory that the reserve does not absorb.
 func (c *card) spill(outside size.MiB) size.MiB { return max(0, outside-c.reserved) }
 
+// overflow is the part of some tenants' RAM that comes out of the card.
+func (c *card) overflow(ram size.MiB) size.MiB {
+	if !c.Unified {
+		return 0
+	}
+	return max(0, ram-c.HostRoom)
+}
+
 // Sizes lists the usable memory of each card that the request may use, open or not, largest first.
 func (l *Ledger) Sizes(r Request) (sizes []size.MiB) {
 	for _, c := range l.cards {
@@ -129,12 +139,13 @@ func (l *Ledger) Claims(uuid string) Claims { return l.card(uuid).claims() }
 
 func (c *card) claims() Claims {
 	var claims Claims
-	var reserved, unusedLoans size.MiB
+	var reserved, unusedLoans, ram size.MiB
 	for _, h := range c.holders {
 		if h.State == Reserved {
 			reserved += h.booking.Share
 			continue
 		}
+		ram += h.Request.RAM
 		claims.Booked, unusedLoans = claims.Booked+h.booking.Share, unusedLoans+c.beyondShare(h)-c.excess[h.Task]
 		if loan := h.loans[c].size; loan > 0 {
 			if claims.Loans == nil {
@@ -143,7 +154,7 @@ func (c *card) claims() Claims {
 			claims.Loans[h.Task] = loan
 		}
 	}
-	left, outside := c.Usable-claims.Booked, c.Steady+c.Fresh+c.Excess
+	left, outside := c.Usable-claims.Booked-c.overflow(ram), c.Steady+c.Fresh+c.Excess
 	claims.Room, claims.Open = left-c.Lingering-c.spill(outside), max(0, left-c.Lingering-c.spill(outside+unusedLoans))
 	// The reserve is not lent, as it absorbs what holders use within the tolerance.
 	claims.Lendable = left - reserved - c.Excess - unusedLoans - c.spill(c.Steady)

@@ -34,6 +34,7 @@ type Hardware struct {
 	Exclusive         bool     // only one process at a time can use the card
 	HardLimit         bool     // the card and its driver offer SetLimit
 	Unified           bool     // its memory is the host's
+	NoProcessList     bool     // NVML lists no processes; only a card with unified memory is shared even so
 	Ratings           Ratings
 	// MIG is set for an instance, whose Index, Minor and PCIBusID are its parent's.
 	MIG MIG `json:",omitzero"`

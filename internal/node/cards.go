@@ -71,6 +71,9 @@ func (n *Node) refresh() {
 func (n *Node) observe(r enforcer.Reading) ledger.Claims {
 	n.metrics.Sampled(r.UUID, r.Took)
 	n.inventory.SetProblem(r.UUID, r.Problem)
+	if r.NoFigure {
+		n.inventory.Note("the card with unified memory has given no figure for a process", errNoFigure)
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.readings[r.UUID] = r

@@ -22,6 +22,9 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 		return r, "", err
 	}
 	fitted, clamped, err := n.fitKnownCards(j)
+	if err == nil && r.Count > 0 {
+		err = checkRAM(fitted, layout.Cards)
+	}
 	if err != nil && layout.MayGrow(r.Pool) {
 		return r, "", errCardsMissing
 	}

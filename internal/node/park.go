@@ -46,6 +46,8 @@ func (t *Task) chooseParking() {
 	switch number, _ := strconv.Atoi(major); {
 	case !t.node.config.Parking:
 		t.tellNotParked(parkingIsOff)
+	case anyUnified(t.node.cards(t.Grant.Cards)):
+		t.tellNotParked(parkingFreesNothing)
 	case number < parkingDriver:
 		t.tellNotParked(driverCannotPark(version))
 	case t.node.card(t.Grant.Cards[0]).IsInstance():

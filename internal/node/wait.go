@@ -54,6 +54,11 @@ func (n *Node) waits(wanted func(key string) bool) (all []wait) {
 		if w.Obstacle != ledger.Closed {
 			w.occupants = n.occupants(w.Holds)
 		}
+		for _, c := range n.cards(w.Cards) {
+			if c.Unified && (w.Obstacle == ledger.Foreign || w.Obstacle == ledger.Full) {
+				w.occupants = append(w.occupants, occupant{text: hostUses(n.readings[c.UUID].Host, c.Index)})
+			}
+		}
 		all = append(all, w)
 	}
 	return all

@@ -16,7 +16,7 @@
 
 enum action {
 	USE, TRY, FREE, MANAGED, DEVICE, DEVICES, TOTAL, USED, SLEEP, STAY, AWAIT, TOUCH,
-	SAY, WARN, STAMP, ENV, EXIT, SEGV, FORK, DETACH, END, WAIT, BUSY,
+	SAY, WARN, STAMP, ENV, EXIT, SEGV, FORK, DETACH, END, WAIT, BUSY, FOLLOW,
 };
 
 enum operand { NONE, TEXT, SIZE, TIME, NUMBER, PERCENT };
@@ -29,7 +29,7 @@ static const struct { const char *name; enum operand operand; } actions[] = {
 	[SAY] = {"say", TEXT},       [WARN] = {"warn", TEXT},       [STAMP] = {"stamp", TEXT},
 	[ENV] = {"env", TEXT},       [EXIT] = {"exit", NUMBER},     [SEGV] = {"segv", NONE},
 	[FORK] = {"fork", NONE},     [DETACH] = {"detach", NONE},   [END] = {"end", NONE},
-	[WAIT] = {"wait", NONE},     [BUSY] = {"busy", PERCENT},
+	[WAIT] = {"wait", NONE},     [BUSY] = {"busy", PERCENT},  [FOLLOW] = {"follow", NONE},
 };
 
 static const struct { enum operand operand; const char *name; double scale; } units[] = {
@@ -119,6 +119,11 @@ static void print_variable(const char *name) {
 	dprintf(STDOUT_FILENO, "%s%s%s\n", name, value ? "=" : " is unset", value ? value : "");
 }
 
+static _Noreturn void follow_used(void) {
+	for (int64_t last = -1, used;; last = used, nap(POLL))
+		if ((used = cuda_used()) != last) dprintf(STDOUT_FILENO, "%" PRId64 "\n", used);
+}
+
 static bool in_child(void) {
 	pid_t pid = fork();
 	if (pid < 0) err(1, "fork");
@@ -159,6 +164,7 @@ static _Noreturn void run(const struct step *step) {
 		case DEVICES: cuda_print_devices(); break;
 		case TOTAL: dprintf(STDOUT_FILENO, "%" PRId64 "\n", cuda_total()); break;
 		case USED: dprintf(STDOUT_FILENO, "%" PRId64 "\n", cuda_used()); break;
+		case FOLLOW: follow_used();
 		case SLEEP: pass(step->value); break;
 		case STAY: pass(FOREVER); break;
 		case AWAIT: while (access(step->text, F_OK) != 0) pass(TICK); break;

@@ -140,7 +140,7 @@ static struct shape { int multiprocessors, threads_each; } shape_of(int device) 
 size_t resident_threads(int device) { return (size_t)shape_of(device).multiprocessors * shape_of(device).threads_each; }
 
 enum attribute {
-	MAX_THREADS_PER_BLOCK = 1, WARP_SIZE = 10, MULTIPROCESSOR_COUNT = 16, COMPUTE_MODE = 20, PCI_BUS_ID = 33,
+	MAX_THREADS_PER_BLOCK = 1, WARP_SIZE = 10, MULTIPROCESSOR_COUNT = 16, INTEGRATED = 18, COMPUTE_MODE = 20, PCI_BUS_ID = 33,
 	MAX_THREADS_PER_MULTIPROCESSOR = 39, UNIFIED_ADDRESSING = 41, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76,
 	MANAGED_MEMORY = 83, VIRTUAL_MEMORY_SUPPORTED = 102, POOLS_SUPPORTED = 115,
 };
@@ -153,6 +153,7 @@ static int attribute_of(int device, enum attribute attribute) {
 	case MULTIPROCESSOR_COUNT: return shape_of(device).multiprocessors;
 	case MAX_THREADS_PER_MULTIPROCESSOR: return shape_of(device).threads_each;
 	case COMPUTE_MODE: return card->faults & PROHIBITED ? 2 : card->faults & EXCLUSIVE ? 3 : 0;
+	case INTEGRATED: return card->faults & UNIFIED_MEMORY || (card->capability_major == 12 && card->capability_minor == 1);
 	case PCI_BUS_ID: return bus_of(device);
 	case CAPABILITY_MAJOR: return card->capability_major;
 	case CAPABILITY_MINOR: return card->capability_minor;
