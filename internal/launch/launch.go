@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/gpushare/gpushare/internal/driverlibs"
@@ -40,7 +41,17 @@ func (m Machine) Devices(cards []gpu.Card) []sandbox.Device {
 	if len(cards) == 0 {
 		return nil
 	}
-	return m.CardDevices(cards)
+	devices := m.CardDevices(cards)
+	for _, pattern := range m.HostDevices {
+		// The config was checked as the agent started. `doctor` names a match that has come since, and is left out.
+		matches, _ := m.MatchHostDevices(pattern)
+		for _, d := range matches {
+			if !slices.ContainsFunc(devices, func(given sandbox.Device) bool { return given.Target == d.Target }) {
+				devices = append(devices, d)
+			}
+		}
+	}
+	return devices
 }
 
 // CardDevices are NVIDIA's nodes for these cards.
