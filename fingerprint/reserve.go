@@ -57,7 +57,7 @@ func (n Node) reserve(ids []string, taken func() map[string]int, figures bool) (
 	share := entries[0].Share
 	env["NVIDIA_VISIBLE_DEVICES"], env["GPUSHARE_MEMORY_MIB"] = strings.Join(uuids, ","), fmt.Sprint(int64(share))
 	maps.Copy(env, caps.Variables(caps.Share{
-		Size: share, CardTotal: cards[0].Total - cards[0].Reserve, Allowance: caps.Allowance(n.ContextAllowance, cards, share), FrameworkCaps: figures,
+		Size: share, CardTotal: cards[0].CUDATotal(), Allowance: caps.Allowance(n.ContextAllowance, cards, share), FrameworkCaps: figures,
 	}))
 	return env, entries, nil
 }
