@@ -95,4 +95,5 @@ func (s *sampler) readActivity() {
 			on.ChartBusy(on.compute.measured-before, *percent)
 		}
 	}
+	s.reviewTurns(now, activity)
 }

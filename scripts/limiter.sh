@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: limiter.sh ARCH [FOLDER]
-# Compiles the limiter's two fronts and its probe with $CC, by default into the folder that the binary embeds.
+# Compiles the limiter's fronts and its probe with $CC, by default into the folder that the binary embeds.
 set -euo pipefail
 
 limiter=$(realpath "$(dirname "$0")/../internal/limiter")
@@ -25,18 +25,20 @@ done
 
 flags=(-std=gnu11 -O2 -s -Wall -Wextra -Werror -D_GNU_SOURCE)
 front() {
-	local name=$1
-	shift
-	"${cc[@]}" "${flags[@]}" -U_FORTIFY_SOURCE -fPIC -fvisibility=hidden \
+	local name=$1 define=$2
+	shift 2
+	"${cc[@]}" "${flags[@]}" "$define" -U_FORTIFY_SOURCE -fPIC -fvisibility=hidden \
 		-DREAL_PLACEHOLDER="\"$real\"" -DSHARED_PLACEHOLDER="\"$shared\"" -shared -nostdlib -o "$name" \
-		-Wl,-soname,"$name.so.1",-Bsymbolic,-z,nodelete,-z,now,--hash-style=both \
+		-Wl,-soname,"${name%-turns}.so.1",-Bsymbolic,-z,nodelete,-z,now,--hash-style=both \
 		"$limiter"/c/{front,tally}.c "${@/#/$limiter/c/}" -Wl,--no-as-needed "${needed[@]}" -lgcc
 }
-front libcuda {cuda,contexts,blocks,virtual,pools,graphs,table}.c
-front libnvidia-ml nvml.c
+cuda=({cuda,contexts,blocks,virtual,pools,graphs,turns,table}.c)
+front libcuda -UTAKES_TURNS "${cuda[@]}"
+front libcuda-turns -DTAKES_TURNS "${cuda[@]}"
+front libnvidia-ml -UTAKES_TURNS nvml.c
 "${cc[@]}" "${flags[@]}" -o probe "$limiter/c/probe.c" -ldl
 
-for name in libcuda libnvidia-ml probe; do
+for name in libcuda libcuda-turns libnvidia-ml probe; do
 	# A file that has not changed is left alone, as another build may be reading it.
 	install --compare -m 644 "$name" "$out/$name-$arch"
 done

@@ -46,6 +46,8 @@ var rows = []row{
 	{"allocation", (*bench).allocation},
 	{"loan", (*bench).loan},
 	{"kernel", (*bench).kernel},
+	{"quarter", (*bench).quarterOfTheTime},
+	{"gaps", (*bench).gaps},
 	{"start", (*bench).start},
 	{"run", (*bench).run},
 	{"relay", (*bench).relay},

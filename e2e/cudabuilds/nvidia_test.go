@@ -86,7 +86,7 @@ func linkAgainstFront(t *testing.T, libcuda, source string) string {
 	t.Helper()
 	library, err := os.Open(libcuda)
 	must.NoError(t, err)
-	front, err := limiter.Front(library, libcuda, "/nowhere")
+	front, err := limiter.Terms{}.Front(library, libcuda, "/nowhere")
 	must.NoError(t, err)
 	must.NoError(t, library.Close())
 	folder := t.TempDir()

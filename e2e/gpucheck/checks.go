@@ -51,6 +51,8 @@ var checks = []check{
 	{"limiter-refusal", limited, short, (*session).limiterRefusal},
 	{"limiter-overhead", limited, short, (*session).limiterOverhead},
 	{"limiter-cost", limited, short, (*session).limiterCost},
+	{"compute-quarter", limited, usual, (*session).computeQuarter},
+	{"compute-idle", limited, usual, (*session).computeIdle},
 	{"limiter-torch", limited, long, (*session).limiterTorch},
 	{"limiter-step", limited, usual, (*session).limiterStep},
 

@@ -37,6 +37,10 @@
 //	train PATH         step N, for each              counts steps of 20 ms in the card's memory, until PATH exists
 //	serve PORT         serving PORT                  answers HTTP on loopback for ever: /health with "ok", and any
 //	                                                 other path with "count N", counted in the card's memory
+//	kernels HOW ROUNDS -                             chooses the launch of the next two steps: plain, ex (cuLaunchKernelEx)
+//	                                                 or graph. It loops ROUNDS times, each 1 ns on the simulated card
+//	work N PATH        step NS at UNIX_NS, for each  makes N launches and synchronizes, until PATH exists
+//	requests N GAP PATH  request NS at UNIX_NS       the same, with a random pause of about GAP before each
 //	process CALL PID   CALL: CODE                    a checkpoint call on that process: lock (for at most 1 s),
 //	                                                 checkpoint, restore or unlock; thread and state print "CALL N"
 //	exec STEPS...      -                             replaces the process with a cudahog that runs the rest
@@ -81,7 +85,7 @@ func Build(dir string) (string, error) {
 		return "", err
 	}
 	cc := exec.Command("cc", "-std=gnu11", "-D_GNU_SOURCE", "-O1", fmt.Sprintf("-DCONTEXT=%d", Context), "-o", program,
-		"cudahog.c", "driver.c", "kinds.c", "load.c", "counter.c", "process.c", "-ldl", "-pthread")
+		"cudahog.c", "driver.c", "kinds.c", "load.c", "counter.c", "process.c", "work.c", "-ldl", "-pthread")
 	cc.Dir = filepath.Join(scratch, "c")
 	if output, err := cc.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("compiling cudahog, which needs gcc: %w\n%s", err, output)

@@ -62,6 +62,8 @@ type Job struct {
 	// Limiter is false in the records of releases before it. Their supervisors could not give it.
 	Limiter        bool          `json:"limiter,omitempty"`
 	AllocationWait time.Duration `json:"allocation_wait_ns,omitempty"`
+	// Compute is its part of a card's time while a neighbour is busy. It is 0 for "idle", and nil for a task that is never held back.
+	Compute *float64 `json:"compute,omitempty"`
 	// Owner is whose use this counts as, within the namespace. It is empty for the namespace itself.
 	Owner string `json:"owner"`
 	// Priority is 0 where the job leaves it to the node.

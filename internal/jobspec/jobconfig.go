@@ -81,6 +81,7 @@ type gpuBlock struct {
 	ContextAllowance string   `json:"context_allowance"`
 	Limiter          *bool    `json:"limiter"`
 	AllocationWait   string   `json:"allocation_wait"`
+	Compute          string   `json:"compute"`
 
 	MemoryMax    string `json:"memory_max"`
 	Priority     string `json:"priority"`
@@ -146,6 +147,7 @@ func (b Block) read(t nomadplugin.Task, devices []fingerprint.Reservation) (Job,
 		j.Request = gpu.request(&r)
 	}
 	gpu.readTurns(&r, &j)
+	j.Compute = gpu.readCompute(&r, j)
 	if b.Sleep != nil {
 		j.Sleep = b.Sleep.read(&r, t)
 		// The port is the proxy's.

@@ -135,22 +135,28 @@ func (r *Reader) Duration(key, text string, absent time.Duration) time.Duration 
 	return value
 }
 
-// fraction reads 0.25, "1/4" or "25%".
+// parseFraction reads 0.25, "1/4" or "25%".
+func parseFraction(text string) (value float64, percent, ok bool) {
+	number, percent := strings.CutSuffix(strings.ReplaceAll(text, " ", ""), "%")
+	var exact big.Rat
+	if !ratio.MatchString(number) || exact.UnmarshalText([]byte(number)) != nil {
+		return 0, false, false
+	}
+	value, _ = exact.Float64()
+	if percent {
+		value /= 100
+	}
+	return value, percent, true
+}
+
 func (r *Reader) fraction(key, text string) float64 {
 	if text == "" {
 		return 0
 	}
-	number, percent := strings.CutSuffix(strings.ReplaceAll(text, " ", ""), "%")
-	var exact big.Rat
-	if !ratio.MatchString(number) || exact.UnmarshalText([]byte(number)) != nil {
-		r.Failf("%s = %q is not a number: write 0.25 for a quarter of a card, or use gpu.memory for a size", key, text)
-		return 0
-	}
-	value, _ := exact.Float64()
-	if percent {
-		value /= 100
-	}
+	value, percent, ok := parseFraction(text)
 	switch {
+	case !ok:
+		r.Failf("%s = %q is not a number: write 0.25 for a quarter of a card, or use gpu.memory for a size", key, text)
 	case value <= 0:
 		r.Failf("%s = %s must be above 0: write 0.25 for a quarter of a card, or `count = 0` for no card", key, shown(text))
 	case value > 1 && value <= 100 && !percent:

@@ -26,11 +26,11 @@ const compatNote = ".note.cuda.fwd_compatibility"
 
 // Front returns the file that stands in for one of NVIDIA's libraries. Where it
 // is loaded, that library must be at realPath, and a Limiter's folder at sharedPath.
-func Front(library io.ReaderAt, realPath, sharedPath string) ([]byte, error) {
-	return frontFrom(built, runtime.GOARCH, library, realPath, sharedPath)
+func (t Terms) Front(library io.ReaderAt, realPath, sharedPath string) ([]byte, error) {
+	return t.frontFrom(built, runtime.GOARCH, library, realPath, sharedPath)
 }
 
-func frontFrom(fronts fs.FS, arch string, library io.ReaderAt, realPath, sharedPath string) ([]byte, error) {
+func (t Terms) frontFrom(fronts fs.FS, arch string, library io.ReaderAt, realPath, sharedPath string) ([]byte, error) {
 	nvidias, err := readLibrary(library, arch)
 	if err != nil {
 		return nil, ErrNotNVIDIAs
@@ -38,6 +38,8 @@ func frontFrom(fronts fs.FS, arch string, library io.ReaderAt, realPath, sharedP
 	exports := nvidias.exports()
 	var name string
 	switch {
+	case exports["cuInit"] != nil && t.TakesTurns:
+		name = "libcuda-turns"
 	case exports["cuInit"] != nil:
 		name = "libcuda"
 	case exports["nvmlDeviceGetMemoryInfo"] != nil:

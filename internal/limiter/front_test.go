@@ -49,7 +49,7 @@ func TestProgramsLinkAgainstAFrontWithEachLinker(t *testing.T) {
 			testenv.Missing(t, "ld."+linker)
 		}
 		dir := linkToy(t, func(library []byte, realPath, sharedPath string) []byte {
-			front, err := Front(bytes.NewReader(library), realPath, sharedPath)
+			front, err := testTerms.Front(bytes.NewReader(library), realPath, sharedPath)
 			must.NoError(t, err)
 			return front
 		}, "cc", "-fuse-ld="+linker)
@@ -59,7 +59,7 @@ func TestProgramsLinkAgainstAFrontWithEachLinker(t *testing.T) {
 
 func TestFrontHasTheLibrarysExportsAndItsNoteForTheToolkit(t *testing.T) {
 	_, library := toyLibrary(t, "cc")
-	front, err := Front(bytes.NewReader(library), "/real", "/shared")
+	front, err := testTerms.Front(bytes.NewReader(library), "/real", "/shared")
 	must.NoError(t, err)
 	describe := func(content []byte) (names []string, note string) {
 		file, err := elf.NewFile(bytes.NewReader(content))
@@ -91,7 +91,7 @@ func TestDamagedLibraryGetsAFrontOrNone(t *testing.T) {
 			at := random.IntN(min(2000, len(damaged)))
 			damaged[[]int{at, len(damaged) - 1 - at}[random.IntN(2)]] = byte(random.Int())
 		}
-		if front, err := Front(bytes.NewReader(damaged), "/real", "/shared"); err == nil {
+		if front, err := testTerms.Front(bytes.NewReader(damaged), "/real", "/shared"); err == nil {
 			fronts++
 			must.Less(t, 4<<20, len(front))
 		} else {
@@ -119,7 +119,7 @@ func TestFrontsLoadUnderGlibc217OnEachArchitecture(t *testing.T) {
 			run(t, "env", "CC="+cc, "../../scripts/limiter.sh", arch, fronts)
 			libraries := sysroot + "/lib64:" + sysroot + "/usr/lib64"
 			dir := linkToy(t, func(library []byte, realPath, sharedPath string) []byte {
-				front, err := frontFrom(os.DirFS(fronts), arch, bytes.NewReader(library), realPath, sharedPath)
+				front, err := Terms{TakesTurns: true}.frontFrom(os.DirFS(fronts), arch, bytes.NewReader(library), realPath, sharedPath)
 				must.NoError(t, err)
 				return front
 			}, cc, "--sysroot", sysroot, "-B", sysroot+"/usr/lib64", "-Wl,-rpath-link,"+libraries)

@@ -13,6 +13,10 @@ enum { MAX_CARDS = 16, MAX_SLOTS = 512, MAX_REFUSALS = 64 };
 // With GONE for its contexts, the process has ended and the card has all its memory back.
 enum { TICKET_SHIFT = 32, CONTEXTS_SHIFT = 24, MAX_CONTEXTS = 254, GONE = 255 };
 
+// Turns go by the steady clock. Launches are held for the first part of each CYCLE.
+// A task is at work while a thread of it waits for a card, and for QUIET_AFTER more.
+enum { CYCLE = 100000000, QUIET_AFTER = 5000000 };
+
 // The terms are what Go has decided. The task can only read them.
 struct card_terms {
 	uint8_t uuid[16];
@@ -23,6 +27,8 @@ struct card_terms {
 	int64_t lingering; // what the task's ended processes have yet to give back
 	int64_t read_at;   // when the last reading of the card began
 	int64_t calm_at;   // when the last shortage ended
+	int64_t paced_until; // when its turn lapses
+	int64_t held_for;    // in each CYCLE
 	uint64_t overhead[MAX_SLOTS];
 };
 
@@ -33,6 +39,7 @@ struct terms {
 	int64_t margin;       // kept out of what is free, for overhead that grows late
 	int64_t wait;
 	int64_t oversubscribe; // 1 if managed memory does not count
+	int64_t watched;       // 1 if a neighbour gives way when the task is at work
 	struct card_terms card[MAX_CARDS];
 };
 
@@ -61,11 +68,14 @@ struct tally {
 	uint64_t tickets, refusals;
 	int64_t slots;      // how many have ever been in use
 	int64_t handled_at; // when a process that had been refused was last granted something
-	int64_t unused[4];
+	int64_t worked_at;  // when a wait for a card last began or ended
+	uint32_t bell;      // a futex that changes when the task begins to work
+	uint32_t unused[5];
 	// A slot counts while it has a ticket. Its process holds a record lock on the
 	// file's byte of that number, which the kernel drops at an exit or an exec.
 	uint64_t ticket[MAX_SLOTS];
 	int64_t ended_at[MAX_SLOTS];   // when the lock was first seen to be gone
+	int32_t waiting[MAX_SLOTS];    // how many of its threads wait for a card
 	int64_t gave_up_at[MAX_CARDS]; // when a wait last ran out
 	int64_t gave_up_on[MAX_CARDS]; // the size that it was for
 	struct refusal refusal[MAX_REFUSALS];

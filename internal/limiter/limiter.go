@@ -11,6 +11,7 @@ package limiter
 import "C"
 
 import (
+	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -53,6 +54,8 @@ type Terms struct {
 	Wait time.Duration `json:"wait_ns"`
 	// Whole is true if no other task can be on the cards.
 	Whole bool `json:"whole"`
+	// TakesTurns is true if its launches may be held back.
+	TakesTurns bool `json:"takes_turns,omitempty"`
 }
 
 // margin lies inside the allowance, so that a task with one context finds its whole total free.
@@ -79,6 +82,8 @@ type Limiter struct {
 	driver *link
 	// Readings from before ignoredUntil are dropped.
 	ignoredUntil time.Time
+	// stopReports is set while the driver is told when the attempt is at work.
+	stopReports context.CancelFunc
 }
 
 // card is what is known of the attempt on one card.
@@ -89,6 +94,7 @@ type card struct {
 	largestContext size.MiB
 	// counted has the processes that have had a slot, for as long as the card lists them.
 	counted map[int]bool
+	turn    Turn
 }
 
 // Open makes the shared files in dir, which should be on a tmpfs.
@@ -172,6 +178,7 @@ func (l *Limiter) Close() (report Report) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.terms != nil {
+		l.endTurns()
 		report = l.report()
 		_ = unix.Munmap(unsafe.Slice((*byte)(unsafe.Pointer(l.terms)), C.sizeof_struct_terms)) // fails only for a bad range
 		l.terms = nil

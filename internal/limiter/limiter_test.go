@@ -89,12 +89,12 @@ func TestLoansFollowTheDriver(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		var served sync.WaitGroup
 		served.Go(func() { l.Serve(theirs) })
-		go Attend(ctx, ours, nil, func(loan Loan) size.MiB {
+		go Attend(ctx, ours, Driver{AtWork: func(bool) {}, Lend: func(loan Loan) size.MiB {
 			if heard <- loan; loan.Least > room {
 				return 0
 			}
 			return min(loan.Most, room)
-		})
+		}})
 		return func() { cancel(); served.Wait() }
 	}
 

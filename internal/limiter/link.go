@@ -16,7 +16,7 @@ import (
 // answerWithin is how long a loan waits for the driver. The fronts wait a little longer.
 const answerWithin = 2500 * time.Millisecond
 
-// Loan is a Limiter's message. With a Least it asks for a loan of that size or,
+// Loan, with a Least, asks for a loan of that size or,
 // better, of Most. Without one it says that the loan is Most, and gets no answer.
 type Loan struct {
 	Card  int      `json:"card"`
@@ -24,9 +24,23 @@ type Loan struct {
 	Most  size.MiB `json:"most_mib"`
 }
 
-// news is the driver's message.
-type news struct {
+// Count is what the tally has on a card that gave no figure for one of the attempt's processes.
+type Count struct {
+	Card int      `json:"card"`
+	Used size.MiB `json:"used_mib"`
+}
+
+// word is a Limiter's message. It has one of its parts.
+type word struct {
+	*Loan
+	AtWork  *bool  `json:"at_work,omitempty"`
+	Counted *Count `json:"counted,omitempty"`
+}
+
+// News is the driver's message.
+type News struct {
 	Reading *Reading `json:"reading,omitempty"`
+	Turn    *Turn    `json:"turn,omitempty"`
 	// Lent answers the last request with the size of the loan, or 0.
 	Lent *size.MiB `json:"lent_mib,omitempty"`
 }
@@ -68,12 +82,15 @@ func (l *Limiter) Serve(conn net.Conn) {
 	}
 	defer l.part(driver)
 	for stream := json.NewDecoder(conn); ; {
-		var message news
+		var message News
 		if stream.Decode(&message) != nil {
 			return
 		}
 		if message.Reading != nil {
 			l.Observe(*message.Reading)
+		}
+		if message.Turn != nil {
+			l.takeTurn(*message.Turn)
 		}
 		if message.Lent != nil {
 			driver.answers <- *message.Lent
@@ -93,6 +110,7 @@ func (l *Limiter) meet(driver *link) bool {
 	if l.driver != nil {
 		l.driver.hangUp()
 	}
+	l.endTurns()
 	l.driver = driver
 	for i, c := range l.cards {
 		driver.send(Loan{Card: i, Most: c.loan})
@@ -109,6 +127,7 @@ func (l *Limiter) part(driver *link) {
 	if l.driver != driver || l.terms == nil {
 		return
 	}
+	l.endTurns()
 	l.driver = nil
 	for i := range l.cards {
 		l.cards[i].offer = 0
@@ -117,9 +136,19 @@ func (l *Limiter) part(driver *link) {
 	}
 }
 
-// Attend is the driver's end. It passes on the readings, and lend returns the
-// size of each loan. It returns when the connection or the context has ended.
-func Attend(ctx context.Context, conn net.Conn, readings <-chan Reading, lend func(Loan) size.MiB) {
+// Driver is the driver's part in one Limiter.
+type Driver struct {
+	News <-chan News
+	// Lend returns the size of the loan.
+	Lend func(Loan) size.MiB
+	// AtWork is called while a Turn has Watched. It is also called with false when the connection has ended.
+	AtWork  func(bool)
+	Counted func(Count)
+}
+
+// Attend is the driver's end. It returns when the connection or the context has ended.
+func Attend(ctx context.Context, conn net.Conn, driver Driver) {
+	defer driver.AtWork(false)
 	limiter := &link{conn: conn}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -129,8 +158,8 @@ func Attend(ctx context.Context, conn net.Conn, readings <-chan Reading, lend fu
 		go func() {
 			for {
 				select {
-				case r := <-readings:
-					limiter.send(news{Reading: &r})
+				case news := <-driver.News:
+					limiter.send(news)
 				case <-ctx.Done():
 					return
 				}
@@ -138,13 +167,20 @@ func Attend(ctx context.Context, conn net.Conn, readings <-chan Reading, lend fu
 		}()
 	})
 	for stream := json.NewDecoder(conn); ; {
-		var loan Loan
-		if stream.Decode(&loan) != nil {
+		var message word
+		if stream.Decode(&message) != nil {
 			return
 		}
 		forward()
-		if lent := lend(loan); loan.Least > 0 {
-			limiter.send(news{Lent: &lent})
+		switch {
+		case message.AtWork != nil:
+			driver.AtWork(*message.AtWork)
+		case message.Counted != nil:
+			driver.Counted(*message.Counted)
+		case message.Loan != nil:
+			if lent := driver.Lend(*message.Loan); message.Least > 0 {
+				limiter.send(News{Lent: &lent})
+			}
 		}
 	}
 }

@@ -64,16 +64,29 @@ func (p process) overheadWord(contexts int64, overhead size.MiB) uint64 {
 	return p.ticket<<C.TICKET_SHIFT | uint64(contexts)<<C.CONTEXTS_SHIFT | uint64(overhead)
 }
 
+// slots is how many have ever been in use.
+func (l *Limiter) slots() int64 {
+	return min(max(0, l.readWord(unsafe.Offsetof(layout.slots))), C.MAX_SLOTS)
+}
+
+// holderOf gives the pid of a slot's process as the host knows it, or 0 if that has ended.
+func (l *Limiter) holderOf(slot int) (pid int, _ error) {
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
+	err := unix.FcntlFlock(l.tallyFile.Fd(), unix.F_GETLK, &lock)
+	return int(lock.Pid), err
+}
+
 // processes lists them with what they hold on the card.
 func (l *Limiter) processes(card int) (all []process) {
-	slots := min(max(0, l.readWord(unsafe.Offsetof(layout.slots))), C.MAX_SLOTS)
+	slots := l.slots()
 	tickets := readTally(l, unsafe.Offsetof(layout.ticket), make([]uint64, slots))
 	holdings := readTally(l, unsafe.Offsetof(layout.holding)+uintptr(card)*unsafe.Sizeof(layout.holding[0]), make([]C.struct_holding, slots))
 	for slot, ticket := range tickets {
-		// The kernel gives the holder's pid as the host knows it.
-		lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(slot), Len: 1}
-		if ticket != 0 && unix.FcntlFlock(l.tallyFile.Fd(), unix.F_GETLK, &lock) == nil {
-			all = append(all, process{holdings[slot], slot, int(lock.Pid), ticket})
+		if ticket == 0 {
+			continue
+		}
+		if pid, err := l.holderOf(slot); err == nil {
+			all = append(all, process{holdings[slot], slot, pid, ticket})
 		}
 	}
 	return all
@@ -96,11 +109,12 @@ func (l *Limiter) Observe(r Reading) {
 		return
 	}
 	c, terms := &l.cards[r.Card], &l.terms.card[r.Card]
-	counted := map[int]bool{}
+	counted, unmeasured := map[int]bool{}, false
 	for _, p := range l.processes(r.Card) {
 		counted[p.pid] = true
 		used, listed := r.Processes[p.pid]
 		word, contexts := (*uint64)(&terms.overhead[p.slot]), p.contexts()
+		unmeasured = unmeasured || p.pid != 0 && contexts > 0 && !listed
 		// The reading and the count agree only if no call came between them.
 		changed := int64(p.holding.changed_at) >= r.At.UnixNano()
 		if p.pid == 0 && r.Settled && !changed {
@@ -136,6 +150,9 @@ func (l *Limiter) Observe(r Reading) {
 	store(&terms.read_at, r.At.UnixNano())
 	if time.Since(c.lentAt) >= keepUnusedLoan {
 		l.repay(r.Card)
+	}
+	if unmeasured && l.driver != nil {
+		l.driver.send(word{Counted: &Count{r.Card, l.use(r.Card)}})
 	}
 }
 

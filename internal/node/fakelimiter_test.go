@@ -19,7 +19,7 @@ type loanDesk struct {
 	closed chan struct{}
 }
 
-func (s fakeSupervisor) AttendLimiter(ctx context.Context, _ <-chan limiter.Reading, lend func(limiter.Loan) size.MiB) {
+func (s fakeSupervisor) AttendLimiter(ctx context.Context, driver limiter.Driver) {
 	if !s.awaitThaw(ctx) {
 		return
 	}
@@ -35,13 +35,13 @@ func (s fakeSupervisor) AttendLimiter(ctx context.Context, _ <-chan limiter.Read
 	inUse := max(0, min(a.used, a.most)-a.share)
 	leave()
 	for card := range a.cards {
-		lend(limiter.Loan{Card: card, Most: inUse})
+		driver.Lend(limiter.Loan{Card: card, Most: inUse})
 	}
 	for {
 		select {
 		case loan := <-desk.asked:
 			s.enter()()
-			desk.lent <- lend(loan)
+			desk.lent <- driver.Lend(loan)
 		case <-a.ctx.Done():
 			return
 		case <-ctx.Done():

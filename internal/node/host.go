@@ -74,7 +74,7 @@ type Supervisor interface {
 	Restore(attempt, parks int) error
 	Serve(sandbox.Service) error
 	Exec(context.Context, sandbox.Exec) (sandbox.Exit, error)
-	AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB)
+	AttendLimiter(context.Context, limiter.Driver)
 	CloseLogs() error
 	Kill() error
 	Remove() error

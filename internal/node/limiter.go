@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/caps"
 	"github.com/gpushare/gpushare/internal/jobspec"
 	"github.com/gpushare/gpushare/internal/ledger"
@@ -52,6 +53,9 @@ func (t *Task) chooseLimit(cards []model.Card, share *caps.Share) {
 	if t.LacksLimiter || cause != nil && t.Job.FrameworkCaps && !t.HardLimit {
 		t.eventOnce(noLimiter(cause, *share))
 	}
+	if cause != nil && t.Job.Compute != nil {
+		t.eventOnce(computeNotHeld)
+	}
 }
 
 // terms are nil without the limiter.
@@ -62,6 +66,7 @@ func (t *Task) terms(share caps.Share) *limiter.Terms {
 	g := t.Grant
 	terms := &limiter.Terms{
 		Cards: g.Cards, Share: g.Share, Limit: g.Limit, Total: share.Budget(), Wait: t.Job.AllocationWait, Whole: g.Whole,
+		TakesTurns: t.Job.Compute != nil,
 		// A borrower's first context must fit in its share too.
 		Allowance: g.Share - caps.Share{Size: g.Share, Allowance: share.Allowance}.Budget(),
 	}
@@ -84,33 +89,42 @@ func (n *Node) freeOn(cards []model.Card) size.MiB {
 	return least
 }
 
-// inform drops a reading that a frozen supervisor has no room for. Another comes within a second.
-func inform(readings chan<- limiter.Reading) func(limiter.Reading) {
-	return func(r limiter.Reading) {
-		select {
-		case readings <- r:
-		default:
-		}
+// limiterNews drops what a frozen supervisor has no room for. Another reading and another turn come within a second.
+type limiterNews chan limiter.News
+
+func (n limiterNews) inform(r limiter.Reading) { n.send(limiter.News{Reading: &r}) }
+func (n limiterNews) tell(turn limiter.Turn)   { n.send(limiter.News{Turn: &turn}) }
+
+func (n limiterNews) send(news limiter.News) {
+	select {
+	case n <- news:
+	default:
 	}
 }
 
 // attendLimiter serves the running attempt's limiter. Once stop has returned, the attempt has no loan.
 func (t *Task) attendLimiter() (stop func()) {
-	if !t.Limiter {
+	if !t.Limiter || t.watches == nil {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(t.node.ctx)
-	cards, readings := t.Grant.Cards, t.readings
+	cards, watch := t.Grant.Cards, t.watches[0]
+	watch.TakeTurns(enforcer.Turns{Compute: t.Job.Compute, Leaving: t.isLeaving, Tell: t.forLimiter.tell})
+	driver := limiter.Driver{
+		News: t.forLimiter, AtWork: watch.SetAtWork,
+		Counted: func(c limiter.Count) {},
+		Lend: func(asked limiter.Loan) size.MiB {
+			loan := t.node.lend(ctx, t.key, cards[asked.Card], asked)
+			if loan < asked.Least {
+				nudge.Send(t.refused)
+			}
+			return loan
+		},
+	}
 	var attending sync.WaitGroup
 	attending.Go(func() {
 		for ctx.Err() == nil {
-			t.supervisor.AttendLimiter(ctx, readings, func(asked limiter.Loan) size.MiB {
-				loan := t.node.lend(ctx, t.key, cards[asked.Card], asked)
-				if loan < asked.Least {
-					nudge.Send(t.refused)
-				}
-				return loan
-			})
+			t.supervisor.AttendLimiter(ctx, driver)
 			select {
 			case <-ctx.Done():
 			case <-time.After(attendAgainAfter):
@@ -124,6 +138,12 @@ func (t *Task) attendLimiter() (stop func()) {
 			t.node.lend(ctx, t.key, uuid, limiter.Loan{})
 		}
 	}
+}
+
+// isLeaving is true once the attempt has been asked to stop or to yield. It may be called from any goroutine.
+func (t *Task) isLeaving() bool {
+	v := t.view.Load()
+	return v.Stopping || v.Yield != nil
 }
 
 // lend returns the size of the loan. The guard grants none, as it does not know who waits.

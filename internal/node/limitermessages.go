@@ -48,6 +48,8 @@ func noLimiter(cause error, share caps.Share) string {
 	return fmt.Sprintf("No limiter: %s. %s", printable(cause.Error()), inPlaceOfLimiter(share))
 }
 
+const computeNotHeld = "Ignoring gpu.compute, which needs the limiter: the task takes its time slices like any other. On the node, run `gpushare doctor`."
+
 // Exit messages.
 
 func allocationRefused(refusal oomtext.Sighting, g ledger.Grant, j Job, canHaveMore bool) string {

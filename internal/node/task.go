@@ -12,7 +12,6 @@ import (
 
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/image"
-	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/proxy"
 	"github.com/gpushare/gpushare/internal/sandbox"
 	"github.com/gpushare/gpushare/internal/size"
@@ -32,8 +31,8 @@ type Task struct {
 	// postedAt is when it last had answered all, and got another.
 	postedAt time.Time
 	image    image.Image
-	// readings are the watchdog's, for this attempt's limiter.
-	readings chan limiter.Reading
+	// forLimiter has the watchdog's news for this attempt's limiter.
+	forLimiter limiterNews
 	// watchedFrom is since when the attempt has been watched without a break.
 	watchedFrom time.Time
 	// restoredAt is when this process took the task over, and zero if it started it.

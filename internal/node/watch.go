@@ -7,7 +7,6 @@ import (
 
 	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/internal/control"
-	"github.com/gpushare/gpushare/internal/limiter"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nudge"
 	"github.com/gpushare/gpushare/internal/sandbox"
@@ -98,8 +97,8 @@ func (t *tenant) endWatch(take func(enforcer.Notice)) {
 func (t *Task) watchAttempt(watchedBefore bool) {
 	on := enforcer.Tenant{Grant: t.Grant, Notes: t.Notes, Pids: t.cgroup().Pids}
 	if t.Job.Limiter {
-		t.readings = make(chan limiter.Reading, 4*len(t.Grant.Cards))
-		on.Inform = inform(t.readings)
+		t.forLimiter = make(limiterNews, 16*len(t.Grant.Cards))
+		on.Inform = t.forLimiter.inform
 	}
 	if t.watchedFrom = time.Now(); watchedBefore {
 		on.WatchedSince, t.watchedFrom = t.Since, t.Since

@@ -16,7 +16,6 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/gpushare/gpushare/internal/limiter"
-	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/statefile"
 )
 
@@ -261,10 +260,10 @@ func (s *Supervisor) Stop(signal syscall.Signal) error {
 }
 
 // AttendLimiter is limiter.Attend for the running attempt. It returns at once if there is none.
-func (s *Supervisor) AttendLimiter(ctx context.Context, readings <-chan limiter.Reading, lend func(limiter.Loan) size.MiB) {
+func (s *Supervisor) AttendLimiter(ctx context.Context, driver limiter.Driver) {
 	if conn, err := s.send(ctx, request{Op: opLimiter}); err == nil {
 		_ = conn.SetDeadline(time.Time{}) // fails only once closed
-		limiter.Attend(ctx, conn, readings, lend)
+		limiter.Attend(ctx, conn, driver)
 	}
 }
 

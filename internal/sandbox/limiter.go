@@ -100,7 +100,7 @@ func (a *attempt) frontOn(file string) (string, error) {
 	defer closeAll(library)
 	// No search for libcuda.so* must find it.
 	name := fmt.Sprint("nvidia-", len(a.fronts))
-	content, err := limiter.Front(library, path.Join(limiterDir, name), limiterDir)
+	content, err := a.Limiter.Front(library, path.Join(limiterDir, name), limiterDir)
 	if errors.Is(err, limiter.ErrNotNVIDIAs) {
 		return file, nil
 	} else if err != nil {

@@ -218,17 +218,17 @@ static bool among(const char *word, const char *const *list) {
 }
 
 static int operands_of(const char *step) {
-	static const char *const two[] = {"alloc", "need", "race", "time", "process", NULL}, *const one[] = {
+	static const char *const two[] = {"alloc", "need", "race", "time", "process", "kernels", "work", NULL}, *const one[] = {
 		"use", "try", "insist", "context", "busy", "sleep", "await", "touch", "say", "warn", "stamp", "env", "exit",
 		"via", "library", "device", "fill", "stack", "churn", "where", "train", "serve", NULL,
 	};
-	return among(step, two) ? 2 : among(step, one) ? 1 : 0;
+	return strcmp(step, "requests") == 0 ? 3 : among(step, two) ? 2 : among(step, one) ? 1 : 0;
 }
 
 static char **after(char **step) {
 	int operands = operands_of(*step);
 	for (int i = 1; i <= operands; i++)
-		if (!step[i]) errx(2, "%s needs %s", *step, operands == 1 ? "an operand" : "two operands");
+		if (!step[i]) errx(2, "%s needs %s", *step, (const char *[]){"an operand", "two operands", "three operands"}[operands - 1]);
 	return step + 1 + operands;
 }
 
@@ -278,6 +278,9 @@ static char **run(char **step) {
 	else if (is("churn")) printf("churned %" PRId64 "\n", churn(amount(step[1], times)));
 	else if (is("time")) printf("%" PRId64 "\n", time_allocation(amount(step[1], bare), amount(step[2], bare)));
 	else if (is("train")) train(step[1]);
+	else if (is("kernels")) set_kernels(step[1], amount(step[2], bare));
+	else if (is("work")) work(amount(step[1], bare), step[2]);
+	else if (is("requests")) answer_requests(amount(step[1], bare), amount(step[2], times), step[3]);
 	else if (is("serve")) serve(amount(step[1], bare));
 	else if (is("process")) call_on_process(step[1], amount(step[2], bare));
 	else if (is("fork")) { char **rest = after_end(next); return in_child() ? next : rest; }

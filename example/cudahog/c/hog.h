@@ -18,6 +18,7 @@ struct pool_properties { int type, handle_types; struct location location; uint6
 struct access { struct location location; int flags; };
 struct flat_array { size_t width, height; int format; unsigned channels; };
 struct array { size_t width, height, depth; int format; unsigned channels, flags; };
+struct launch_config { unsigned grid[3], block[3], shared_bytes; handle stream; void *attributes; unsigned attribute_count; };
 struct allocation_node { struct pool_properties pool; const struct access *access; size_t access_count, size; handle address; };
 
 // Each has its base name, the suffix of its symbol in CUDA 12.0, and its parameters.
@@ -74,6 +75,7 @@ struct allocation_node { struct pool_properties pool; const struct access *acces
 	F(cuModuleGetFunction, , handle *function, handle module, const char *name) \
 	F(cuLaunchKernel, , handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
 		unsigned block_z, unsigned shared_bytes, handle stream, void **arguments, void **extra) \
+	F(cuLaunchKernelEx, , const struct launch_config *config, handle function, void **arguments, void **extra) \
 	F(cuMemcpyDtoH, _v2, void *to, handle from, size_t bytes) \
 	F(cuMemcpyHtoD, _v2, handle to, const void *from, size_t bytes) \
 	F(cuCheckpointProcessGetRestoreThreadId, , int pid, int *tid) \
@@ -119,6 +121,12 @@ void forget_allocations(bool only_of_context);
 
 void train(const char *until); // until that file exists
 _Noreturn void serve(int port);
+
+// work.c; each of the last two goes on until that file exists
+
+void set_kernels(const char *how, int64_t rounds);
+void work(int64_t launches, const char *until);
+void answer_requests(int64_t launches, int64_t gap_ms, const char *until);
 
 // process.c
 

@@ -12,6 +12,7 @@ struct properties { int type, handle_types; struct location location; }; // of a
 struct array_2d { size_t width, height; int format; unsigned channels; };
 struct array_3d { size_t width, height, depth; int format; unsigned channels, flags; };
 struct memory_node { struct properties pool; char rest[72]; void *access; size_t accesses, bytes; };
+struct launch { unsigned grid[3], block[3], shared; void *stream; };
 struct node { int type, reserved[3]; struct memory_node memory; };
 
 enum { NOWHERE = 0, ON_DEVICE = 1, MANAGED_TYPE = 2, MEMORY_NODE = 10, RELAXED_CAPTURE = 2 };
@@ -80,18 +81,34 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 	PER_THREAD_TOO(X, cuMemAllocAsync, (address *at, size_t bytes, void *s), FROM_POOL(at, bytes, NULL, STREAM(s), REAL(at, bytes, s))) \
 	PER_THREAD_TOO(X, cuMemAllocFromPoolAsync, (address *at, size_t bytes, void *pool, void *s), FROM_POOL(at, bytes, pool, STREAM(s), REAL(at, bytes, pool, s))) \
 	PER_THREAD_TOO(X, cuMemFreeAsync, (address at, void *s), FREE_BLOCK(blocks, at, REAL(at, s))) \
-	PER_THREAD_TOO(X, cuStreamSynchronize, (void *s), pools_may_have_shrunk(REAL(s))) \
-	X(cuEventSynchronize, (void *event), pools_may_have_shrunk(REAL(event))) \
-	X(cuCtxSynchronize, (void), pools_may_have_shrunk(REAL())) \
-	X(cuCtxSynchronize_v2, (void *c), pools_may_have_shrunk(REAL(c))) \
+	PER_THREAD_TOO(X, cuStreamSynchronize, (void *s), pools_may_have_shrunk(AT_WORK(REAL(s)))) \
+	X(cuEventSynchronize, (void *event), pools_may_have_shrunk(AT_WORK(REAL(event)))) \
+	X(cuCtxSynchronize, (void), pools_may_have_shrunk(AT_WORK(REAL()))) \
+	X(cuCtxSynchronize_v2, (void *c), pools_may_have_shrunk(AT_WORK(REAL(c)))) \
 	\
 	X(cuGraphAddMemAllocNode, (void **n, void *g, void *after, size_t count, struct memory_node *p), admit_node(p) ? REAL(n, g, after, count, p) : OUT_OF_MEMORY) \
 	X(cuGraphAddNode, (void **n, void *g, void *after, size_t count, struct node *p), admit_node(memory_of(p)) ? REAL(n, g, after, count, p) : OUT_OF_MEMORY) \
 	X(cuGraphAddNode_v2, (void **n, void *g, void *after, void *edges, size_t count, struct node *p), admit_node(memory_of(p)) ? REAL(n, g, after, edges, count, p) : OUT_OF_MEMORY) \
 	PER_THREAD_TOO(X, cuGraphUpload, (void *graph, void *s), upload_graph(graph, STREAM(s))) \
-	PER_THREAD_TOO(X, cuGraphLaunch, (void *graph, void *s), recount_graphs(prepare_graph(graph, STREAM(s)) ?: REAL(graph, s))) \
+	PER_THREAD_TOO(X, cuGraphLaunch, (void *graph, void *s), recount_graphs(prepare_graph(graph, STREAM(s)) ?: IN_TURN(s, REAL(graph, s)))) \
 	X(cuGraphExecDestroy, (void *graph), (forget_graph(graph), REAL(graph))) \
-	X(cuDeviceGraphMemTrim, (int device), recount_graphs(REAL(device)))
+	X(cuDeviceGraphMemTrim, (int device), recount_graphs(REAL(device))) \
+	\
+	LAUNCHES(X)
+
+// Only the front of a task with gpu.compute wraps the launches of kernels.
+#ifdef TAKES_TURNS
+#define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
+#define LAUNCHES(X) \
+	PER_THREAD_TOO(X, cuLaunchKernel, (void *f, SHAPE, void *s, void **p, void **extra), IN_TURN(s, REAL(f, gx, gy, gz, bx, by, bz, shared, s, p, extra))) \
+	PER_THREAD_TOO(X, cuLaunchCooperativeKernel, (void *f, SHAPE, void *s, void **p), IN_TURN(s, REAL(f, gx, gy, gz, bx, by, bz, shared, s, p))) \
+	PER_THREAD_TOO(X, cuLaunchKernelEx, (const struct launch *l, void *f, void **p, void **extra), IN_TURN(l ? l->stream : NULL, REAL(l, f, p, extra))) \
+	X(cuLaunch, (void *f), IN_TURN(NULL, REAL(f))) \
+	X(cuLaunchGrid, (void *f, int width, int height), IN_TURN(NULL, REAL(f, width, height))) \
+	X(cuLaunchGridAsync, (void *f, int width, int height, void *s), IN_TURN(s, REAL(f, width, height, s)))
+#else
+#define LAUNCHES(X)
+#endif
 
 // In a name that ends in _ptsz, stream 0 is the thread's own.
 #define PER_THREAD_TOO(X, name, parameters, body) X(name, parameters, body) X(name##_ptsz, parameters, body)
@@ -100,12 +117,14 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 #define QUERIES(X) \
 	X(cuDeviceGetCount, (int *count), ) \
 	X(cuDeviceGetUuid, (uint8_t *uuid, int device), ) \
+	X(cuDeviceGetUuid_v2, (uint8_t *uuid, int device), ) \
 	X(cuCtxGetCurrent, (void **c), ) \
 	X(cuCtxGetDevice, (int *device), ) \
 	X(cuCtxPushCurrent_v2, (void *c), ) \
 	X(cuCtxPopCurrent_v2, (void **c), ) \
 	X(cuDevicePrimaryCtxGetState, (int device, unsigned *flags, int *active), ) \
 	X(cuStreamGetCtx, (void *s, void **c), ) \
+	X(cuStreamQuery, (void *s), ) \
 	X(cuStreamIsCapturing, (void *s, int *status), ) \
 	X(cuThreadExchangeStreamCaptureMode, (int *mode), ) \
 	X(cuDeviceGetMemPool, (void **pool, int device), ) \

@@ -7,7 +7,8 @@ int card_of(int device) {
 	int *known = &process->devices[device].card_plus_two;
 	uint8_t uuid[16];
 	if (!__atomic_load_n(known, __ATOMIC_RELAXED)) {
-		if (!ASK(cuDeviceGetUuid, uuid, device)) return NO_CARD;
+		// Of a MIG instance, the first version gives the parent's UUID.
+		if (!ASK(cuDeviceGetUuid_v2, uuid, device) && !ASK(cuDeviceGetUuid, uuid, device)) return NO_CARD;
 		__atomic_store_n(known, tally_card(uuid) + 2, __ATOMIC_RELAXED);
 	}
 	return __atomic_load_n(known, __ATOMIC_RELAXED) - 2;

@@ -7,7 +7,7 @@
 #include "table.h"
 #include "tally.h"
 
-enum { MAX_DEVICES = 64, NO_DEVICE = -1, PAGE = 2 << 20 };
+enum { MAX_DEVICES = 64, NO_DEVICE = -1, PAGE = 2 << 20, BATCHES = 256 };
 enum { POOLED = KINDS }; // a block's kind, if its pool is counted in its place
 
 // lock guards the tables, pools and the devices' counts. It is never held across a wait.
@@ -25,6 +25,11 @@ extern struct process {
 		pthread_mutex_t starting;
 		int64_t graph_memory;
 	} devices[MAX_DEVICES];
+	// A batch is the launches of one thread on one stream, between two looks at that stream.
+	struct batch {
+		int left, doublings;
+		int64_t began;
+	} batches[BATCHES];
 } *process;
 
 static inline void lock(void) { pthread_mutex_lock(&process->lock); }
@@ -98,3 +103,7 @@ int prepare_graph(void *graph, void *stream);
 int recount_graphs(int result);
 void forget_graph(void *graph);
 void trim_graphs(int card);
+
+// turns.c
+
+void await_turn(void *stream);

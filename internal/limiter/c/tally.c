@@ -2,14 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "front.h"
@@ -20,7 +21,6 @@
 #define SWAP(field, from, to) __sync_bool_compare_and_swap(&(field), from, to)
 
 #define LARGEST (INT64_C(1) << 48)
-#define MILLISECOND INT64_C(1000000)
 #define LONGEST_LINGER (1500 * MILLISECOND)
 // The watchdog reads a card at least once a second.
 #define READING_WITHIN (2000 * MILLISECOND)
@@ -47,17 +47,6 @@ static struct process {
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t within(int64_t value, int64_t most) { return value < 0 ? 0 : least(value, most); }
-
-static int64_t read_clock(clockid_t clock) {
-	struct timespec t;
-	clock_gettime(clock, &t);
-	return t.tv_sec * 1000 * MILLISECOND + t.tv_nsec;
-}
-
-static int64_t now(void) { return read_clock(CLOCK_REALTIME); }
-static int64_t steady_now(void) { return read_clock(CLOCK_MONOTONIC); }
-
-static void nap(int64_t nanoseconds) { nanosleep(&(struct timespec){.tv_nsec = nanoseconds}, NULL); }
 
 static int open_shared(const char *name, int flags) {
 	char path[256];
@@ -139,6 +128,7 @@ static void take_slot(int file) {
 		if (!vacate(file, slot) || fcntl(file, F_SETLK, &lock) != 0) continue;
 		STORE(tally->ticket[slot], 0);
 		STORE(tally->ended_at[slot], 0);
+		STORE(tally->waiting[slot], 0);
 		for (int card = 0; card < terms->cards; card++) {
 			struct holding *h = &tally->holding[card][slot];
 			for (int kind = 0; kind < KINDS; kind++) STORE(h->count[kind], 0);
@@ -423,4 +413,35 @@ bool tally_correct(struct claim *c, int64_t amount) {
 	tally_add(c->card, c->kind, more);
 	c->amount = amount;
 	return fits;
+}
+
+// Turns.
+
+bool tally_has_neighbours(void) {
+	if (!terms) return false;
+	bool has = LOAD(terms->watched);
+	for (int card = 0; card < terms->cards; card++) has = has || LOAD(terms->card[card].paced_until);
+	return has;
+}
+
+enum turn tally_turn(int card, int64_t at) {
+	if (card == NO_CARD || at >= LOAD(terms->card[card].paced_until)) return FREE;
+	return at % CYCLE < LOAD(terms->card[card].held_for) ? HELD : PACED;
+}
+
+bool tally_begin_work(void) {
+	if (!terms || !LOAD(terms->watched) || !LOAD(self->ticket)) return false;
+	ADD(tally->waiting[self->slot], 1);
+	int64_t at = steady_now();
+	// The supervisor sleeps on the bell only once the task has been quiet, so a busy task makes no system call.
+	if ((uint64_t)at - (uint64_t)__atomic_exchange_n(&tally->worked_at, at, __ATOMIC_SEQ_CST) >= QUIET_AFTER / 2) {
+		ADD(tally->bell, 1);
+		syscall(SYS_futex, &tally->bell, FUTEX_WAKE, INT32_MAX);
+	}
+	return true;
+}
+
+void tally_end_work(void) {
+	STORE(tally->worked_at, steady_now());
+	ADD(tally->waiting[self->slot], -1);
 }

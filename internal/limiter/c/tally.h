@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "../layout.h"
+#include "clock.h"
 
 enum { NO_CARD = -1 };
 
@@ -58,3 +59,20 @@ struct view {
 	int64_t limit, total, used, free;
 };
 struct view tally_view(int card);
+
+// A task's launches on a card run freely, are kept to a short queue, or wait.
+enum turn { FREE, PACED, HELD };
+bool tally_has_neighbours(void); // false if the task neither gives way nor is given way to
+enum turn tally_turn(int card, int64_t steady_time);
+
+// Makes a call that waits for the card, so that a neighbour with gpu.compute gives way meanwhile.
+#define AT_WORK(call) \
+	({ \
+		bool watched_ = tally_begin_work(); \
+		int result_ = (call); \
+		if (watched_) tally_end_work(); \
+		result_; \
+	})
+
+bool tally_begin_work(void);
+void tally_end_work(void);

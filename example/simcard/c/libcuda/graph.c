@@ -1,4 +1,4 @@
-// Graphs, of which only the memory nodes are modelled. All the graphs on a device share one reserve,
+// Graphs, of which the memory nodes and the time of captured kernels are modelled. All the graphs on a device share one reserve,
 // which grows at an upload or a launch and shrinks only at a trim.
 #include "model.h"
 
@@ -184,7 +184,9 @@ API result cuGraphLaunch(handle name, handle stream) {
 			process.devices[block->device].graph_used += block->size;
 		}
 	}
-	return SUCCESS;
+	struct queue queue;
+	TRY(queue_of(stream, &queue));
+	return work_add(queue.context->device, exec->exec.graph->graph.time);
 }
 
 API result cuGraphUpload_ptsz(handle name, handle stream) { return cuGraphUpload(name, per_thread(stream)); }

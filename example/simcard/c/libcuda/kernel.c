@@ -1,5 +1,5 @@
-// Copies, and just enough of kernels for cudahog's: a kernel stores the number that its
-// first mov.u32 names, at the address in its first argument.
+// Copies, and just enough of kernels for cudahog's: a kernel stores the number that its first mov.u32 names, at the
+// address in its first argument. One that has a branch is a loop, and takes as many nanoseconds as its second argument says.
 #include "model.h"
 
 #include <stdio.h>
@@ -36,7 +36,10 @@ API result cuMemcpyHtoD_v2(handle to, const void *from, size_t size) {
 
 API result cuMemcpyDtoH_v2(void *to, handle from, size_t size) {
 	ENTER;
+	struct object *context;
 	char *contents;
+	TRY(current(&context));
+	work_await(context->device);
 	TRY(contents_at(from, size, &contents));
 	memcpy(to, contents, size);
 	return SUCCESS;
@@ -83,6 +86,7 @@ API result cuModuleGetFunction(handle *out, handle name, const char *entry) {
 	struct object *function = object_new(FUNCTION, 0);
 	if (!function) return OUT_OF_MEMORY;
 	function->code.stores = number;
+	function->code.loops = strstr(text, " bra ");
 	*out = function->address;
 	return SUCCESS;
 }
@@ -90,7 +94,7 @@ API result cuModuleGetFunction(handle *out, handle name, const char *entry) {
 #define LAUNCH_PARAMETERS handle name, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, \
 	unsigned block_z, unsigned shared IGNORED, handle stream, handle **arguments, void **extra
 
-// A kernel that is captured is dropped, since graphs have only memory nodes.
+// A kernel that is captured gives its graph only its time.
 API result cuLaunchKernel(LAUNCH_PARAMETERS) {
 	ENTER;
 	struct queue queue;
@@ -98,13 +102,31 @@ API result cuLaunchKernel(LAUNCH_PARAMETERS) {
 	struct object *function = object_at(name, FUNCTION);
 	if (!function) return INVALID_HANDLE;
 	if (!grid_x || !grid_y || !grid_z || !block_x || !block_y || !block_z || !arguments || extra) return INVALID_VALUE;
-	if (queue.graph) return SUCCESS;
+	int64_t time = function->code.loops ? *arguments[1] : 0;
+	if (queue.graph) {
+		queue.graph->graph.time += time;
+		return SUCCESS;
+	}
 	char *contents;
 	TRY(contents_at(*arguments[0], sizeof function->code.stores, &contents));
 	memcpy(contents, &function->code.stores, sizeof function->code.stores);
-	return SUCCESS;
+	return work_add(queue.context->device, time);
 }
 
 API result cuLaunchKernel_ptsz(LAUNCH_PARAMETERS) {
 	return cuLaunchKernel(name, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, per_thread(stream), arguments, extra);
+}
+
+struct launch_config { unsigned grid[3], block[3], shared; handle stream; };
+
+API result cuLaunchKernelEx(const struct launch_config *c, handle name, handle **arguments, void **extra) {
+	if (!c) return INVALID_VALUE;
+	return cuLaunchKernel(name, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1], c->block[2], c->shared, c->stream, arguments, extra);
+}
+
+API result cuLaunchKernelEx_ptsz(const struct launch_config *c, handle name, handle **arguments, void **extra) {
+	if (!c) return INVALID_VALUE;
+	struct launch_config own = *c;
+	own.stream = per_thread(c->stream);
+	return cuLaunchKernelEx(&own, name, arguments, extra);
 }

@@ -57,6 +57,7 @@
 	PLAIN(cuStreamDestroy, , 2000) PLAIN(cuStreamDestroy, _v2, 4000) \
 	STREAMED(cuStreamGetCtx, , 9020) STREAMED(cuStreamGetCtx, _v2, 12050) \
 	STREAMED(cuStreamSynchronize, , 2000) \
+	STREAMED(cuStreamQuery, , 2000) \
 	STREAMED(cuStreamIsCapturing, , 10000) \
 	STREAMED(cuStreamBeginCapture, _v2, 10010) \
 	STREAMED(cuStreamEndCapture, , 10000) \
@@ -89,6 +90,7 @@
 	PLAIN(cuModuleLoadData, , 2000) \
 	PLAIN(cuModuleGetFunction, , 2000) \
 	STREAMED(cuLaunchKernel, , 4000) \
+	STREAMED(cuLaunchKernelEx, , 11060) \
 	PLAIN(cuCheckpointProcessGetRestoreThreadId, , 12080) \
 	PLAIN(cuCheckpointProcessGetState, , 12080) \
 	PLAIN(cuCheckpointProcessLock, , 12080) \

@@ -74,10 +74,10 @@ struct object {
 			bool destroyed;
 		} pool;
 		struct object *from_pool;
-		struct { struct node *nodes; int count, users; bool destroyed; } graph;
+		struct { struct node *nodes; int count, users; bool destroyed; int64_t time; } graph;
 		struct { struct object *graph; bool auto_free; } exec;
 		struct { bool live, orphaned; } graph_block;
-		struct { char *text; unsigned stores; } code;
+		struct { char *text; unsigned stores; bool loops; } code;
 	};
 };
 
@@ -86,6 +86,7 @@ struct device {
 	size_t taken[ON_HOST];
 	struct object *primary, *default_pool, *current_pool;
 	size_t graph_reserved, graph_used;
+	int64_t queued; // where its work ends in the card's engine, or 0 once that is known to be done
 };
 
 enum { CLASSES = 41, STACK_DEPTH = 32 };
@@ -155,6 +156,12 @@ result queue_of(handle stream, struct queue *out);
 result unsafe_call(void); // fails, and invalidates the capture, if a capture forbids this thread such calls
 result synchronize(struct object *context);
 void stream_delete(struct object *stream);
+
+// work.c, whose waits let go of the lock
+
+result work_add(int device, int64_t time);
+bool work_is_done(int device);
+void work_await(int device);
 
 // pool.c
 

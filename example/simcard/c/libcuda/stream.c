@@ -1,4 +1,4 @@
-// Streams and their capture. Work ends as soon as it is queued, so a synchronize only has side effects.
+// Streams and their capture. Only a kernel that loops takes time. All other work ends as soon as it is queued.
 #include "model.h"
 
 static result stream_new(struct object *context, struct thread *default_of, handle *out) {
@@ -49,8 +49,10 @@ result unsafe_call(void) {
 result synchronize(struct object *context) {
 	result verdict = SUCCESS;
 	EACH(STREAM, stream) if (stream->context == context && stream->capture.graph) verdict = invalidate(stream);
-	if (verdict == SUCCESS) pools_synchronized();
-	return verdict;
+	TRY(verdict);
+	work_await(context->device);
+	pools_synchronized();
+	return SUCCESS;
 }
 
 static struct object *end_capture(struct object *stream) {
@@ -100,8 +102,18 @@ API result cuStreamSynchronize(handle name) {
 	TRY(queue_of(name, &queue));
 	if (queue.graph) return invalidate(queue.stream);
 	TRY(unsafe_call());
+	work_await(queue.context->device);
 	pools_synchronized();
 	return SUCCESS;
+}
+
+API result cuStreamQuery(handle name) {
+	ENTER;
+	struct queue queue;
+	TRY(queue_of(name, &queue));
+	if (queue.graph) return invalidate(queue.stream);
+	TRY(unsafe_call());
+	return work_is_done(queue.context->device) ? SUCCESS : NOT_READY;
 }
 
 API result cuStreamIsCapturing(handle name, int *status) {
@@ -151,6 +163,7 @@ API result cuThreadExchangeStreamCaptureMode(enum capture_mode *mode) {
 API result cuStreamGetCtx_ptsz(handle name, handle *context) { return cuStreamGetCtx(per_thread(name), context); }
 API result cuStreamGetCtx_v2_ptsz(handle name, handle *context, handle *green) { return cuStreamGetCtx_v2(per_thread(name), context, green); }
 API result cuStreamSynchronize_ptsz(handle name) { return cuStreamSynchronize(per_thread(name)); }
+API result cuStreamQuery_ptsz(handle name) { return cuStreamQuery(per_thread(name)); }
 API result cuStreamIsCapturing_ptsz(handle name, int *status) { return cuStreamIsCapturing(per_thread(name), status); }
 API result cuStreamBeginCapture_v2_ptsz(handle name, enum capture_mode mode) { return cuStreamBeginCapture_v2(per_thread(name), mode); }
 API result cuStreamEndCapture_ptsz(handle name, handle *out) { return cuStreamEndCapture(per_thread(name), out); }
