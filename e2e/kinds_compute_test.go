@@ -47,7 +47,7 @@ func TestKindsComputeAQuarterIsHeldOnlyBesideABusyNeighbour(t *testing.T) {
 	n := startCUDANode(t, simcard.RTX4090)
 	n.Sim.Card(0).Set(simcard.SlowSamples)
 	// Its three processes would have three time slices in four.
-	bound := n.cuda(`compute = "25%"`, "fork via ptsz kernels ex 10000000 work 200 @end end fork kernels graph 10000000 work 200 @end end via proc "+longKernels+"work 200 @end wait")
+	bound := n.cuda(`compute = "25%"`, "fork via ptsz kernels ex 10000000 work 30 @end end fork kernels graph 10000000 work 30 @end end via proc "+longKernels+"work 30 @end wait")
 	n.awaitTime(map[string]busyRange{bound.ID: {95, 100}})
 
 	free := n.cuda("", longKernels+"work 20 @rest await @end")
@@ -61,7 +61,7 @@ func TestKindsComputeAQuarterIsHeldOnlyBesideABusyNeighbour(t *testing.T) {
 
 func TestKindsComputeIdleGivesWayToAnyNeighbour(t *testing.T) {
 	n := startCUDANode(t, simcard.RTX4090)
-	idler := n.cuda(idleCompute, "kernels graph 20000000 work 500 @end")
+	idler := n.cuda(idleCompute, "kernels graph 20000000 work 50 @end")
 	n.awaitTime(map[string]busyRange{idler.ID: fullSpeed})
 
 	// Only the card tells of these two.
@@ -92,7 +92,7 @@ func (r run) awaitStep(want func(took time.Duration) bool) {
 	}, "has no such step")
 }
 
-// A step of one launch takes a second if it is held, and several of them in a row only if it is.
+// A launch that is held waits for a second.
 func isHeld(took time.Duration) bool { return took >= time.Second }
 func isFree(took time.Duration) bool { return took < time.Second/2 }
 

@@ -175,8 +175,21 @@ func TestTheFrontOnNVIDIAsOwnLibcuda(t *testing.T) {
 	}
 	t.Logf("%d exports, of which the front wraps %d, and %d lookups", len(exports), len(hookFor), len(want))
 
+	// With gpu.compute, each launch of a kernel is wrapped too, in every form.
+	paced := run(`compute = "idle"`)
+	front, launches := paced.places("export")["cuMemAlloc_v2"].file, 0
+	for _, label := range []string{"export", "lookup"} {
+		for name, at := range paced.places(label) {
+			if strings.HasPrefix(name, "cuLaunch") && !strings.Contains(name, "HostFunc") && !strings.Contains(name, "MultiDevice") {
+				must.Eq(t, front, at.file, must.Sprint(name))
+				launches++
+			}
+		}
+	}
+	must.Greater(t, 30, launches)
+
 	// Error 100 says that there is no card. It comes only after the runtime has accepted the driver.
-	for _, k := range []task{bare, fronted} {
+	for _, k := range []task{bare, fronted, paced} {
 		must.Eq(t, []string{"100"}, k.says("init"))
 		must.Eq(t, slices.Repeat([]string{"driver 13020, count 100, malloc 100"}, 2), k.says("runtime"))
 	}

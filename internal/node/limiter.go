@@ -65,8 +65,9 @@ func (t *Task) terms(share caps.Share) *limiter.Terms {
 	}
 	g := t.Grant
 	terms := &limiter.Terms{
-		Cards: g.Cards, Share: g.Share, Limit: g.Limit, Total: share.Budget(), Wait: t.Job.AllocationWait, Whole: g.Whole,
-		TakesTurns: t.Job.Compute != nil,
+		Cards: g.Cards, Share: g.Share, Limit: g.Limit, Total: share.Budget(), Wait: t.Job.AllocationWait, TakesTurns: t.Job.Compute != nil,
+		// Managed memory has nowhere to spill to if the card's memory is the host's.
+		Whole: g.Whole && !anyUnified(t.node.cards(g.Cards)),
 		// A borrower's first context must fit in its share too.
 		Allowance: g.Share - caps.Share{Size: g.Share, Allowance: share.Allowance}.Budget(),
 	}
@@ -112,7 +113,7 @@ func (t *Task) attendLimiter() (stop func()) {
 	watch.TakeTurns(enforcer.Turns{Compute: t.Job.Compute, Leaving: t.isLeaving, Tell: t.forLimiter.tell})
 	driver := limiter.Driver{
 		News: t.forLimiter, AtWork: watch.SetAtWork,
-		Counted: func(c limiter.Count) {},
+		Counted: func(c limiter.Count) { watch.SetCounted(c.Card, c.Used) },
 		Lend: func(asked limiter.Loan) size.MiB {
 			loan := t.node.lend(ctx, t.key, cards[asked.Card], asked)
 			if loan < asked.Least {

@@ -95,7 +95,7 @@ func (t *tenant) endWatch(take func(enforcer.Notice)) {
 
 // watchAttempt is startWatch for a task. watchedBefore is true if another driver or the guard had it until now.
 func (t *Task) watchAttempt(watchedBefore bool) {
-	on := enforcer.Tenant{Grant: t.Grant, Notes: t.Notes, Pids: t.cgroup().Pids}
+	on := enforcer.Tenant{Grant: t.Grant, Notes: t.Notes, Pids: t.cgroup().Pids, RAM: t.heldRAM}
 	if t.Job.Limiter {
 		t.forLimiter = make(limiterNews, 16*len(t.Grant.Cards))
 		on.Inform = t.forLimiter.inform

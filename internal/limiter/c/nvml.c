@@ -4,7 +4,7 @@
 #include "front.h"
 #include "tally.h"
 
-enum { FUNCTION_NOT_FOUND = 13 };
+enum { NOT_SUPPORTED = 3, FUNCTION_NOT_FOUND = 13 };
 
 struct memory_v1 { uint64_t total, free, used; };
 struct memory_v2 { unsigned version; uint64_t total, reserved, free, used; };
@@ -28,20 +28,23 @@ static int card_of(void *device) {
 	return tally_card(uuid);
 }
 
+// A part with unified memory says NOT_SUPPORTED. It gets the share too, or programs would size themselves by the host's RAM.
+static int card_after(int result, void *device, void *memory) { return memory && (result == SUCCESS || result == NOT_SUPPORTED) ? card_of(device) : NO_CARD; }
+
 EXPORT int nvmlDeviceGetMemoryInfo(void *device, struct memory_v1 *memory) {
-	int result = real_v1 ? real_v1(device, memory) : FUNCTION_NOT_FOUND, card = result == SUCCESS ? card_of(device) : NO_CARD;
+	int result = real_v1 ? real_v1(device, memory) : FUNCTION_NOT_FOUND, card = card_after(result, device, memory);
 	if (card == NO_CARD) return result;
 	struct view view = tally_view(card);
 	*memory = (struct memory_v1){view.limit, view.free, view.limit - view.free};
-	return result;
+	return SUCCESS;
 }
 
 EXPORT int nvmlDeviceGetMemoryInfo_v2(void *device, struct memory_v2 *memory) {
-	int result = real_v2 ? real_v2(device, memory) : FUNCTION_NOT_FOUND, card = result == SUCCESS ? card_of(device) : NO_CARD;
+	int result = real_v2 ? real_v2(device, memory) : FUNCTION_NOT_FOUND, card = card_after(result, device, memory);
 	if (card == NO_CARD) return result;
 	struct view view = tally_view(card);
 	*memory = (struct memory_v2){memory->version, view.limit, view.limit - view.free - view.used, view.free, view.used};
-	return result;
+	return SUCCESS;
 }
 
 __attribute__((constructor)) static void start(void) {

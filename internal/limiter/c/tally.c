@@ -424,9 +424,8 @@ bool tally_has_neighbours(void) {
 	return has;
 }
 
-enum turn tally_turn(int card, int64_t at) {
-	if (card == NO_CARD || at >= LOAD(terms->card[card].paced_until)) return FREE;
-	return at % CYCLE < LOAD(terms->card[card].held_for) ? HELD : PACED;
+int64_t tally_held_for(int card, int64_t at) {
+	return card == NO_CARD || at >= LOAD(terms->card[card].paced_until) ? NOT_PACED : LOAD(terms->card[card].held_for);
 }
 
 bool tally_begin_work(void) {

@@ -60,10 +60,11 @@ struct view {
 };
 struct view tally_view(int card);
 
-// A task's launches on a card run freely, are kept to a short queue, or wait.
-enum turn { FREE, PACED, HELD };
 bool tally_has_neighbours(void); // false if the task neither gives way nor is given way to
-enum turn tally_turn(int card, int64_t steady_time);
+
+// Returns how long launches on the card wait in each CYCLE, or NOT_PACED if the task has no turn there at that steady time.
+enum { NOT_PACED = -1 };
+int64_t tally_held_for(int card, int64_t at);
 
 // Makes a call that waits for the card, so that a neighbour with gpu.compute gives way meanwhile.
 #define AT_WORK(call) \

@@ -21,32 +21,39 @@ static struct batch *batch_of(void *stream, int device) {
 	return &process->batches[(key * UINT64_C(0x9E3779B97F4A7C15) >> 32) % BATCHES];
 }
 
-// Waits until the stream is empty. It only asks, because a synchronize would spoil another thread's capture.
-static void drain(void *stream) {
+// Waits until the stream is empty, and returns whether it was busy. It only asks, because a synchronize would spoil another thread's capture.
+static bool drain(void *stream) {
 	int mode = swap_capture_mode(RELAXED_CAPTURE);
-	for (int64_t began = steady_now(), waited = 0; real.cuStreamQuery(stream) == NOT_READY && waited < LONGEST_DRAIN; waited = steady_now() - began)
+	int64_t began = steady_now(), waited = 0;
+	for (; real.cuStreamQuery(stream) == NOT_READY && waited < LONGEST_DRAIN; waited = steady_now() - began)
 		if (waited > SPIN) nap(waited / 32);
 	swap_capture_mode(mode);
+	return waited > 0;
 }
 
-static void hold(int card) {
-	for (int64_t began = steady_now(), at = began; tally_turn(card, at) == HELD && at - began < LONGEST_HOLD; at = steady_now()) nap(MILLISECOND);
+// A batch that ran for long, until `ended`, has overrun its part of a cycle. It is followed by a rest in proportion.
+static bool is_held(int card, int64_t ran, int64_t ended) {
+	int64_t at = steady_now(), held = tally_held_for(card, at);
+	if (held <= 0) return false;
+	return ran > CYCLE / 10 ? (at - ended) / 1000 * (CYCLE - held) < ran / 1000 * held : at % CYCLE < held;
 }
 
 // Launches are asynchronous. Unless its queue is kept short, a task that is held would run on for seconds.
 static void take_turn(void *stream, int device, int card) {
 	struct batch *b = batch_of(stream, device);
 	int capturing = 0, left = GET(b->left), doublings = GET(b->doublings);
-	if (left > 0 && tally_turn(card, steady_now()) != HELD) {
+	if (left > 0 && !is_held(card, 0, 0)) {
 		SET(b->left, left - 1);
 		return;
 	}
 	// A launch that is captured does not run.
 	if (!real.cuStreamQuery || !ASK(cuStreamIsCapturing, stream, &capturing) || capturing) return;
-	drain(stream);
-	int64_t took = steady_now() - GET(b->began);
+	bool was_running = drain(stream);
+	int64_t ended = steady_now(), took = ended - GET(b->began);
+	// The stream may have had work from before the task's turns began.
+	int64_t ran = was_running && took < 2 * LONGEST_DRAIN ? took : 0;
+	while (is_held(card, ran, ended) && steady_now() - ended < LONGEST_HOLD) nap(MILLISECOND);
 	doublings = took > BATCH ? 0 : doublings + (took < BATCH / 2 && doublings < MOST_DOUBLINGS);
-	hold(card);
 	SET(b->doublings, doublings);
 	SET(b->left, (1 << doublings) - 1);
 	SET(b->began, steady_now());
@@ -56,6 +63,6 @@ void await_turn(void *stream) {
 	if (!tally_has_neighbours()) return;
 	int device = current_device(), card = card_of(device);
 	bool watched = tally_begin_work();
-	if (tally_turn(card, steady_now()) != FREE) take_turn(stream, device, card);
+	if (tally_held_for(card, steady_now()) != NOT_PACED) take_turn(stream, device, card);
 	if (watched) tally_end_work();
 }
