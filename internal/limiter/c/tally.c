@@ -45,7 +45,6 @@ static struct process {
 	int64_t doubted_at; // when a wait for a reading last ended
 } *self;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t within(int64_t value, int64_t most) { return value < 0 ? 0 : least(value, most); }
 
 static int open_shared(const char *name, int flags) {

@@ -9,6 +9,8 @@
 
 enum { NO_CARD = -1 };
 
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 // The two of CUDA's results that the counting knows.
 enum { SUCCESS = 0, OUT_OF_MEMORY = 2 };
 

@@ -21,21 +21,21 @@ static struct batch *batch_of(void *stream, int device) {
 	return &process->batches[(key * UINT64_C(0x9E3779B97F4A7C15) >> 32) % BATCHES];
 }
 
-// Waits until the stream is empty, and returns whether it was busy. It only asks, because a synchronize would spoil another thread's capture.
-static bool drain(void *stream) {
+// Waits until the stream is empty, and returns how long that took. It only asks, because a synchronize would spoil another thread's capture.
+static int64_t drain(void *stream) {
 	int mode = swap_capture_mode(RELAXED_CAPTURE);
 	int64_t began = steady_now(), waited = 0;
 	for (; real.cuStreamQuery(stream) == NOT_READY && waited < LONGEST_DRAIN; waited = steady_now() - began)
 		if (waited > SPIN) nap(waited / 32);
 	swap_capture_mode(mode);
-	return waited > 0;
+	return waited;
 }
 
 // A batch that ran for long, until `ended`, has overrun its part of a cycle. It is followed by a rest in proportion.
 static bool is_held(int card, int64_t ran, int64_t ended) {
 	int64_t at = steady_now(), held = tally_held_for(card, at);
 	if (held <= 0) return false;
-	return ran > CYCLE / 10 ? (at - ended) / 1000 * (CYCLE - held) < ran / 1000 * held : at % CYCLE < held;
+	return ran > CYCLE / 10 ? (at - ended) * (CYCLE - held) < ran * held : at % CYCLE < held;
 }
 
 // Launches are asynchronous. Unless its queue is kept short, a task that is held would run on for seconds.
@@ -48,11 +48,8 @@ static void take_turn(void *stream, int device, int card) {
 	}
 	// A launch that is captured does not run.
 	if (!real.cuStreamQuery || !ASK(cuStreamIsCapturing, stream, &capturing) || capturing) return;
-	bool was_running = drain(stream);
-	int64_t ended = steady_now(), took = ended - GET(b->began);
-	// The stream may have had work from before the task's turns began.
-	int64_t ran = was_running && took < 2 * LONGEST_DRAIN ? took : 0;
-	while (is_held(card, ran, ended) && steady_now() - ended < LONGEST_HOLD) nap(MILLISECOND);
+	int64_t ran = drain(stream), ended = steady_now(), took = ended - GET(b->began);
+	while (steady_now() - ended < LONGEST_HOLD && is_held(card, least(ran, LONGEST_DRAIN), ended)) nap(MILLISECOND);
 	doublings = took > BATCH ? 0 : doublings + (took < BATCH / 2 && doublings < MOST_DOUBLINGS);
 	SET(b->doublings, doublings);
 	SET(b->left, (1 << doublings) - 1);
