@@ -9,8 +9,10 @@ import (
 // This file is the rule for gpu.compute: whose launches are held, and for what part of the time.
 
 const (
-	// leastBusy is the percent of the time from which work that only the card tells of makes a neighbour busy. A desktop at rest has less.
-	leastBusy = 10
+	// leastBusy is the percent of the time from which work that only the card tells of makes a tenant busy.
+	leastBusy = 3
+	// leastForeignBusy is the same for foreign processes. A desktop at rest has less.
+	leastForeignBusy = 10
 	// disbelievedAfter is how many readings in a row must show no work before a limiter's word no longer counts.
 	disbelievedAfter = 3
 	// gain is how much of a reading's error is corrected at once. A reading is up to two seconds old, so more would swing.

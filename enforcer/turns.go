@@ -83,7 +83,7 @@ func (s *sampler) reviewTurns(now time.Time, activity gpu.Activity) {
 	for _, p := range s.last.foreign {
 		foreign += activity[p.PID]
 	}
-	s.turns.foreignBusy = foreign >= leastBusy
+	s.turns.foreignBusy = foreign >= leastForeignBusy
 	for on, t := range s.turns.takers {
 		if t.read(on.compute.percent); t.told.Paced || t.told.Watched {
 			t.told.Card = -1

@@ -82,7 +82,7 @@ func TestNobodyIsWatchedOrPacedWithoutCause(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		for _, parts := range [][]*float64{{nil, nil}, {idle}, {new(0.25)}} {
 			card := shareCard(t, parts...)
-			card.pass(gpu.Activity{1: 100, foreignPID: leastBusy - 1}, 0)
+			card.pass(gpu.Activity{1: 100, foreignPID: leastForeignBusy - 1}, 0)
 			must.Eq(t, make([]limiter.Turn, len(parts)), card.turns)
 		}
 	})

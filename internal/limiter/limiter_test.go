@@ -3,6 +3,7 @@ package limiter
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"sync"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/shoenig/test/must"
 
@@ -115,4 +117,43 @@ func TestLoansFollowTheDriver(t *testing.T) {
 	must.False(t, l.borrow(0, 1))
 	defer attend(0)()
 	must.Eq(t, Loan{}, <-heard)
+}
+
+func TestATurnEndsWithItsDriver(t *testing.T) {
+	l, dir := open(t, testTerms)
+	defer l.Close()
+	ours, theirs := net.Pipe()
+	ctx, leave := context.WithCancel(t.Context())
+	var served sync.WaitGroup
+	served.Go(func() { l.Serve(theirs) })
+	news, atWork := make(chan News, 1), make(chan bool, 10)
+	go Attend(ctx, ours, Driver{News: news, Lend: func(Loan) size.MiB { return 0 }, AtWork: func(is bool) { atWork <- is }})
+	news <- News{Turn: &Turn{Paced: true, Held: 0.5, Watched: true}}
+	turn := func() (heldFor, lasts time.Duration) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return time.Duration(l.terms.card[0].held_for), time.Duration(l.terms.card[0].paced_until) - steadyNow()
+	}
+
+	// The test plays a front whose process works now and then, and rings no bell.
+	tally, err := os.OpenFile(filepath.Join(dir, TallyName), os.O_WRONLY, 0)
+	must.NoError(t, err)
+	for len(atWork) == 0 {
+		_, err := tally.WriteAt(binary.NativeEndian.AppendUint64(nil, uint64(steadyNow())), int64(unsafe.Offsetof(layout.worked_at)))
+		must.NoError(t, err)
+		time.Sleep(time.Millisecond)
+	}
+	must.True(t, <-atWork)
+	heldFor, lasts := turn()
+	must.Eq(t, 50*time.Millisecond, heldFor)
+	must.LessEq(t, TurnLasts, lasts)
+	// The supervisor has the tally mapped, and must outlive this.
+	must.NoError(t, errors.Join(tally.Truncate(0), tally.Close()))
+	for <-atWork {
+	}
+
+	leave()
+	served.Wait()
+	_, lasts = turn()
+	must.Negative(t, lasts)
 }
