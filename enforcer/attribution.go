@@ -32,6 +32,7 @@ type breakdown struct {
 	presumed map[*Tenant]size.MiB
 	// steady and fresh split foreign and unowned memory, as in ledger.Pressure.
 	steady, fresh size.MiB
+	host          hostShare
 }
 
 func (t breakdown) of(tenant *Tenant) size.MiB { return t.inUse[tenant] + t.lingering[tenant] }

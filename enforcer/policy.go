@@ -18,6 +18,8 @@ type cardState struct {
 	health  health
 	claims  ledger.Claims
 	tenants []tenantState
+	// hasHost is true if the card's memory is the host's.
+	hasHost bool
 }
 
 // tenantState is all that it knows of one tenant on that card.
@@ -122,7 +124,7 @@ func (c Config) recalls(card cardState, freeSoon size.MiB) (orders []order) {
 }
 
 // stopsForTrouble stops everyone on a broken card. On an unreadable one it stops
-// only those that could harm a neighbour unseen. Such a card admits no one, so
+// only those that could harm a neighbour or the host unseen. Such a card admits no one, so
 // a tenant that is alone on it stays alone. Guests are left to their own drivers.
 func (c Config) stopsForTrouble(card cardState, now time.Time) (orders []order) {
 	staying := slices.DeleteFunc(slices.Clone(card.tenants), func(t tenantState) bool { return t.stopping })
@@ -134,7 +136,7 @@ func (c Config) stopsForTrouble(card cardState, now time.Time) (orders []order) 
 			switch trouble, cause := h.problem(c, now); {
 			case trouble == broken:
 				orders = append(orders, order{t.Tenant, Notice{Kind: Faulty, Cause: cause}})
-			case trouble == blind && len(staying) > 1 && !t.limited:
+			case trouble == blind && (len(staying) > 1 || card.hasHost) && !t.limited:
 				orders = append(orders, order{t.Tenant, Notice{Kind: Unreadable, Cause: cause}})
 			}
 		}

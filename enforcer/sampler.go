@@ -33,6 +33,7 @@ type sampler struct {
 	// identified is the last snapshot whose processes were looked up.
 	identified  snapshot
 	attribution attribution
+	host        hostPart
 
 	mu        sync.Mutex
 	capacity  size.MiB
@@ -41,6 +42,7 @@ type sampler struct {
 	last      breakdown
 	pidOwners pidOwners
 	// total is the card's own figure at the last sample. The processes' sum, and so last.used, can be higher.
+	// With unified memory, last.used leaves out the host's part.
 	total size.MiB
 	// due is when the lists must next be read, even if the total has not moved.
 	due time.Time
@@ -108,11 +110,14 @@ func (s *sampler) sample() (confirm bool) {
 		s.failed(s.listedAt, err)
 		return false
 	}
+	total := snap.used[1]
+	host := s.takeOutHost(&snap)
 	t := s.attribution.attribute(snap)
+	t.host = host
 
 	s.mu.Lock()
 	grown := t.used - s.last.used
-	s.health.err, s.last, s.total, s.due = nil, t, snap.used[1], t.at.Add(listEvery)
+	s.health.err, s.last, s.total, s.due = nil, t, total, t.at.Add(listEvery)
 	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
 		if _, lacksFigure := t.presumed[on.Tenant]; !lacksFigure {
@@ -183,7 +188,7 @@ func (s *sampler) record(on *tenancy, t breakdown) {
 
 // reading describes the card. The caller holds s.mu.
 func (s *sampler) reading(t breakdown) Reading {
-	p := ledger.Pressure{Unreadable: s.health.err != nil, Steady: t.steady, Fresh: t.fresh}
+	p := ledger.Pressure{Unreadable: s.health.err != nil, Steady: t.steady, Fresh: t.fresh + t.doubted(), HostRoom: t.host.room}
 	var lasting map[model.Task]size.MiB
 	for tenant, on := range s.tenants {
 		excess := max(0, t.of(tenant)-on.Grant.Share)
@@ -200,7 +205,7 @@ func (s *sampler) reading(t breakdown) Reading {
 		}
 	}
 	_, problem := s.health.problem(s.config, time.Now())
-	return Reading{UUID: s.uuid, Took: time.Since(s.listedAt), Problem: problem, Used: t.used, Unowned: t.unowned, Foreign: t.foreign, Pressure: p, Lasting: lasting}
+	return Reading{UUID: s.uuid, Took: time.Since(s.listedAt), Problem: problem, Used: t.used, Unowned: t.unowned, Foreign: t.foreign, HostUse: t.host.HostUse, Pressure: p, Lasting: lasting}
 }
 
 func (s *sampler) failed(began time.Time, err error) {
@@ -222,6 +227,8 @@ func (s *sampler) enforce(reading Reading, tenants map[*Tenant]*tenancy, now tim
 	card.claims.Room += reading.Pressure.Lingering + reading.Pressure.Fresh
 
 	s.mu.Lock()
+	// The host's reserve is a booking like any other, so a task that is alone has a neighbour to harm.
+	card.claims.Booked, card.hasHost = card.claims.Booked+s.last.host.reserve, s.last.host.reserve > 0
 	card.health, s.booked = s.health, card.claims.Booked
 	for tenant, on := range tenants {
 		state := on.state()

@@ -19,6 +19,8 @@ type snapshot struct {
 	processes []process
 	// unlisted tenants have processes that could not be told from others.
 	unlisted map[*Tenant]error
+	// hostReserve is 0 unless the card's memory is the host's.
+	hostReserve size.MiB
 }
 
 // bounds are the least and the most that the total was. They are equal unless it really moved.
@@ -51,7 +53,13 @@ func (s *sampler) read() (snap snapshot, err error) {
 		return snap, err
 	}
 	listed := listing.Processes
-	snap.used = [2]size.MiB{listing.Before, listing.After}
+	snap.used, snap.hostReserve = [2]size.MiB{listing.Before, listing.After}, listing.HostReserve
+	if snap.hostReserve > 0 && !quick {
+		s.readRAM()
+	}
+	if listing.Unlisted {
+		listed = s.standInList()
+	}
 
 	if s.knowsOwners(listed, snap.at) {
 		snap.processes = s.identified.processes

@@ -31,6 +31,7 @@ type Share struct {
 
 	Limiter       bool // CUDA reports Budget as the total, all of it free at first, with or without a hard limit
 	HardLimit     bool // the NVIDIA driver holds the task to Size, and CUDA reports that as the total
+	Unified       bool // the card's memory is the host's, and some programs take what is free from /proc/meminfo
 	FrameworkCaps bool // the job's gpu.framework_caps
 }
 
@@ -66,6 +67,8 @@ func Apply(env map[string]string, args []string, s Share) (map[string]string, []
 	if s.FrameworkCaps && s.seesWholeCard() {
 		capFrameworks(newEnv, s)
 		addHook(newEnv, s)
+	} else if s.FrameworkCaps && s.Unified {
+		capMeminfoReaders(newEnv, s)
 	}
 	return newEnv, newArgs
 }

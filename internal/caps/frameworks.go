@@ -16,6 +16,14 @@ func capFrameworks(env map[string]string, s Share) {
 	capLlamaCpp(env, s)
 }
 
+// capMeminfoReaders keeps the caps of the programs that see past a limit, and no others, or a share would shrink twice.
+// Ollama reads /proc/meminfo only if NVML gives no answer, and under the limiter NVML gives the share.
+func capMeminfoReaders(env map[string]string, s Share) {
+	if capLlamaCpp(env, s); !s.Limiter {
+		capOllama(env, s)
+	}
+}
+
 // Left alone, JAX and TensorFlow take all they may at the start, which hides
 // the task's true peak and leaves nothing for its other processes.
 func growOnDemand(env map[string]string) {

@@ -1,7 +1,11 @@
 #include "loop.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <time.h>
@@ -12,8 +16,7 @@
 
 enum { SECOND = 1000000000 };
 
-// These are nvmlMemory_t and nvmlMemory_v2_t.
-struct memory_v1 { unsigned long long total, free, used; };
+// This is nvmlMemory_v2_t.
 struct memory_v2 { unsigned version; unsigned long long total, reserved, free, used; };
 
 static int64_t now(void) {
@@ -26,6 +29,27 @@ static struct timespec timespec_of(int64_t time) { return (struct timespec){time
 
 // Ticks are whole periods of the clock, so one wake-up serves all cards, and a new loop keeps the last one's beat.
 static int64_t tick_after(int64_t time, int64_t every) { return (time / every + 1) * every; }
+
+// Returns the field in bytes, rounded down to a MiB, or -1.
+static long long meminfo_field(const char *text, const char *name) {
+	const char *field = strstr(text, name);
+	return field ? strtoll(field + strlen(name), NULL, 10) >> 10 << 20 : -1;
+}
+
+int host_memory(void *unused __attribute__((unused)), struct memory_v1 *memory) {
+	char text[256]; // the two fields are in the first three lines
+	int file = open("/proc/meminfo", O_RDONLY | O_CLOEXEC);
+	if (file < 0) return errno;
+	ssize_t length = read(file, text, sizeof text - 1);
+	int error = errno;
+	close(file);
+	if (length < 0) return error;
+	text[length] = 0;
+	long long total = meminfo_field(text, "MemTotal:"), available = meminfo_field(text, "MemAvailable:");
+	if (total <= 0 || available < 0 || available > total) return ENODATA;
+	*memory = (struct memory_v1){total, available, total - available};
+	return 0;
+}
 
 static bool in_band(const struct gauge *g) {
 	struct memory_v1 v1 = {0};

@@ -19,7 +19,10 @@ func gaugeOf(d *device, band Band) (g gauge, ok bool) {
 		return g, false
 	}
 	g = gauge{read: C.uintptr_t(d.direct.memoryV1), device: C.uintptr_t(addressOf(*handle)), low: C.int64_t(band.Low), high: C.int64_t(band.High), every: C.int64_t(band.Every)}
-	if d.memoryV2 {
+	if d.card.Unified {
+		// The host's figure includes the reserve.
+		g.read, g.low, g.high = C.uintptr_t(hostMemoryCall()), g.low+C.int64_t(d.card.Reserve), g.high+C.int64_t(d.card.Reserve)
+	} else if d.memoryV2 {
 		g.read, g.v2 = C.uintptr_t(d.direct.memoryV2), 1
 	}
 	return g, g.read != 0

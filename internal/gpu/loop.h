@@ -1,11 +1,17 @@
-// The loop that reads memory totals. loop.go is its only caller.
+// The loop that reads memory totals, for loop.go.
 #pragma once
 
 #include <stdint.h>
 
+// This is nvmlMemory_t.
+struct memory_v1 { unsigned long long total, free, used; };
+
+// host_memory reads /proc/meminfo, in the form of NVML's call. Page cache counts as free. It returns 0 or an errno.
+int host_memory(void *unused, struct memory_v1 *memory);
+
 // A gauge is one card's part of a loop. Sizes are in MiB and times in nanoseconds.
 struct gauge {
-	uintptr_t read, device; // NVML's function, and its handle of the card
+	uintptr_t read, device; // NVML's function or host_memory, and NVML's handle of the card
 	int32_t v2;             // read is version 2 of the call
 	int32_t moved;          // set when a total is not from low to high, or cannot be read
 	int64_t low, high, every;

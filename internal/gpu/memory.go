@@ -21,8 +21,8 @@ func (d *device) probeMemory(handle nvml.Device) error {
 		d.memoryV2 = false
 		memory, ret = d.memory(handle)
 	}
-	if unsupported(ret) {
-		return unfit("it has unified memory, none of its own to divide")
+	if unsupported(ret) || ret == nvml.SUCCESS && d.isIntegrated(handle, memory) {
+		return d.probeHostMemory()
 	}
 	// The reserve rounds up, so that what is left is never overstated.
 	d.card.Total, d.card.Reserve = size.FromBytes(memory.Total), size.FromBytes(memory.Reserved+1<<20-1)
@@ -39,6 +39,10 @@ func (d *device) memory(handle nvml.Device) (nvml.Memory_v2, nvml.Return) {
 }
 
 func (d *device) used(handle nvml.Device) (size.MiB, error) {
+	if d.card.Unified {
+		total, available, err := HostMemory()
+		return total - available - d.card.Reserve, err
+	}
 	memory, ret := d.memory(handle)
 	if ret != nvml.SUCCESS {
 		return 0, failure("reading memory", ret)

@@ -71,7 +71,7 @@ func (l *Ledger) keptOut(waiters []*entry, isSidecar func(id string) bool) []*en
 func (l *Ledger) fitsBeside(e *entry, stays func(*hold) bool) bool {
 	d, cards, owned := l.demand(e), 0, size.MiB(0)
 	for _, c := range l.cards {
-		room := c.room(func(h *hold) bool {
+		room := c.roomFor(d.ram, func(h *hold) bool {
 			if stays(h) && h.account == e.account {
 				owned += h.booking.Share
 			}

@@ -29,13 +29,15 @@ type demand struct {
 	least, most, floor size.MiB
 	// uses is what must be free for its share and its loan together.
 	uses size.MiB
+	// ram is the waiter's, which a card with unified memory must hold too.
+	ram size.MiB
 }
 
 // chosen is true if the ledger decides the share's size.
 func (e *entry) chosen() bool { return (e.Auto || e.Wants > 0) && e.own != e }
 
 func (l *Ledger) demand(e *entry) demand {
-	d := demand{memory: e.Request.Memory, fraction: e.Request.Fraction}
+	d := demand{memory: e.Request.Memory, fraction: e.Request.Fraction, ram: e.Request.RAM}
 	switch had := e.Grant; {
 	case e.chosen():
 		return l.choose(e)
@@ -47,7 +49,7 @@ func (l *Ledger) demand(e *entry) demand {
 				had.Share = demand{fraction: had.Fraction}.of(usable)
 			}
 		}
-		if d = (demand{fraction: had.Fraction, least: had.Share}); had.Fraction == 0 || e.Sleeps || e.own == e {
+		if d = (demand{fraction: had.Fraction, least: had.Share, ram: d.ram}); had.Fraction == 0 || e.Sleeps || e.own == e {
 			d.memory = had.Share
 		}
 	case d.memory == 0 && d.fraction == 0:
@@ -67,7 +69,7 @@ func (l *Ledger) defaultFraction(e *entry) float64 {
 func (l *Ledger) choose(e *entry) demand {
 	least := max(e.Request.Memory, min(leastChosen, cmp.Or(e.Wants, leastChosen)))
 	share, use := l.most(e, (*card).open)
-	d := demand{memory: e.Wants, most: min(e.Request.Max, max(least, share))}
+	d := demand{memory: e.Wants, most: min(e.Request.Max, max(least, share)), ram: e.Request.RAM}
 	if e.Wants == 0 {
 		d.fraction = l.defaultFraction(e)
 	}
@@ -96,7 +98,7 @@ func (l *Ledger) stays(h *hold, e *entry) bool {
 func (l *Ledger) most(e *entry, among func(*card) bool) (share, use size.MiB) {
 	shares, uses := make([]size.MiB, 0, 16), make([]size.MiB, 0, 16)
 	for _, c := range l.cards {
-		room := c.room(func(h *hold) bool { return l.stays(h, e) || h.kind == Foreign && h.size <= shrinkLimit })
+		room := c.roomFor(e.Request.RAM, func(h *hold) bool { return l.stays(h, e) || h.kind == Foreign && h.size <= shrinkLimit })
 		if among(c) && c.serves(&e.Request) {
 			shares, uses = append(shares, room-c.sleepersRoom(e)), append(uses, room)
 		}
@@ -147,9 +149,9 @@ func (d demand) of(amount size.MiB) size.MiB {
 }
 
 // share is what the demand comes to on a card, of which other bookings leave this much.
-// It takes fractions of what a desktop leaves, so that four quarters still fit beside it.
+// It takes fractions of what a desktop and the waiter's own RAM leave, so that four quarters still fit beside them.
 func (c *card) share(d demand, unbooked size.MiB) size.MiB {
-	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)
+	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)+c.overflow(d.ram)
 	if desktop == 0 || c.Steady > shrinkLimit {
 		return nominal
 	}

@@ -122,8 +122,19 @@ func (c *card) fills(g Grant) size.MiB {
 	return g.Share
 }
 
+// ram is the RAM that goes with a share.
+func (h *hold) ram() size.MiB {
+	if h.entry == nil || h.outside {
+		return 0
+	}
+	return h.Request.RAM
+}
+
 // room is what the card would have left if only these holds stayed.
-func (c *card) room(stays func(*hold) bool) size.MiB {
+func (c *card) room(stays func(*hold) bool) size.MiB { return c.roomFor(0, stays) }
+
+// roomFor is room, for a newcomer that brings this much RAM.
+func (c *card) roomFor(ram size.MiB, stays func(*hold) bool) size.MiB {
 	var inside, outside size.MiB
 	for i := range c.holds {
 		switch h := &c.holds[i]; {
@@ -131,10 +142,10 @@ func (c *card) room(stays func(*hold) bool) size.MiB {
 		case h.outside:
 			outside += h.size
 		default:
-			inside += h.size
+			inside, ram = inside+h.size, ram+h.ram()
 		}
 	}
-	return c.Usable - inside - c.spill(outside)
+	return c.Usable - inside - c.spill(outside) - c.overflow(ram)
 }
 
 // roomBeside is room, beside foreign memory and the shares of these tenants.
@@ -173,7 +184,7 @@ func (l *Ledger) findHome(s *entry, had Grant) {
 	stays := func(e *entry) bool { return !e.Sleeps && (!e.Preemptible || e.rank() > s.rank()) }
 	cards := make([]*card, 0, 16)
 	for _, c := range l.cards {
-		if c.open() && c.serves(&s.Request) && c.roomBeside(stays) >= had.Share {
+		if c.open() && c.serves(&s.Request) && c.roomBeside(stays)-c.overflow(s.Request.RAM) >= had.Share {
 			cards = append(cards, c)
 		}
 	}
@@ -188,7 +199,7 @@ func (l *Ledger) findHome(s *entry, had Grant) {
 	// A task that needs each of these cards is the likeliest to fit beside it on the roomiest.
 	slices.SortStableFunc(cards, func(a, b *card) int { return cmp.Compare(b.roomBeside(stays), a.roomBeside(stays)) })
 	for _, c := range cards[:len(had.Cards)] {
-		needs := c.fills(Grant{Share: had.Share})
+		needs := c.fills(Grant{Share: had.Share}) + c.overflow(s.Request.RAM)
 		c.homes = append(c.homes, home{hold{entry: s, kind: Sleepers, size: needs}, c.roomBeside(stays) - needs, slack})
 	}
 }

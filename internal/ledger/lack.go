@@ -13,6 +13,8 @@ type lack struct {
 	*card
 	// share is what the waiter would get, and needs is the room that it must find.
 	share, needs size.MiB
+	// ram is the waiter's.
+	ram size.MiB
 	// left is the room that would remain. It is below 0 if the waiter does not fit.
 	left size.MiB
 	// short is the firmest kind of memory in its way. bar is what keeps it out whatever is free, and barredBy whose that is.
@@ -35,6 +37,11 @@ func (k *lack) admits() bool { return k.short == none && k.bar == none }
 // empty is the room on a card with no tenant.
 func (c *card) empty() size.MiB { return c.Usable - c.spill(c.Steady) }
 
+// empty and room are the card's, as this waiter would find it.
+func (k *lack) empty() size.MiB { return k.card.empty() - k.overflow(k.ram) }
+
+func (k *lack) room(stays func(*hold) bool) size.MiB { return k.roomFor(k.ram, stays) }
+
 // counts reports whether a hold is in e's way.
 func (e *entry) counts(h *hold) bool {
 	if h.kind == Reservation {
@@ -44,7 +51,7 @@ func (e *entry) counts(h *hold) bool {
 }
 
 func (l *Ledger) lack(e *entry, d demand, c *card) lack {
-	var inside, outside [Reservation + 1]size.MiB
+	var inside, outside, ram [Reservation + 1]size.MiB
 	for i := range c.holds {
 		switch h := &c.holds[i]; {
 		case !e.counts(h):
@@ -52,10 +59,12 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 			outside[h.kind] += h.size
 		default:
 			inside[h.kind] += h.size
+			ram[h.kind] += h.ram()
 		}
 	}
-	unbooked := c.Usable - inside[Full] - inside[KeptShare]
-	k := lack{card: c, share: c.share(d, unbooked-inside[Yielders]), short: none, bar: none}
+	// What the holders' RAM adds to the waiter's own overflow counts as booked.
+	unbooked := c.Usable - inside[Full] - inside[KeptShare] - c.overflow(d.ram+ram[Full]+ram[KeptShare]) + c.overflow(d.ram)
+	k := lack{card: c, ram: d.ram, share: c.share(d, unbooked-inside[Yielders]), short: none, bar: none}
 
 	// The tightest home decides whether it may be here, and may cut a chosen share.
 	leaves := c.Usable
@@ -68,7 +77,7 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 	calm := l.now.Sub(c.changedAt) >= patience && l.now.Sub(e.Since) >= patience
 	// It is cut to fit beside the shares and, if that leaves enough, beside the loans too.
 	for _, loans := range [...]size.MiB{0, outside[Excess]} {
-		if cut := min(leaves, unbooked-inside[Reservation]-c.spill(c.Steady+loans)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
+		if cut := min(leaves, unbooked-inside[Reservation]-c.spill(c.Steady+loans)-c.overflow(d.ram)); d.floor > 0 && cut >= d.floor && (calm || e.own != nil) {
 			k.share = min(k.share, cut)
 		}
 	}
@@ -77,10 +86,10 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 		k.needs -= c.drift()
 	}
 
-	var in, out size.MiB
+	in, out, allRAM := size.MiB(0), size.MiB(0), d.ram
 	for _, kind := range firmestFirst[1 : len(firmestFirst)-3] {
-		in, out = in+inside[kind], out+outside[kind]
-		if k.left = c.Usable - in - c.spill(out) - k.needs; k.left < 0 && k.short == none {
+		in, out, allRAM = in+inside[kind], out+outside[kind], allRAM+ram[kind]
+		if k.left = c.Usable - in - c.spill(out) - c.overflow(allRAM) - k.needs; k.left < 0 && k.short == none {
 			k.short = kind
 		}
 	}

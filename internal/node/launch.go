@@ -51,10 +51,10 @@ func (t *Task) prepare() (l sandbox.Launch, _ error) {
 		if c.Total == 0 {
 			return l, errCardGone(c.UUID)
 		}
-		share.CardTotal = max(share.CardTotal, c.Total-c.Reserve)
+		share.CardTotal = max(share.CardTotal, c.CUDATotal())
 	}
 	if len(cards) > 0 {
-		share.CardFree = t.node.freeOn(cards)
+		share.CardFree, share.Unified = t.node.freeOn(cards)+t.node.freeInReserve(cards[0]), anyUnified(cards)
 		t.chooseLimit(cards, &share)
 	}
 	env, args := caps.Apply(t.env(), args, share)

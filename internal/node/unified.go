@@ -27,6 +27,13 @@ func (t *Task) heldRAM() size.MiB {
 	return min(size.FromBytes(t.cgroup().Usage().RSS), t.view.Load().Job.Request.RAM)
 }
 
+// freeInReserve is what programs find free beyond the card's own free memory, as they cannot tell the host's reserve from it.
+func (n *Node) freeInReserve(c model.Card) size.MiB {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return c.CUDATotal() - (c.Total - c.Reserve) - n.readings[c.UUID].Absorbed
+}
+
 // checkRAM refuses a task whose share and RAM together are more than the host has, if only unified cards can serve it.
 func checkRAM(r ledger.Request, cards []model.Card) (err error) {
 	share := r.Memory
