@@ -103,7 +103,8 @@ func TestKindsGB10HoldsTasksToTheirShares(t *testing.T) {
 func TestKindsGB10AdmitsOnlyWhatTheHostCanHold(t *testing.T) {
 	s := startSpark(t, simcard.GB10, "", func(c *simcard.Card) { c.Clear(simcard.UnifiedMemory) })
 	const hundred = `memory = "100GiB"`
-	s.withRAM(30*size.GiB, hundred, "exit 0").event("", "cannot hold a share of 102,400 MiB beside 30,720 MiB of RAM")
+	tooLarge := s.withRAM(30*size.GiB, hundred, "exit 0").await(rig.Ended)
+	must.StrContains(t, fmt.Sprint(tooLarge), "cannot hold a share of 102,400 MiB beside 30,720 MiB of RAM")
 
 	s.hostUses(40*size.GiB, 60*size.GiB)
 	first := s.withRAM(10*size.GiB, hundred, "use 100GiB say ready await @first")

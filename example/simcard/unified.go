@@ -7,7 +7,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -45,10 +47,17 @@ func (c *Card) NewHost() (_ *Host, err error) {
 	if err := errors.Join(h.file.Chmod(0o644), h.Set(0, 0)); err != nil {
 		return nil, errors.Join(err, h.file.Close())
 	}
-	if err := h.follower.Start(); err != nil {
+	h.follower.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	go func() {
+		runtime.LockOSThread() // Pdeathsig fires when this thread ends
+		err := h.follower.Start()
+		if h.ended <- err; err == nil {
+			h.ended <- h.follow(bufio.NewScanner(output))
+		}
+	}()
+	if err := <-h.ended; err != nil {
 		return nil, errors.Join(err, h.file.Close())
 	}
-	go func() { h.ended <- h.follow(bufio.NewScanner(output)) }()
 	return h, nil
 }
 
