@@ -164,9 +164,9 @@ func (c *card) share(d demand, unbooked size.MiB) size.MiB {
 }
 
 // drift is the memory outside the shares that a rerun overlooks. It waits for a neighbour's excess to go.
-func (c *card) drift() size.MiB {
-	if c.Excess > 0 {
+func (k *lack) drift() size.MiB {
+	if k.Excess > 0 {
 		return 0
 	}
-	return min(Drift, c.spill(c.Steady))
+	return min(Drift, k.Usable-k.empty())
 }

@@ -83,7 +83,7 @@ func (l *Ledger) lack(e *entry, d demand, c *card) lack {
 	}
 	k.share = max(k.share, d.least)
 	if k.needs = max(k.share, d.uses); k.share == d.least || e.own != nil {
-		k.needs -= c.drift()
+		k.needs -= k.drift()
 	}
 
 	in, out, allRAM := size.MiB(0), size.MiB(0), d.ram
