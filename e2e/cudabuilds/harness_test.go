@@ -34,7 +34,7 @@ func installed(t *testing.T, path string) string {
 	return filepath.Join(root, path)
 }
 
-// node is a client with one simulated RTX 4090. Its methods fail the test.
+// node is a client with one simulated card. Its methods fail the test.
 type node struct {
 	*rig.Node
 	card *simcard.Card
@@ -43,18 +43,23 @@ type node struct {
 	ctx context.Context
 }
 
-// startNode gives the card this time for which a dead process's memory stays used.
+// startNode gives an RTX 4090 this time for which a dead process's memory stays used.
 func startNode(t *testing.T, linger time.Duration) node {
 	t.Helper()
-	builds := installed(t, "")
+	card := simcard.RTX4090
+	card.Linger = linger
+	return startNodeWith(t, rig.NodeConfig{Cards: []simcard.Spec{card}})
+}
+
+func startNodeWith(t *testing.T, config rig.NodeConfig) node {
+	t.Helper()
+	config.HostPaths, config.Client = []string{installed(t, "")}, lab.RoomyClient
 	testenv.Root(t)
 	c, err := rig.Shared()
 	must.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	t.Cleanup(cancel)
-	card := simcard.RTX4090
-	card.Linger = linger
-	n, err := c.StartNode(ctx, rig.NodeConfig{Cards: []simcard.Spec{card}, HostPaths: []string{builds}, Client: lab.RoomyClient})
+	n, err := c.StartNode(ctx, config)
 	must.NoError(t, err)
 	t.Cleanup(func() { must.NoError(t, n.Close()) })
 	must.NoError(t, os.CopyFS(filepath.Join(n.Sim.Dir(), "testdata"), os.DirFS("testdata")))

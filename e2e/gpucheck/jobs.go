@@ -32,6 +32,10 @@ func (s *session) bareJob(gpuLines, command string, args ...string) rig.Job {
 	j.Config += fmt.Sprintf("time_limit = %q\n", s.limit)
 	// The pages of CUDA's libraries count toward the task that reads them first.
 	j.RAM = 8192
+	if s.unified() {
+		// RAM that is promised comes out of the card, and four shares must fit.
+		j.RAM, j.Resources = 256, "memory_max = 8192"
+	}
 	return j
 }
 

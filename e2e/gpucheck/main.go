@@ -30,6 +30,7 @@ func main() {
 func run() error {
 	var o options
 	flag.BoolVar(&o.simulated, "simulated", false, "use two simulated cards, which tests only the bundle itself")
+	flag.BoolVar(&o.gb10, "simulated-gb10", false, "as -simulated, with one GB10 in their place")
 	flag.StringVar(&o.python, "python", "python3", "the Python that has PyTorch")
 	flag.DurationVar(&o.limit, "limit", runLimit, "the most that all checks together may take")
 	flag.DurationVar(&o.each, "each", 0, "the most that one check may take, in place of its own limit")
@@ -38,6 +39,7 @@ func run() error {
 	recordPath := flag.String("json", "gpu-check.json", "where to write the record")
 	compileInto := flag.String("compile", "", "only compile the workloads into this `folder`, for the bundle")
 	flag.Parse()
+	o.simulated = o.simulated || o.gb10
 	if flag.NArg() > 0 {
 		return fmt.Errorf("unexpected argument %q: choose checks with -only", flag.Arg(0))
 	}

@@ -37,7 +37,10 @@ func (s *session) startNomad(ctx context.Context) (_ string, err error) {
 		return "", err
 	}
 	s.note("status", status)
-	for _, c := range status.Cards {
+	for i, c := range status.Cards {
+		if s.cards[i].Unified {
+			s.idle[i] = c.Used // the driver's figure leaves the host out
+		}
 		if !c.Healthy {
 			return "", fmt.Errorf("card %d is unhealthy: %s", c.Index, c.Problem)
 		}

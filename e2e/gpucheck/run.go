@@ -62,6 +62,9 @@ func runChecks(ctx context.Context, o options, chosen []check, progress io.Write
 func (s *session) try(ctx context.Context, c check) result {
 	began := time.Now()
 	seen, err := bounded(ctx, cmp.Or(s.each, c.limit), func(ctx context.Context) (string, error) {
+		if why, ruledOut := notOnUnified[c.name]; ruledOut && s.unified() {
+			return "", why
+		}
 		if err := s.reset(ctx); err != nil {
 			return "", fmt.Errorf("%s%w", notRun, err)
 		}

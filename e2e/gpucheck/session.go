@@ -37,6 +37,7 @@ type options struct {
 	// rig.KitDir has the programs that compile leaves.
 	rig       rig.Config
 	simulated bool
+	gb10      bool
 	python    string
 	// allowance is the agent's watchdog.context_allowance, if set.
 	allowance string
@@ -54,6 +55,7 @@ type session struct {
 	// On a real card the workload is cudahog. The limiter's checks run cudahog on either.
 	workload, cudahog string
 	sim               *simcard.Node
+	host              *simcard.Host
 	interpreter       interpreter
 
 	// The check "cards" sets these.
@@ -98,6 +100,9 @@ func (s *session) open(ctx context.Context) (_ string, err error) {
 	if err != nil {
 		return "", err
 	}
+	if s.gb10 {
+		return "", s.simulateGB10(kit)
+	}
 	limiting := simcard.H100
 	limiting.HardLimits = true
 	if s.sim, err = kit.NewNode(filepath.Join(s.dir, "simcard"), simcard.H100, limiting); err != nil {
@@ -137,6 +142,9 @@ func (s *session) reset(ctx context.Context) error {
 	if len(s.idle) == 0 {
 		return nil
 	}
+	if s.unified() {
+		return s.settleHost(ctx)
+	}
 	return rig.Poll(ctx, func() error {
 		used, err := s.nvml.Used(s.cards[0].UUID)
 		if used > s.idle[0]+slack {
@@ -153,6 +161,9 @@ func (s *session) close(context.Context) (_ string, err error) {
 	}
 	if s.cluster != nil {
 		err = errors.Join(err, s.cluster.Close())
+	}
+	if s.host != nil {
+		err = errors.Join(err, s.host.Close())
 	}
 	if s.sim != nil {
 		err = errors.Join(err, s.sim.Close())

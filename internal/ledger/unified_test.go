@@ -36,12 +36,13 @@ func TestAUnifiedCardNeverHasMoreSharesAndRAMThanTheHostAndEveryWaitEnds(t *test
 			n.join(fmt.Sprint("a", i), r, ends)
 		}
 		for len(n.claims) > 0 {
-			var shares, ram size.MiB
+			var shares, loans, ram size.MiB
 			for id, g := range n.running {
 				lent, _ := n.Lend(id, "A", 1, usable, n.now)
-				shares, ram = shares+g.Share+lent, ram+n.claims[id].Request.RAM
+				shares, loans, ram = shares+g.Share, loans+lent, ram+n.claims[id].Request.RAM
 			}
 			must.LessEq(t, usable, shares+max(0, ram-hostRoom))
+			must.LessEq(t, usable+reserved, shares+loans+max(0, ram-hostRoom))
 			must.MapNotEmpty(t, n.running)
 			n.exit(rapid.SampledFrom(slices.Sorted(maps.Keys(n.running))).Draw(t, "ends"))
 			n.pass(time.Second)

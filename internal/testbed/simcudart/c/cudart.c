@@ -158,6 +158,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *p, int card) {
 	TRY(DRIVER(cuDeviceTotalMem, &p->totalGlobalMem, card));
 	TRY(cudaDeviceGetAttribute(&p->major, cudaDevAttrComputeCapabilityMajor, card));
 	TRY(cudaDeviceGetAttribute(&p->minor, cudaDevAttrComputeCapabilityMinor, card));
+	TRY(cudaDeviceGetAttribute(&p->integrated, cudaDevAttrIntegrated, card));
 	// Programs shape their launches by these, and divide by some. No size of an allocation that is tested depends on them.
 	p->multiProcessorCount = 128;
 	p->warpSize = 32;
