@@ -108,7 +108,8 @@ func TestKindsGB10AdmitsOnlyWhatTheHostCanHold(t *testing.T) {
 
 	s.hostUses(40*size.GiB, 60*size.GiB)
 	first := s.withRAM(10*size.GiB, hundred, "use 100GiB say ready await @first")
-	s.awaitReason(first, "programs outside Nomad leave too little memory (card 0 also holds the tasks' RAM, and the host's own 40,968 MiB)")
+	s.awaitReason(first, "programs outside Nomad leave too little memory")
+	s.awaitReason(first, "card 0 also holds the tasks' RAM, and the host's own 40,968 MiB")
 	s.hostUses(sparkIdle, 100*size.GiB)
 	first.prints("stdout", "ready")
 
@@ -120,8 +121,7 @@ func TestKindsGB10AdmitsOnlyWhatTheHostCanHold(t *testing.T) {
 
 	// A whole card is what the host and the task's own RAM leave.
 	whole := s.withRAM(16*size.GiB, "fraction = 1", "env GPUSHARE_MEMORY_MIB")
-	whole.succeeds()
-	whole.prints("stdout", fmt.Sprintf("=%d\n", sparkUsable-(16*size.GiB+sparkIdle+simcard.GB10.Unowned-8*size.GiB)))
+	must.Eq(t, fmt.Sprintf("GPUSHARE_MEMORY_MIB=%d\n", sparkUsable-(16*size.GiB+sparkIdle+simcard.GB10.Unowned-8*size.GiB)), whole.ranOnce())
 }
 
 func TestKindsUnifiedPartWithNoFiguresGoesByTheLimiter(t *testing.T) {
@@ -148,6 +148,5 @@ func TestKindsUnifiedPartWithNoFiguresGoesByTheLimiter(t *testing.T) {
 func TestKindsGH200IsAnOrdinaryCard(t *testing.T) {
 	n := startNode(t, rig.NodeConfig{Cards: []simcard.Spec{simcard.GH200}})
 	whole := n.submit(rig.Job{Steps: "use 90GiB env GPUSHARE_MEMORY_MIB", Config: gpuBlock("fraction = 1"), RAM: 2048})
-	whole.succeeds()
-	whole.prints("stdout", fmt.Sprintf("=%d\n", simcard.GH200.Total-simcard.GH200.Reserve-256))
+	must.Eq(t, fmt.Sprintf("GPUSHARE_MEMORY_MIB=%d\n", simcard.GH200.Total-simcard.GH200.Reserve-256), whole.ranOnce())
 }

@@ -26,7 +26,7 @@ type breakdown struct {
 	inUse, lingering map[*Tenant]size.MiB
 	foreign          []Foreign
 	unowned          size.MiB
-	// unknown are the tenants that have processes on the card, and a figure for none of them.
+	// unknown has the tenants that lack a figure for a process on the card. It is true if they have a figure for none.
 	unknown map[*Tenant]bool
 	// presumed is the most that is taken to be a tenant's, where NVML gives no figure for it.
 	presumed map[*Tenant]size.MiB
@@ -45,7 +45,7 @@ type attribution struct {
 	// counted are the processes in the last breakdown. stale ones were listed, but had ended.
 	counted, stale map[int]process
 	leftover       []leftover
-	unowned        []level
+	unowned        levels
 }
 
 // leftover is memory that an ended process may still have on the card.
@@ -104,9 +104,9 @@ func (b *attribution) attribute(snap snapshot) breakdown {
 	explained += b.presume(&t, t.used-explained)
 	t.unowned = t.used - explained
 	if t.exact {
-		b.noteUnowned(level{snap.at, t.unowned})
+		b.unowned.note(level{snap.at, t.unowned})
 	}
-	settled := min(b.settledUnowned(), high-explained)
+	settled := min(b.unowned.settled(), high-explained)
 	t.steady, t.fresh = t.steady+settled, high-explained-settled
 	return t
 }
@@ -177,16 +177,19 @@ func (b *attribution) presume(t *breakdown, nobodys size.MiB) size.MiB {
 	return min(grown, shares)
 }
 
-func (b *attribution) noteUnowned(now level) {
-	b.unowned = append(b.unowned, now)
-	for len(b.unowned) > 1 && now.at.Sub(b.unowned[1].at) >= model.LongestLinger {
-		b.unowned = b.unowned[1:]
+// levels are the readings of an amount over the last model.LongestLinger.
+type levels []level
+
+func (ls *levels) note(now level) {
+	*ls = append(*ls, now)
+	for len(*ls) > 1 && now.at.Sub((*ls)[1].at) >= model.LongestLinger {
+		*ls = (*ls)[1:]
 	}
 }
 
-// settledUnowned is the unowned memory that has been there for model.LongestLinger.
-func (b *attribution) settledUnowned() (least size.MiB) {
-	for i, l := range b.unowned {
+// settled is the amount that has been there all that time.
+func (ls *levels) settled() (least size.MiB) {
+	for i, l := range *ls {
 		if i == 0 || l.amount < least {
 			least = l.amount
 		}

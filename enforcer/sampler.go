@@ -33,7 +33,7 @@ type sampler struct {
 	// identified is the last snapshot whose processes were looked up.
 	identified  snapshot
 	attribution attribution
-	host        hostPart
+	hostUse     levels
 
 	mu        sync.Mutex
 	capacity  size.MiB
@@ -120,7 +120,7 @@ func (s *sampler) sample() (confirm bool) {
 	s.health.err, s.last, s.total, s.due = nil, t, total, t.at.Add(listEvery)
 	s.pidOwners.note(snap.processes)
 	for _, on := range s.tenants {
-		if _, lacksFigure := t.presumed[on.Tenant]; !lacksFigure {
+		if _, lacksFigure := t.unknown[on.Tenant]; !lacksFigure {
 			on.counted = 0
 		}
 		on.unknown = t.unknown[on.Tenant] && on.counted == 0 || snap.unlisted[on.Tenant] != nil

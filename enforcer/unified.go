@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/gpushare/gpushare/internal/gpu"
-	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -21,15 +20,6 @@ type hostShare struct {
 	beyond size.MiB
 }
 
-// hostPart remembers enough to tell the host's memory from what ended processes have left.
-type hostPart struct {
-	listed map[int]size.MiB
-	// left is what the processes had that have just ended.
-	left []level
-	// absorbed is how much of the reserve is known to be the host's own.
-	absorbed size.MiB
-}
-
 // takeOutHost rewrites the snapshot's totals. The caller holds s.sampling.
 func (s *sampler) takeOutHost(snap *snapshot) hostShare {
 	if snap.hostReserve == 0 {
@@ -41,37 +31,26 @@ func (s *sampler) takeOutHost(snap *snapshot) hostShare {
 		ram, counted = ram+on.ram, counted+max(0, on.counted-on.used)
 	}
 	s.mu.Unlock()
-	return s.host.takeOut(snap, ram, counted)
+	return takeOut(snap, &s.hostUse, ram, counted)
 }
 
 // takeOut is given the tenants' RAM, and what their limiters count beyond the card's figures.
-func (h *hostPart) takeOut(snap *snapshot, ram, counted size.MiB) hostShare {
+func takeOut(snap *snapshot, history *levels, ram, counted size.MiB) hostShare {
 	share := hostShare{reserve: snap.hostReserve}
-	listed, onCard, left := map[int]size.MiB{}, size.MiB(0), size.MiB(0)
+	var onCard size.MiB
 	for _, p := range snap.processes {
 		if p.started != "" {
-			listed[p.PID], onCard, share.NoFigure = p.Used, onCard+p.Used, share.NoFigure || !p.Known
+			onCard, share.NoFigure = onCard+p.Used, share.NoFigure || !p.Known
 		}
 	}
-	h.left = slices.DeleteFunc(h.left, func(l level) bool { return snap.at.Sub(l.at) >= model.LongestLinger })
-	for pid, had := range h.listed {
-		if _, stays := listed[pid]; !stays {
-			h.left = append(h.left, level{snap.at, had})
-		}
-	}
-	for _, l := range h.left {
-		left += l.amount
-	}
-
 	low, high := snap.bounds()
 	others := max(0, low+share.reserve-onCard)
 	ram = min(ram, others)
-	others -= ram
-	// The reserve does not absorb what may be an ended process's, or the next task would start in the host's room.
-	absorbed := min(others, share.reserve, max(h.absorbed, others-left))
-	if h.listed = listed; absorbed > h.absorbed || low == high && left == 0 {
-		h.absorbed = absorbed
+	if others -= ram; low == high {
+		history.note(level{snap.at, others})
 	}
+	// The reserve absorbs only what has stayed. Newer memory may be an ended process's, and the next task must wait for that.
+	absorbed := min(others, share.reserve, history.settled())
 	for i, used := range snap.used {
 		// The kernel's figure can trail the card's, which must not make a process's figure look impossible.
 		snap.used[i] = max(onCard, used+share.reserve-absorbed-ram)

@@ -14,7 +14,7 @@ import (
 
 // unifiedCard is the two steps of a sample on a card whose host has a reserve of 8,000 MiB.
 type unifiedCard struct {
-	hostPart
+	history levels
 	attribution
 	tenant       *Tenant
 	now          time.Time
@@ -33,7 +33,7 @@ func (c *unifiedCard) look(after time.Duration, inUse size.MiB, processes ...gpu
 	for _, p := range processes {
 		snap.processes = append(snap.processes, process{Process: p, tenant: c.tenant, started: "1"})
 	}
-	host := c.takeOut(&snap, c.ram, c.counted)
+	host := takeOut(&snap, &c.history, c.ram, c.counted)
 	t := c.attribute(snap)
 	t.host = host
 	return t
@@ -46,6 +46,7 @@ func TestTheHostIsForeignOnlyBeyondItsReserveAndTheTenantsRAM(t *testing.T) {
 
 	c.ram = 4000
 	c.look(time.Second, 15000, task)
+	c.look(model.LongestLinger, 15000, task)
 	b = c.look(model.LongestLinger, 15000, task)
 	must.Eq(t, []size.MiB{3000, 1000, 9000, 0}, []size.MiB{b.used, b.steady, b.host.Host, b.host.room})
 }
@@ -60,7 +61,12 @@ func TestTheReserveDoesNotHideWhatAnEndedProcessHasLeft(t *testing.T) {
 	c.look(0, 7000, gpu.Process{PID: 7, Used: 4000, Known: true})
 	must.Eq(t, 4000, c.look(time.Second, 7000).lingering[c.tenant])
 	must.Zero(t, c.look(time.Second, 3000).used)
-	must.Zero(t, c.look(time.Second, 7000).used, must.Sprint("this time the host has grown"))
+
+	// This time no process was seen, so it may be the host's. It is never taken for foreign.
+	b := c.look(time.Second, 7000)
+	must.Eq(t, []size.MiB{4000, 0, 5000}, []size.MiB{b.fresh, b.steady, b.host.room})
+	b = c.look(model.LongestLinger, 7000)
+	must.Eq(t, []size.MiB{0, 0, 1000}, []size.MiB{b.used, b.steady, b.host.room})
 }
 
 func TestALimitersFigureOnlyKeepsWaitersOut(t *testing.T) {
