@@ -37,6 +37,7 @@ var checks = []check{
 	{"nvml-raw-busy", cards, short, (*session).nvmlRawBusy},
 	{"nvml-latency", cards, short, (*session).nvmlLatency},
 	{"linger", cards, short, (*session).linger},
+	{"unified-memory", cards, short, (*session).unifiedMemory},
 	{"torch-overhead", cards, long, (*session).torchOverhead},
 
 	{nomad, cards, usual, (*session).startNomad},
@@ -53,6 +54,7 @@ var checks = []check{
 	{"limiter-cost", limited, short, (*session).limiterCost},
 	{"compute-quarter", limited, usual, (*session).computeQuarter},
 	{"compute-idle", limited, usual, (*session).computeIdle},
+	{"unified-share", limited, usual, (*session).unifiedShare},
 	{"limiter-torch", limited, long, (*session).limiterTorch},
 	{"limiter-step", limited, usual, (*session).limiterStep},
 

@@ -138,7 +138,7 @@ func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
 
 	const onCPU = "only on the CPU"
 	skips := map[string]string{"torch": onCPU, "torch-probed": onCPU, "jax": onCPU, "catboost": onCPU, "slowdown": onCPU, "cupy": "cupy",
-		"limiter-step": onCPU, "limiter-smi": "simulated card"}
+		"limiter-step": onCPU, "limiter-smi": "simulated card", "unified-memory": "of its own", "unified-share": "of its own"}
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			reason, skipping := skips[c.name]
@@ -226,6 +226,8 @@ func TestGPUCheckBringsFactsWhereNoSandboxCanRun(t *testing.T) {
 					r.has(t, nomad, fail, c.reason)
 				} else if check.needs == nomad || check.needs == limited {
 					r.has(t, check.name, fail, "not run: set-up failed: "+r.of(t, nomad).Detail[:40])
+				} else if check.name == "unified-memory" {
+					r.has(t, check.name, skip, "of its own")
 				} else {
 					r.has(t, check.name, pass, "")
 				}
