@@ -22,16 +22,12 @@ const (
 	// whileIdle is for a card with no tenant.
 	whileIdle = 250 * time.Millisecond
 
-	// listEvery is how often the lists are read while the total stands still.
+	// listEvery is how often the lists are read while the total stands still, on a node with up to stillLists cards.
 	listEvery = time.Second
 	// identifyEvery is how often processes are looked up while the lists stay the same, and all is well on the card.
 	identifyEvery = 5 * time.Second
 	// listWhileOver keeps `grace` accurate. A guest has none, and may be over for days.
 	listWhileOver = 200 * time.Millisecond
-	// listGap is the mean time between lists on a card that is never still. Lists every 25 ms have stalled programs.
-	listGap = 50 * time.Millisecond
-	// spareLists may come sooner than that, so that a burst does not wait because of the move before it.
-	spareLists = 4
 
 	jitter = gpu.Jitter
 )
@@ -48,13 +44,32 @@ func (s *sampler) run() {
 	for s.ctx.Err() == nil {
 		s.poll()
 		s.pause()
+		s.restWhileRemoved()
 	}
+}
+
+func (s *sampler) restWhileRemoved() {
+	for s.ctx.Err() == nil && s.gone() && len(s.present()) == 0 {
+		s.cards.WatchTotal(s.uuid, gpu.Band{})
+		select {
+		case <-s.nudged:
+		case <-s.ctx.Done():
+		}
+	}
+}
+
+func (s *sampler) gone() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.onNode
 }
 
 // poll reads the lists if they are due, and otherwise looks whether the total has made them so.
 func (s *sampler) poll() {
 	s.sampling.Lock()
 	defer s.sampling.Unlock()
+	s.followSample()
+	defer s.followSample()
 	began := time.Now()
 	if !s.mayList(began) {
 		used, err := s.cards.Used(s.uuid)
@@ -63,6 +78,7 @@ func (s *sampler) poll() {
 			return
 		}
 		if s.noteTotal(used); !s.mayList(began) {
+			s.letStand(began)
 			return
 		}
 	}
@@ -74,33 +90,29 @@ func (s *sampler) poll() {
 func (s *sampler) noteTotal(used size.MiB) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if band := s.band(); used < band.Low || used > band.High {
-		s.due = time.Time{}
-	}
-}
-
-// mayList counts a list as read if it returns true.
-func (s *sampler) mayList(now time.Time) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	may := !now.Before(s.listAt())
-	if may && len(s.last.lingering) == 0 {
-		s.paidUntil = latest(s.paidUntil, now).Add(listGap)
-	}
-	return may
+	band := s.band()
+	s.moved = s.moved || used < band.Low || used > band.High
+	s.seen, s.risen = used, s.risen+max(0, used-s.seen)
 }
 
 // pause returns when another poll may find something.
 func (s *sampler) pause() {
 	s.mu.Lock()
 	now, band, until := time.Now(), s.band(), s.listAt()
-	overdue := !s.due.After(now)
+	overdue := s.moved || !s.due.After(s.last.at)
+	urgent := s.urgent() && (s.moved || !s.due.After(now))
+	if s.moved {
+		band.Low, band.High = s.seen-jitter+1, s.seen+jitter-1 // another rise can make the list urgent
+	}
+	if stands := s.standsAt(); !stands.IsZero() && stands.Before(until) {
+		until = stands
+	}
 	s.mu.Unlock()
 
 	// All cards tick together, so that the process wakes once.
 	tick := now.Truncate(band.Every).Add(band.Every)
 	var moved <-chan struct{}
-	if overdue {
+	if urgent || overdue && !until.After(tick) {
 		// The lists will be read whatever the total does.
 		until = latest(until, tick)
 	} else if moved = s.cards.WatchTotal(s.uuid, band); moved == nil && tick.Before(until) {
@@ -123,14 +135,6 @@ func (s *sampler) listAgain(now, graceEnds time.Time) {
 		wait = min(wait, graceEnds.Sub(now))
 	}
 	s.due = now.Add(wait)
-}
-
-// listAt is when the lists are next read, if the total stays as it is. The caller holds s.mu.
-func (s *sampler) listAt() time.Time {
-	if len(s.last.lingering) > 0 {
-		return s.due
-	}
-	return latest(s.due, s.paidUntil.Add(-spareLists*listGap))
 }
 
 // band is the totals that call for no list. The caller holds s.mu.
@@ -159,18 +163,12 @@ func (s *sampler) period() time.Duration {
 // contested reports whether some tenant could take memory that is booked for another. The caller holds s.mu.
 func (s *sampler) contested() bool {
 	for _, on := range s.tenants {
-		held := on.limited.Load() && on.Grant.Limit == on.Grant.Share
-		if !held && (len(s.tenants) > 1 || s.booked > on.Grant.Share) {
+		if !on.held() && (len(s.tenants) > 1 || s.booked > on.Grant.Share) {
 			return true
 		}
 	}
 	return false
 }
 
-// ration is a card's part in the rationing of process lists.
-type ration struct {
-	// paidUntil spaces out the lists of a card that keeps moving: each list puts it listGap later.
-	paidUntil time.Time
-	// removed is true of a card that is no longer on the node.
-	removed bool
-}
+// held is true of a tenant that a hard limit keeps within its share.
+func (on *tenancy) held() bool { return on.limited.Load() && on.Grant.Limit == on.Grant.Share }

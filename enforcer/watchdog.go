@@ -5,6 +5,7 @@ package enforcer
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
@@ -92,6 +93,10 @@ type Watchdog struct {
 
 	mu       sync.Mutex
 	samplers map[string]*sampler
+
+	// watched counts the cards on the node.
+	watched atomic.Int64
+	lists   nodeRation
 }
 
 // New returns a watchdog that runs until the context ends.
@@ -104,9 +109,9 @@ func New(ctx context.Context, config Config, cards Cards, observe func(Reading) 
 func (w *Watchdog) Add(uuid string, capacity size.MiB) {
 	s := w.sampler(uuid)
 	s.mu.Lock()
-	s.capacity, s.removed = capacity, false
+	s.capacity = capacity
 	s.mu.Unlock()
-	nudge.Send(s.nudged)
+	s.setOnNode(true)
 	s.start.Do(func() {
 		go s.run()
 		go s.runActivity()
@@ -114,11 +119,19 @@ func (w *Watchdog) Add(uuid string, capacity size.MiB) {
 }
 
 // Remove stops the reading of a card that has gone, once it has no tenants. Add takes that back.
-func (w *Watchdog) Remove(uuid string) {
-	s := w.sampler(uuid)
+func (w *Watchdog) Remove(uuid string) { w.sampler(uuid).setOnNode(false) }
+
+func (s *sampler) setOnNode(on bool) {
 	s.mu.Lock()
-	s.removed = true
-	s.mu.Unlock()
+	defer s.mu.Unlock()
+	if s.onNode == on {
+		return
+	}
+	if s.onNode, s.due = on, (time.Time{}); on {
+		s.watched.Add(1)
+	} else {
+		s.watched.Add(-1)
+	}
 	nudge.Send(s.nudged)
 }
 
