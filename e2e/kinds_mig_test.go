@@ -163,7 +163,7 @@ func TestKindsMIGInstancesAreRemade(t *testing.T) {
 	for _, instance := range parent.Instances() {
 		must.NoError(t, instance.Destroy())
 	}
-	idle.event("Rerunning", "the MIG instance has been destroyed")
+	idle.event("Retrying after a card's trouble", "card 0:0", "the MIG instance has been destroyed")
 	n.awaitNode(func(v *api.Node) bool {
 		return strings.Contains(v.Drivers["gpushare"].HealthDescription, "it is in MIG mode and has no instance") &&
 			v.Attributes["driver.gpushare.card.0.mig.0.model"] == "" && len(v.NodeResources.Devices) == 0

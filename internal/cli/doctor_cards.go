@@ -51,6 +51,7 @@ func (e *exam) checkCards() {
 		e.checkReserve(e.outsideUse(library, cards))
 		e.checkUnified(cards)
 		e.checkCDI(cards)
+		e.checkOtherDevices(inventory.DriverVersion)
 	}
 }
 

@@ -28,14 +28,17 @@ func TestActivityNamesOnlyTheProcessesThatWorkedSinceTheLastReading(t *testing.T
 
 		steady, _ := hold(t, card.Command("busy", "60"))
 		finished, _ := hold(t, card.Command("busy", "30", "sleep", "1ms", "busy", "0"))
-		first, err := library.Activity(card.UUID)
-		must.NoError(t, err)
-		must.Positive(t, first[finished])
-		yields(t, Activity{steady: 60})(library.Activity(card.UUID))
+		// Work shows only once its sample has ended.
+		eventually(t, func() bool {
+			got, err := library.Activity(card.UUID)
+			must.NoError(t, err)
+			return got[finished] > 0
+		})
+		awaitActivity(t, library, card, Activity{steady: 60})
 
 		card.Set(simcard.GarbledActivity)
 		for range 2 {
-			yields(t, Activity{steady: 60})(library.Activity(card.UUID))
+			awaitActivity(t, library, card, Activity{steady: 60})
 		}
 
 		// As after the clock was set back.
