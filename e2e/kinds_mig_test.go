@@ -129,7 +129,7 @@ func TestKindsMIGInstancesAreCards(t *testing.T) {
 	})
 
 	part("shared, limited and watched", func(t *testing.T, n cudaNode) {
-		limited := n.cuda(inSmall+fourGiB+"\npark = true", "nvml alloc plain 5GiB use 2GiB say ready await @measured")
+		limited := n.cuda(inSmall+fourGiB+"\npreemptible = true\npark = true", "nvml alloc plain 5GiB use 2GiB say ready await @measured")
 		containsAll(t, limited.prints("stdout", "ready"), "total 4096", "plain 5120: 2")
 		limited.event("Not parked", "MIG instance")
 		n.share(inSmall+fourGiB, "use 7GiB forever").fails("card 0:4", "4,096 MiB")
@@ -171,10 +171,10 @@ func TestKindsMIGInstancesAreRemade(t *testing.T) {
 
 	// This fits none of the old ones. The new one has the handle of the first, and the parent's drain.
 	large := n.share(`memory = "30GiB"`, "use 25GiB devices")
+	large.event("Waiting for GPU", "has no instance", "waits a minute")
 	made, err := parent.AddInstance(3, 1)
 	must.NoError(t, err)
 	n.awaitCards("0:0 default drained")
-	large.event("Waiting for GPU", "card 0:0 is closed")
 	n.commands("undrain", "0")
 	n.raise("remade")
 	large.outputIs(made.UUID + "\n")

@@ -32,6 +32,7 @@ func (s *session) findCards(ctx context.Context) (string, error) {
 		if s.inventory, err = s.nvml.Discover(); err != nil {
 			return fmt.Errorf("%w; with no card, -simulated tests the bundle itself", err)
 		}
+		s.inventory.Choose(func(gpu.Card) bool { return false }, "/dev", nil)
 		if len(s.inventory.Cards) == 0 {
 			return fmt.Errorf("NVML shows no card that can be shared: %s", strings.Join(s.inventory.Notes, " "))
 		}
@@ -64,6 +65,9 @@ func (s *session) attributes(ctx context.Context) (string, error) {
 	}
 	var told []string
 	for _, c := range s.cards {
+		if c.IsInstance() {
+			return "", skipped("nvidia-smi --query-gpu does not describe MIG instances")
+		}
 		want, err := s.smi(ctx, c)
 		if err != nil {
 			return "", err

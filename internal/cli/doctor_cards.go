@@ -31,6 +31,9 @@ func (e *exam) checkCards() {
 		e.fail("NVML", err.Error(), "")
 		return
 	}
+	if e.driver != nil { // it has chosen among compute instances
+		inventory.Cards = slices.DeleteFunc(inventory.Cards, e.ignored)
+	}
 	inventory.Choose(e.ignored, e.setup.DevRoot, nil)
 	cards := inventory.Cards
 	if len(cards) == 0 {

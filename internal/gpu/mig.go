@@ -89,15 +89,16 @@ func (d *device) probeInstance(handle nvml.Device, place int, known []*device) (
 	return instance, runProbes(handle, instance.probeComputeMode, instance.probeMemory, instance.probeProcesses)
 }
 
-// Choose takes out the cards that the operator ignores, and leaves one card for each GPU instance, as its compute
-// instances have the same memory. It finds the device nodes of those. known are the cards that it last left, which keep their places.
+// Choose takes out the cards that the operator ignores, and leaves one card for each GPU instance, with its device nodes.
+// The compute instances of one have the same memory, so ignoring any ignores them all. One that is among known stays the chosen one.
 func (inv *Inventory) Choose(ignored func(Card) bool, devRoot string, known []Card) {
 	all := inv.Cards
 	inv.Cards = nil
 	wasKnown := func(c Card) int { return slices.IndexFunc(known, func(k Card) bool { return k.UUID == c.UUID }) }
 	var capMinors map[string]int
 	for _, c := range all {
-		if ignored(c) {
+		siblings := slices.DeleteFunc(slices.Clone(all), func(o Card) bool { return o.Whole() != c.Whole() || o.MIG.GPUInstance != c.MIG.GPUInstance })
+		if slices.ContainsFunc(siblings, ignored) {
 			inv.Skipped[c.Index] = fmt.Sprintf("this %s is in the agent's ignored_gpu_ids", c.Model)
 			continue
 		}
@@ -105,9 +106,6 @@ func (inv *Inventory) Choose(ignored func(Card) bool, devRoot string, known []Ca
 			inv.Cards = append(inv.Cards, c)
 			continue
 		}
-		siblings := slices.DeleteFunc(slices.Clone(all), func(o Card) bool {
-			return o.MIG.Parent != c.MIG.Parent || o.MIG.GPUInstance != c.MIG.GPUInstance || ignored(o)
-		})
 		if chosen := siblings[max(0, slices.IndexFunc(siblings, func(o Card) bool { return wasKnown(o) >= 0 }))]; chosen.UUID != c.UUID {
 			inv.Notes = append(inv.Notes, fmt.Sprintf("Card %s is skipped: it has the memory of card %s, where tasks run. To use its compute, give that GPU instance one compute instance.", c.Label(), chosen.Label()))
 			continue

@@ -85,7 +85,7 @@ func (inv *Inventory) publish() {
 		}
 	}
 	if inv.remaking {
-		l.Notes = append(l.Notes, fmt.Sprintf("The MIG instances have changed, so a task that fits none waits %s for more to be made.", remakeWithin))
+		l.Notes = append(l.Notes, "The MIG instances have changed, so a task that fits none waits a minute for more.")
 	}
 	for _, what := range slices.Sorted(maps.Keys(inv.notes)) {
 		l.Notes = append(l.Notes, what+": "+inv.notes[what])
