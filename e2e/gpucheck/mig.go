@@ -64,7 +64,7 @@ func (s *session) mig(ctx context.Context) (_ string, err error) {
 	if err != nil {
 		return "", err
 	}
-	if _, err := failsWith(ctx, hog, "GPU share exceeded"); err != nil {
+	if _, err := failsWith(ctx, hog, shareExceeded); err != nil {
 		return "", err
 	}
 	status, err := lab.AwaitStatus(ctx, node, "its status", func(control.Status) bool { return true })
