@@ -147,7 +147,7 @@ func TestKindsMIGInstancesAreCards(t *testing.T) {
 		clamped := n.share("count = 2\nclamp = true", "devices")
 		n.submit(rig.Job{Steps: "devices", Resources: fmt.Sprintf("device \"gpushare/gib/%s\" { count = 2 }", instances[2].UUID)}).outputIs(instances[2].UUID + "\n")
 		must.Eq(t, 1, strings.Count(clamped.prints("stdout", "\n"), "\n"))
-		clamped.event("Clamped", "gpu.count = 2")
+		clamped.event("GPU share granted", "Clamped: gpu.count = 2", "MIG instances")
 		containsAll(t, several.await(rig.Ended).String(), "a CUDA program can use only one")
 	})
 }

@@ -55,7 +55,8 @@ func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error
 	offered := func(c model.Card) bool {
 		return c.IsInstance() && (slices.Contains(r.Cards, c.UUID) || r.Cards == nil && c.Pool.Name == r.Pool)
 	}
-	if r.Count > 1 && slices.ContainsFunc(n.layout.Load().Cards, offered) && len(n.ledger.Sizes(r)) < r.Count {
+	needsInstances := r.Count > 1 && slices.ContainsFunc(n.layout.Load().Cards, offered) && len(n.ledger.Sizes(r)) < r.Count
+	if needsInstances {
 		if !j.Clamp || r.Cards != nil {
 			return r, "", errSeveralInstances
 		}
@@ -97,7 +98,9 @@ func (n *Node) fitKnownCards(j Job) (r ledger.Request, clamped string, err error
 	case !j.Clamp:
 		return r, "", errTooMuch(j.Request, r)
 	}
-	clamped = clampedTo(j.Request, r)
+	if clamped = clampedTo(j.Request, r); needsInstances {
+		clamped += " MIG instances cannot be combined."
+	}
 	if r.Memory < j.Request.Memory && r.Memory == sizes[0] {
 		// As the whole of a largest card, it also makes way for a desktop.
 		r.Memory, r.Fraction, r.MinCard = 0, 1, sizes[0]
