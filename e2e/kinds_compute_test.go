@@ -51,9 +51,12 @@ func TestKindsComputeAQuarterIsHeldOnlyBesideABusyNeighbour(t *testing.T) {
 	n.awaitTime(map[string]busyRange{bound.ID: {95, 100}})
 
 	free := n.cuda("", longKernels+"work 20 @rest await @end")
-	for range 2 {
-		n.awaitTime(map[string]busyRange{bound.ID: {20, 30}, free.ID: {70, 80}})
-		time.Sleep(time.Second) // the next reading
+	for inARow := 0; inARow < 4; time.Sleep(time.Second) {
+		began := time.Now()
+		if n.awaitTime(map[string]busyRange{bound.ID: {20, 30}, free.ID: {70, 80}}); time.Since(began) > time.Second {
+			inARow = 0
+		}
+		inARow++
 	}
 	n.raise("rest")
 	n.awaitTime(map[string]busyRange{bound.ID: fullSpeed, free.ID: {0, 0}})
@@ -99,9 +102,10 @@ func isFree(took time.Duration) bool { return took < time.Second/2 }
 // The card gives no utilisation here, as under MIG, so all goes by the limiters' word.
 func TestKindsComputeIsNeverLeftHeld(t *testing.T) {
 	for name, mishap := range map[string]func(fragileNode, run){
-		"the neighbour's process is killed as it waits": func(n fragileNode, _ run) { n.raise("kill") },
-		"the neighbour's supervisor freezes":            func(n fragileNode, r run) { freezeUntilTheEnd(n.t, n.supervisorOf(r).PID) },
-		"the driver freezes":                            func(n fragileNode, _ run) { freezeUntilTheEnd(n.t, n.awaitProcesses(driverProgram, 1)[0].PID) },
+		"the neighbour's process is killed as it waits":  func(n fragileNode, _ run) { n.raise("kill") },
+		"the neighbour's supervisor freezes":             func(n fragileNode, r run) { freezeUntilTheEnd(n.t, n.supervisorOf(r).PID) },
+		"the neighbour's process is stopped as it waits": func(n fragileNode, _ run) { n.raise("stop") },
+		"the driver freezes":                             func(n fragileNode, _ run) { freezeUntilTheEnd(n.t, n.awaitProcesses(driverProgram, 1)[0].PID) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			fragile := startFragileNode(t, oneCard)
@@ -109,7 +113,7 @@ func TestKindsComputeIsNeverLeftHeld(t *testing.T) {
 			n.Sim.Card(0).Set(simcard.NoActivity)
 			idler := n.cuda(idleCompute, longKernels+"work 1 @end")
 			idler.awaitStep(isFree)
-			neighbour := n.shell("", "HOG "+longKernels+"work 1000 @end & WORKLOAD await @kill; kill -9 $!; WORKLOAD forever")
+			neighbour := n.shell("", "HOG kernels copy 20000000 work 1000 @end & hog=$!; (WORKLOAD await @stop; kill -STOP $hog) & WORKLOAD await @kill; kill -9 $hog; wait")
 			idler.awaitStep(isHeld)
 			mishap(fragile, neighbour)
 			idler.awaitStep(isFree)
@@ -182,6 +186,16 @@ func TestKindsComputeHeldTaskAnswersChecksAndSavesItsWork(t *testing.T) {
 	})
 	server.stop()
 	server.prints("stdout", "saved")
+}
+
+func TestKindsComputeIsNotHeldPastItsTimeLimit(t *testing.T) {
+	n := startCUDANode(t, simcard.RTX4090)
+	n.cuda("", longKernels+"work 50 @end").prints("stdout", "step")
+	// Held, a step of 200 launches would outlast the yield_timeout.
+	n.submit(rig.Job{
+		Shell:  n.expand("trap 'HOG kernels plain 1000 work 200 @end' TERM; WORKLOAD forever & wait"),
+		Config: "time_limit = \"3s\"\n" + gpuBlock(idleCompute+"\npreemptible = true\nyield_timeout = \"60s\""),
+	}).prints("stdout", "step")
 }
 
 func TestKindsComputeWrapsOnlyThatTasksLaunches(t *testing.T) {

@@ -15,6 +15,8 @@ const (
 	leastForeignBusy = 10
 	// disbelievedAfter is how many readings in a row must show no work before a limiter's word no longer counts.
 	disbelievedAfter = 3
+	// pacedFor is how long a task with a percent keeps its queue short after a neighbour was busy. A short queue costs it speed.
+	pacedFor = 10 * time.Second
 	// gain is how much of a reading's error is corrected at once. A reading is up to two seconds old, so more would swing.
 	gain = 0.4
 )
@@ -36,6 +38,8 @@ type worker struct {
 
 	// due is its part of the time while it is busy and a neighbour is too. It is 0 at other times.
 	due float64
+	// crowdedAt is when a neighbour was last busy.
+	crowdedAt time.Time
 	// correction is added to the part of the time in which it is held.
 	correction float64
 	turn       limiter.Turn
@@ -118,12 +122,12 @@ func divide(workers []*worker, foreignBusy bool, now time.Time) {
 				w.turn.Held = 1
 			}
 		case w.isBusy(now):
-			w.pace(heeded > 1 || foreignBusy, busy-1, asked-*w.part)
+			w.pace(now, busy-1, asked-*w.part)
 			if busy > 1 {
 				w.due = w.dueBeside(asked - *w.part)
 			}
 		default:
-			w.pace(heeded > 1 || foreignBusy, busy, asked)
+			w.pace(now, busy, asked)
 		}
 	}
 }
@@ -139,12 +143,12 @@ func (w *worker) asks() float64 {
 func (w *worker) dueBeside(othersAsk float64) float64 { return *w.part / min(1, *w.part+othersAsk) }
 
 // pace sets the turn of a task with a percent. While its launches pass, it has one time slice for each of its neighbours'.
-func (w *worker) pace(hasNeighbours bool, busyNeighbours, othersAsk float64) {
-	w.turn.Paced = hasNeighbours
+func (w *worker) pace(now time.Time, busyNeighbours, othersAsk float64) {
 	if busyNeighbours == 0 {
+		w.turn.Paced = now.Sub(w.crowdedAt) < pacedFor
 		return
 	}
-	w.turn.Watched = true
+	w.crowdedAt, w.turn.Paced, w.turn.Watched = now, true, true
 	held := max(0, 1-w.dueBeside(othersAsk)*(busyNeighbours+1))
 	w.correction = min(max(w.correction, -held), 1-held)
 	w.turn.Held = held + w.correction

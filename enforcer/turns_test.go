@@ -88,6 +88,19 @@ func TestNobodyIsWatchedOrPacedWithoutCause(t *testing.T) {
 	})
 }
 
+func TestAQuarterQueuesFreelyBesideAQuietNeighbour(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		card := shareCard(t, new(0.25), nil)
+		card.pass(gpu.Activity{1: 50, 2: 50}, 0, 1)
+		card.watches[1].SetAtWork(false)
+		for range pacedFor / time.Second {
+			must.True(t, card.turns[0].Paced)
+			card.pass(gpu.Activity{1: 100}, 0)
+		}
+		must.False(t, card.turns[0].Paced)
+	})
+}
+
 func TestIdleFollowsTheLimitersWordAndNotTheLateCard(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		card := shareCard(t, idle, nil)

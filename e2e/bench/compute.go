@@ -21,7 +21,7 @@ type kernels struct {
 func (k kernels) time() time.Duration { return time.Duration(k.launches) * k.each }
 
 func (k kernels) String() string {
-	return fmt.Sprintf("%s of %s", map[string]string{"plain": "kernels", "graph": "graphs"}[k.how], k.each)
+	return fmt.Sprintf("%s of %s", map[string]string{"plain": "kernels", "copy": "kernels", "graph": "graphs"}[k.how], k.each)
 }
 
 // player is a task that works, or with a gap one that answers requests.
@@ -65,7 +65,7 @@ func percent(part float64) string { return fmt.Sprintf("%.1f%%", 100*part) }
 
 func (b *bench) quarterOfTheTime(ctx context.Context) (figures []figure, _ error) {
 	const bound = `compute = "25%"`
-	for _, k := range []kernels{{"plain", 2000, 50 * time.Microsecond}, {"plain", 100, time.Millisecond}, {"graph", 4, 40 * time.Millisecond}} {
+	for _, k := range []kernels{{"plain", 2000, 50 * time.Microsecond}, {"plain", 100, time.Millisecond}, {"graph", 1, 70 * time.Millisecond}} {
 		var parts [][]float64
 		for _, players := range [][]player{{{bound, k, 0}, {"", k, 0}}, {{"", k, 0}, {"", k, 0}}, {{bound, k, 0}}, {{"", k, 0}}} {
 			work, err := b.together(ctx, players...)
@@ -84,7 +84,7 @@ func (b *bench) quarterOfTheTime(ctx context.Context) (figures []figure, _ error
 }
 
 func (b *bench) gaps(ctx context.Context) (figures []figure, _ error) {
-	short, trainer := kernels{"plain", 40, 500 * time.Microsecond}, kernels{"plain", 50, time.Millisecond}
+	short, trainer := kernels{"copy", 40, 500 * time.Microsecond}, kernels{"plain", 50, time.Millisecond}
 	for _, c := range []struct {
 		service player
 		trainer kernels

@@ -154,7 +154,7 @@ func TestTheFrontOnNVIDIAsOwnLibcuda(t *testing.T) {
 		if resolved[name].file == front {
 			call, _, _ := strings.Cut(name, "_")
 			hookFor[offset], wrappedCalls[call] = resolved[name], true
-			must.False(t, strings.HasPrefix(name, "cuLaunch") || strings.HasPrefix(name, "cuMemcpy"), must.Sprint(name))
+			must.False(t, strings.HasPrefix(name, "cuLaunch") || strings.HasPrefix(name, "cuMemcpyHtoD"), must.Sprint(name))
 		} else {
 			must.Eq(t, place{nvidias, offset}, resolved[name], must.Sprint(name))
 		}

@@ -37,8 +37,9 @@
 //	train PATH         step N, for each              counts steps of 20 ms in the card's memory, until PATH exists
 //	serve PORT         serving PORT                  answers HTTP on loopback for ever: /health with "ok", and any
 //	                                                 other path with "count N", counted in the card's memory
-//	kernels HOW ROUNDS -                             chooses the launch of the next two steps: plain, ex (cuLaunchKernelEx)
-//	                                                 or graph. It loops ROUNDS times, each 1 ns on the simulated card
+//	kernels HOW ROUNDS -                             chooses the launch of the next two steps: plain, ex (cuLaunchKernelEx), graph,
+//	                                                 or copy (plain, with a copy in place of the synchronize).
+//	                                                 It loops ROUNDS times, each 1 ns on the simulated card
 //	work N PATH        step NS at UNIX_NS, for each  makes N launches and synchronizes, until PATH exists
 //	requests N GAP PATH  request NS at UNIX_NS       the same, with a random pause of about GAP before each
 //	process CALL PID   CALL: CODE                    a checkpoint call on that process: lock (for at most 1 s),

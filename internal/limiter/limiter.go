@@ -82,6 +82,8 @@ type Limiter struct {
 	driver *link
 	// Readings from before ignoredUntil are dropped.
 	ignoredUntil time.Time
+	// unheld is true once no turn may hold the attempt.
+	unheld bool
 	// stopReports is set while the driver is told when the attempt is at work.
 	stopReports context.CancelFunc
 }

@@ -4,7 +4,10 @@ package limiter
 import "C"
 
 import (
+	"bytes"
 	"context"
+	"fmt"
+	"os"
 	"time"
 	"unsafe"
 
@@ -47,6 +50,19 @@ func (l *Limiter) takeTurn(turn Turn) {
 	l.setTurn(turn)
 }
 
+// StopHolding lets the attempt's launches run for good, so that it can save its work. The Limiter may be nil.
+func (l *Limiter) StopHolding() {
+	if l == nil {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.unheld = true
+	for i, c := range l.cards {
+		l.setTurn(Turn{Card: i, Watched: c.turn.Watched})
+	}
+}
+
 // setTurn needs l.mu.
 func (l *Limiter) setTurn(turn Turn) {
 	if l.terms == nil || turn.Card < 0 || turn.Card >= len(l.cards) {
@@ -54,7 +70,7 @@ func (l *Limiter) setTurn(turn Turn) {
 	}
 	l.cards[turn.Card].turn = turn
 	var until time.Duration
-	if turn.Paced {
+	if turn.Paced && !l.unheld {
 		until = steadyNow() + TurnLasts
 	}
 	store(&l.terms.card[turn.Card].held_for, int64(turn.Held*C.CYCLE))
@@ -129,11 +145,18 @@ func (l *Limiter) isAtWork() bool {
 		if threads <= 0 {
 			continue
 		}
-		if pid, _ := l.holderOf(slot); pid != 0 {
+		if pid, _ := l.holderOf(slot); pid != 0 && !isStopped(pid) {
 			return true
 		}
 	}
 	workedAt := time.Duration(l.readWord(unsafe.Offsetof(layout.worked_at)))
 	since := steadyNow() - workedAt
 	return since >= 0 && since < quietAfter
+}
+
+// isStopped is true of a process that a signal or a debugger holds.
+func isStopped(pid int) bool {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)) // it may have ended
+	state := stat[bytes.LastIndexByte(stat, ')')+1:]
+	return bytes.HasPrefix(bytes.ToUpper(state), []byte(" T"))
 }

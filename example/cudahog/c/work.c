@@ -32,7 +32,7 @@ static const char ptx[] =
 enum { KERNELS_IN_GRAPH = 4 };
 
 static struct {
-	enum { PLAIN, EX, GRAPH } how;
+	enum { PLAIN, COPY, EX, GRAPH } how;
 	handle function, stream, out, graph;
 	uint64_t rounds;
 } spin;
@@ -67,10 +67,13 @@ void set_kernels(const char *how, int64_t rounds) {
 	if (strcmp(how, "graph") == 0) {
 		capture();
 		spin.how = GRAPH;
+	} else if (strcmp(how, "copy") == 0) {
+		spin.how = COPY;
+		spin.stream = 0;
 	} else if (strcmp(how, "ex") == 0) {
 		spin.how = EX;
 	} else if (strcmp(how, "plain") != 0) {
-		errx(2, "kernels takes plain, ex or graph, not \"%s\"", how);
+		errx(2, "kernels takes plain, copy, ex or graph, not \"%s\"", how);
 	}
 }
 
@@ -79,7 +82,8 @@ static int64_t run(int64_t launches) {
 	if (!spin.function) errx(2, "work and requests need a kernels step before them");
 	int64_t began = now_ns();
 	while (launches-- > 0) launch();
-	CALL(cuStreamSynchronize, spin.stream);
+	if (spin.how == COPY) CALL(cuMemcpyDtoH, &(uint32_t){0}, spin.out, sizeof(uint32_t));
+	else CALL(cuStreamSynchronize, spin.stream);
 	return now_ns() - began;
 }
 

@@ -73,6 +73,13 @@ static int show_32(int result, int device, unsigned *left, unsigned *total) {
 // STREAM spells out the stream that 0 stands for.
 #define STREAM(stream) ((stream) ?: strstr(__func__, "_ptsz") ? (void *)2 : (void *)1)
 
+// For a call that waits for the card.
+#define AT_WORK(call) \
+	({ \
+		struct wait wait = begin_wait(); \
+		end_wait(wait, call); \
+	})
+
 #define IN_TURN(stream, call) (await_turn(STREAM(stream)), call)
 
 #define DEFINE(name, parameters, body) \

@@ -30,6 +30,8 @@ extern struct process {
 		int left, doublings;
 		int64_t began;
 	} batches[BATCHES];
+	// The program's last long wait for the card.
+	int64_t long_wait, long_wait_ended;
 } *process;
 
 static inline void lock(void) { pthread_mutex_lock(&process->lock); }
@@ -106,4 +108,10 @@ void trim_graphs(int card);
 
 // turns.c
 
+struct wait {
+	bool counted;
+	int64_t began; // 0 if the task has no neighbours
+};
+struct wait begin_wait(void);
+int end_wait(struct wait, int result);
 void await_turn(void *stream);

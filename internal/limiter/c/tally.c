@@ -428,8 +428,10 @@ int64_t tally_held_for(int card, int64_t at) {
 }
 
 bool tally_begin_work(void) {
-	if (!terms || !LOAD(terms->watched) || !LOAD(self->ticket)) return false;
+	if (!terms || !LOAD(self->ticket)) return false;
+	// The wait is counted in any case, as the task may be watched before it ends.
 	ADD(tally->waiting[self->slot], 1);
+	if (!LOAD(terms->watched)) return true;
 	int64_t at = steady_now();
 	// The supervisor sleeps on the bell only once the task has been quiet, so a busy task makes no system call.
 	if ((uint64_t)at - (uint64_t)__atomic_exchange_n(&tally->worked_at, at, __ATOMIC_SEQ_CST) >= QUIET_AFTER / 2) {
@@ -440,6 +442,6 @@ bool tally_begin_work(void) {
 }
 
 void tally_end_work(void) {
-	STORE(tally->worked_at, steady_now());
+	if (LOAD(terms->watched)) STORE(tally->worked_at, steady_now());
 	ADD(tally->waiting[self->slot], -1);
 }

@@ -68,14 +68,6 @@ bool tally_has_neighbours(void); // false if the task neither gives way nor is g
 enum { NOT_PACED = -1 };
 int64_t tally_held_for(int card, int64_t at);
 
-// Makes a call that waits for the card, so that a neighbour with gpu.compute gives way meanwhile.
-#define AT_WORK(call) \
-	({ \
-		bool watched_ = tally_begin_work(); \
-		int result_ = (call); \
-		if (watched_) tally_end_work(); \
-		result_; \
-	})
-
+// A neighbour with gpu.compute gives way between these two. The second is only for after a first that returned true.
 bool tally_begin_work(void);
 void tally_end_work(void);

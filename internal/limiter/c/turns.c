@@ -6,11 +6,15 @@ enum { NOT_READY = 600 };
 // The launches between two looks at a stream should take about BATCH. A neighbour's request waits for that much of them.
 #define BATCH MILLISECOND
 enum { MOST_DOUBLINGS = 3 };
+// Work that takes longer overruns its part of a cycle.
+#define LONG_WORK (CYCLE / 10)
 // A nap takes longer than a few short kernels do.
 #define SPIN (MILLISECOND / 5)
 // No launch waits longer than these two together, since a health check may be behind it, or a kernel that is running may wait for it.
 #define LONGEST_DRAIN (1000 * MILLISECOND)
 #define LONGEST_HOLD (1000 * MILLISECOND)
+// This keeps products of times within 64 bits.
+#define LONGEST_REST (60000 * MILLISECOND)
 
 #define GET(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
 #define SET(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
@@ -31,11 +35,11 @@ static int64_t drain(void *stream) {
 	return waited;
 }
 
-// A batch that ran for long, until `ended`, has overrun its part of a cycle. It is followed by a rest in proportion.
+// Long work, which ran until `ended`, is followed by a rest in proportion.
 static bool is_held(int card, int64_t ran, int64_t ended) {
 	int64_t at = steady_now(), held = tally_held_for(card, at);
 	if (held <= 0) return false;
-	return ran > CYCLE / 10 ? (at - ended) * (CYCLE - held) < ran * held : at % CYCLE < held;
+	return ran > LONG_WORK ? least(at - ended, LONGEST_REST) * (CYCLE - held) < least(ran, LONGEST_REST) * held : at % CYCLE < held;
 }
 
 // Launches are asynchronous. Unless its queue is kept short, a task that is held would run on for seconds.
@@ -48,18 +52,35 @@ static void take_turn(void *stream, int device, int card) {
 	}
 	// A launch that is captured does not run.
 	if (!real.cuStreamQuery || !ASK(cuStreamIsCapturing, stream, &capturing) || capturing) return;
-	int64_t ran = drain(stream), ended = steady_now(), took = ended - GET(b->began);
-	while (steady_now() - ended < LONGEST_HOLD && is_held(card, least(ran, LONGEST_DRAIN), ended)) nap(MILLISECOND);
+	int64_t ran = drain(stream), drained = steady_now(), ended = drained, took = drained - GET(b->began);
+	// The program may have waited for the batch itself.
+	if (ran <= LONG_WORK && GET(process->long_wait_ended) > GET(b->began)) {
+		ran = GET(process->long_wait);
+		ended = GET(process->long_wait_ended);
+	}
+	while (steady_now() - drained < LONGEST_HOLD && is_held(card, ran, ended)) nap(MILLISECOND / 2);
 	doublings = took > BATCH ? 0 : doublings + (took < BATCH / 2 && doublings < MOST_DOUBLINGS);
 	SET(b->doublings, doublings);
 	SET(b->left, (1 << doublings) - 1);
 	SET(b->began, steady_now());
 }
 
+struct wait begin_wait(void) { return (struct wait){tally_begin_work(), tally_has_neighbours() ? steady_now() : 0}; }
+
+int end_wait(struct wait wait, int result) {
+	if (wait.counted) tally_end_work();
+	int64_t ended = wait.began ? steady_now() : 0;
+	if (ended - wait.began > LONG_WORK) {
+		SET(process->long_wait, ended - wait.began);
+		SET(process->long_wait_ended, ended);
+	}
+	return result;
+}
+
 void await_turn(void *stream) {
 	if (!tally_has_neighbours()) return;
 	int device = current_device(), card = card_of(device);
-	bool watched = tally_begin_work();
+	bool counted = tally_begin_work();
 	if (tally_held_for(card, steady_now()) != NOT_PACED) take_turn(stream, device, card);
-	if (watched) tally_end_work();
+	if (counted) tally_end_work();
 }
