@@ -121,7 +121,9 @@ func TestKindsGB10AdmitsOnlyWhatTheHostCanHold(t *testing.T) {
 
 	// A whole card is what the host and the task's own RAM leave.
 	whole := s.withRAM(16*size.GiB, "fraction = 1", "env GPUSHARE_MEMORY_MIB")
-	must.Eq(t, fmt.Sprintf("GPUSHARE_MEMORY_MIB=%d\n", sparkUsable-(16*size.GiB+sparkIdle+simcard.GB10.Unowned-8*size.GiB)), whole.ranOnce())
+	// The few MiB of real RAM that the last tasks had are taken off the simulated host's use.
+	want := sparkUsable - (16*size.GiB + sparkIdle + simcard.GB10.Unowned - 8*size.GiB)
+	must.Between(t, want, sumOf(t, `=(\d+)`, whole.ranOnce()), want+128)
 }
 
 func TestKindsUnifiedPartWithNoFiguresGoesByTheLimiter(t *testing.T) {
@@ -139,6 +141,7 @@ func TestKindsUnifiedPartWithNoFiguresGoesByTheLimiter(t *testing.T) {
 				return slices.ContainsFunc(s.Cards[0].Holders, func(h control.Holder) bool { return h.Used != nil && *h.Used >= 4*size.GiB && *h.Used <= 5*size.GiB })
 			})
 			s.awaitNote("a task that goes round the limiter, or has none, is not stopped", true)
+			containsAll(t, s.examine(), "is not stopped and can hang the host")
 			// What it has taken is not counted again as the host's.
 			s.cuda(`memory = "5GiB"`, "need plain 4GiB").ranOnce()
 		})

@@ -46,7 +46,9 @@ func takeOut(snap *snapshot, history *levels, ram, counted size.MiB) hostShare {
 	low, high := snap.bounds()
 	others := max(0, low+share.reserve-onCard)
 	ram = min(ram, others)
-	if others -= ram; low == high {
+	others -= ram
+	// A host always uses something, so at 0 the kernel's figure has yet to catch up.
+	if low == high && others > 0 {
 		history.note(level{snap.at, others})
 	}
 	// The reserve absorbs only what has stayed. Newer memory may be an ended process's, and the next task must wait for that.

@@ -30,7 +30,6 @@ type Tenant struct {
 	ChartBusy func(covered time.Duration, percent int)
 	// Inform, if set, gets what its limiter needs of each reading, and must not block.
 	Inform func(limiter.Reading)
-	Turns
 	// RAM, if set, is what it holds of the RAM that is booked with its share. Only a card with unified memory asks.
 	RAM func() size.MiB
 

@@ -16,6 +16,10 @@ func (e *exam) checkUnified(cards []gpu.Card) {
 		if !card.Unified {
 			continue
 		}
+		if card.NoProcessList {
+			e.warn(topic, fmt.Sprintf("card %d lists no processes, so only the limiter holds a task to its share: one that goes round it, or has none, is not stopped and can hang the host", card.Index),
+				"leave the limiter on, and run only jobs that you trust")
+		}
 		total := cmp.Or(e.config.memory, card.Total)
 		ram := max(0, total-e.config.reservedMemory)
 		mend := fmt.Sprintf("set reserved { memory = %d } in the agent's client block, and restart the agent", total-card.Reserve)

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"testing"
+	"time"
 
 	"github.com/shoenig/test/must"
 	"golang.org/x/sys/unix"
@@ -19,6 +20,7 @@ func TestUnifiedMemoryIsKnownByNVMLsRefusalOrByThePart(t *testing.T) {
 		asLargeAsRAM := simcard.RTX4090
 		asLargeAsRAM.Total = ram
 		node, library := newNode(t, simcard.RTX4090, simcard.GB10, asLargeAsRAM, simcard.GH200)
+		library.stuckAfter = patience
 		node.Card(0).Set(simcard.UnifiedMemory | simcard.NoProcessList)
 
 		cards := discover(t, library).Cards
@@ -31,6 +33,17 @@ func TestUnifiedMemoryIsKnownByNVMLsRefusalOrByThePart(t *testing.T) {
 			must.Between(t, 1, listing.After+listing.HostReserve, ram)
 			must.Eq(t, c.Index == 0, listing.Unlisted)
 		}
+		// The loop in C has the same figure, and a burst ends its watch.
+		uuid, room := cards[1].UUID, cards[1].Reserve/2
+		used, err := library.Used(uuid)
+		must.NoError(t, err)
+		select {
+		case <-library.WatchTotal(uuid, Band{Low: used - room, High: used + room, Every: time.Millisecond}):
+			t.Fatal("the host's memory is in the band")
+		case <-time.After(brief):
+		}
+		<-library.WatchTotal(uuid, Band{Low: used - 2*room, High: used - room, Every: time.Millisecond})
+
 		must.False(t, cards[3].Unified)
 		must.Eq(t, simcard.GH200.Total, cards[3].Total)
 	})
