@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -91,6 +92,18 @@ func TestKindsOtherDriversReachTheirOwnCards(t *testing.T) {
 			r.succeeds()
 		})
 	}
+
+	t.Run("exec cannot open another card's node in a volume", func(t *testing.T) {
+		n := mixed.in(t)
+		probe := filepath.Join(n.Sim.Dir(), "probe")
+		out, err := exec.Command("cc", "-static", "-pthread", "-o", probe, "testdata/probe.c").CombinedOutput()
+		must.NoError(t, err, must.Sprint(string(out)))
+		own, other := fmt.Sprint(n.Sim.DevRoot(), "/nvidia", n.Sim.Card(1).Minor), fmt.Sprint(n.Sim.DevRoot(), "/nvidia", n.Sim.Card(0).Minor)
+		j := n.guestJob("exec", 0, "")
+		j.Steps, j.Resources = "", fmt.Sprintf("device \"gpushare/gib/%s\" {}", uuid(1))
+		j.Config = fmt.Sprintf("command = %q\nargs = %s", probe, rig.List(own, other))
+		must.Eq(t, own+": No such device or address\n"+other+notPermitted+"\n", n.submit(j).prints("stdout", other))
+	})
 }
 
 func TestKindsOwnTaskThatIsMovedLosesTheReservedCardsNodes(t *testing.T) {

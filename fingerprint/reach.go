@@ -14,15 +14,15 @@ import (
 // Reserver gives the driver of the task that holds an instance, and all of that task's instances. It may know neither.
 type Reserver func(instance string) (driver string, instances []string)
 
-// engines are the drivers whose containers get their cards from NVIDIA's runtime. They are spared CUDA_VISIBLE_DEVICES:
-// only a UUID names a card both on the host and in a container, and vLLM cannot read one.
-var engines = []string{"docker", "podman"}
+// giveCards are the drivers that give a task its cards themselves, the first two through NVIDIA's runtime. They are spared
+// CUDA_VISIBLE_DEVICES: only a UUID names a card both on the host and in a container, and vLLM cannot read one.
+var giveCards = []string{"docker", "podman", "gpushare"}
 
 // reach adds CUDA_VISIBLE_DEVICES to the environment of the block with these instances and entries, and returns its device nodes.
 // Both are safe for any driver, so a task whose driver is not known gets them too.
 func (p *devicePlugin) reach(ids []string, entries []reservation.Entry, env map[string]string) (nodes []nomadplugin.Device) {
 	driver, instances := p.reserver(ids[0])
-	if slices.Contains(engines, driver) {
+	if slices.Contains(giveCards, driver) {
 		return nil
 	}
 	node, _ := p.node() // it has just been read
