@@ -20,6 +20,7 @@ in_bundle ./gpu-check -compile workloads
 strip -o "$stage/bundle/nomad" "$GPUSHARE_NOMAD"
 strip -o "$stage/bundle/plugins/nomad-driver-gpushare" "$GPUSHARE_PLUGIN_DIR/nomad-driver-gpushare"
 in_bundle ln -s nomad-driver-gpushare plugins/gpushare
+in_bundle ln -s nomad-driver-gpushare plugins/nomad-device-gpushare
 
 # A Nomad from a conda environment could lean on that environment's libraries.
 programs=(gpu-check nomad plugins/nomad-driver-gpushare workloads/cudahog workloads/nvmlprobe)
