@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"encoding/binary"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -58,6 +59,9 @@ func TestSeccompClosesExactlyTheseCalls(t *testing.T) {
 			calls[answer] = append(calls[answer], name)
 		}
 		want := unlisted + map[*arch.Info]string{arch.X86_64: unlistedX86, arch.AARCH64: unlistedARM}[f.Info]
+		if f.Info == arch.X86_64 && runtime.GOARCH != "amd64" {
+			want += " arch_prctl modify_ldt" // Docker's list opens these only when it is read on x86
+		}
 		sorted := func(names []string) []string { return slices.Sorted(slices.Values(names)) }
 		must.MapLen(t, 3, calls)
 		must.MapContainsKey(t, calls, seccomp.ActionAllow)
