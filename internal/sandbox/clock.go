@@ -26,6 +26,7 @@ func (a *attempt) startClock() {
 	}
 	a.clock.due, a.clock.timer = time.Now().Add(a.TimeLimit), time.AfterFunc(a.TimeLimit, func() {
 		if a.timedOut.Store(true); a.Grace != nil {
+			a.limiter.StopHolding()
 			a.windDown(*a.Grace)
 		} else {
 			a.kill()
