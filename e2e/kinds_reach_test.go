@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -26,14 +27,14 @@ func (n node) nodesOf(cards ...int) []string {
 	return slices.Sorted(slices.Values(names))
 }
 
-// workloadsNodes lists NVIDIA's device nodes as the one running workload sees them.
-func (n node) workloadsNodes() (names []string) {
+// workloadsNodes lists what matches in /dev, as the one running workload sees it.
+func (n node) workloadsNodes(pattern string) (names []string) {
 	n.t.Helper()
 	procs, err := os.ReadDir("/proc")
 	must.NoError(n.t, err)
 	for _, p := range procs {
 		if args, _ := os.ReadFile("/proc/" + p.Name() + "/cmdline"); strings.HasPrefix(string(args), n.Sim.Workload()+"\x00") {
-			paths, _ := filepath.Glob("/proc/" + p.Name() + "/root/dev/nvidia*")
+			paths, _ := filepath.Glob("/proc/" + p.Name() + "/root/dev/" + pattern)
 			for _, path := range paths {
 				names = append(names, filepath.Base(path))
 			}
@@ -80,7 +81,7 @@ func TestKindsOtherDriversReachTheirOwnCards(t *testing.T) {
 			said, _ := r.awaitLogs("stdout", func(logs string, a rig.Alloc) bool { return strings.Contains(logs, "ready") || rig.Ended(a) }, "lacks ready")
 			must.Eq(t, "CUDA_VISIBLE_DEVICES"+c.visible+"\nready\n", said)
 			if c.driver != "raw_exec" {
-				must.Eq(t, c.nodes, n.workloadsNodes())
+				must.Eq(t, c.nodes, n.workloadsNodes("nvidia*"))
 			}
 			alloc := r.alloc().ID
 			n.awaitStatus(func(s control.Status) bool {
@@ -113,4 +114,27 @@ func TestKindsOwnTaskThatIsMovedLosesTheReservedCardsNodes(t *testing.T) {
 	onFirst := fmt.Sprintf("constraint {\nattribute = \"${device.ids}\"\noperator = \"set_contains\"\nvalue = %q\n}", n.Sim.Card(0).UUID)
 	n.submit(rig.Job{Shell: "echo $NVIDIA_VISIBLE_DEVICES $GPUSHARE_CARDS; LC_ALL=C ls /dev | grep nvidia", Resources: nvidiaBlock(1, onFirst)}).
 		outputIs(n.Sim.Card(0).UUID + " " + n.Sim.Card(1).UUID + "\n" + strings.Join(n.nodesOf(1), "\n") + "\n")
+}
+
+func TestKindsExecReachesOnlyItsMIGInstance(t *testing.T) {
+	t.Parallel()
+	needsAgents(t)
+	cluster, err := rig.Shared()
+	must.NoError(t, err)
+	n := nodeOf(t, cluster, rig.NodeConfig{Cards: []simcard.Spec{simcard.A100}, DevicePlugin: true, Drivers: []string{"exec"}, Prepare: func(n *rig.Node, c *rig.NodeConfig) error {
+		c.Client = hostVolume("card", n.Sim.Dir()) + `chroot_env { "/etc/passwd" = "/etc/passwd" }`
+		_, first := n.Sim.Card(0).AddInstance(3, 1)
+		_, second := n.Sim.Card(0).AddInstance(2, 1)
+		return errors.Join(first, second)
+	}})
+	must.NoError(t, n.WaitDevices(patient(t), 2))
+	own := n.awaitLoad(0, 0).Cards[1].UUID
+	j := mixedNode{node: n}.guestJob("exec", 0, "")
+	j.Steps, j.Resources = "env CUDA_VISIBLE_DEVICES use 1GiB forever", fmt.Sprintf("device \"gpushare/gib/%s\" { count = 2 }", own)
+	r := n.submit(j)
+	n.awaitStatus(func(s control.Status) bool {
+		return len(s.Cards[1].Holders) == 1 && s.Cards[1].Used >= size.GiB
+	})
+	r.prints("stdout", "CUDA_VISIBLE_DEVICES="+own+"\n")
+	must.Len(t, 2, n.workloadsNodes("nvidia-caps/*"))
 }
