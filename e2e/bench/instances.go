@@ -21,15 +21,18 @@ func (b *bench) instances(ctx context.Context) ([]figure, error) {
 		return nil, err
 	}
 	whole, err := b.watchA100s(ctx, 0)
-	const title, baseline = "Watching 56 instances on 8 cards", "the same 56 tasks on 8 whole cards: "
+	const title = "Watching 56 instances on 8 cards"
+	cpu := func(when string, ours, theirs steadyCost) figure {
+		return figure{title + when, fmt.Sprintf("%.2f%% of a core", ours.cpuPercent), fmt.Sprintf("the 8 cards whole: %.2f%%", theirs.cpuPercent), "2%", ours.cpuPercent <= 2}
+	}
 	return []figure{
-		{title, fmt.Sprintf("%.2f%% of a core", divided.cpuPercent), fmt.Sprintf("%s%.2f%%", baseline, whole.cpuPercent), "2%", divided.cpuPercent <= 2},
-		{title + ": process lists", fmt.Sprintf("%.1f a second", divided.lists), fmt.Sprintf("%s%.1f", baseline, whole.lists), "20", divided.lists <= 20},
+		cpu(", with no task", divided[0], whole[0]), cpu(", and running 56 tasks", divided[1], whole[1]),
+		{title + ": process lists", fmt.Sprintf("%.1f a second", divided[1].lists), fmt.Sprintf("the 8 cards whole: %.1f", whole[1].lists), "20", divided[1].lists <= 20},
 	}, err
 }
 
-// watchA100s counts the lists of all the node's cards.
-func (b *bench) watchA100s(ctx context.Context, instances int) (cost steadyCost, _ error) {
+// watchA100s measures a node empty, and then with its tasks. It counts the lists of all the node's cards.
+func (b *bench) watchA100s(ctx context.Context, instances int) (costs [2]steadyCost, _ error) {
 	var watched []*simcard.Card
 	config := rig.NodeConfig{Cards: slices.Repeat([]simcard.Spec{simcard.A100}, steadyCards), Prepare: func(n *rig.Node, _ *rig.NodeConfig) error {
 		for i := range steadyCards {
@@ -42,13 +45,11 @@ func (b *bench) watchA100s(ctx context.Context, instances int) (cost steadyCost,
 		}
 		return nil
 	}}
-	err := b.onNode(ctx, config, func(n *rig.Node) error {
+	measure := func(n *rig.Node) (_ steadyCost, err error) {
 		var ends [2]usage
-		// Only one such share fits an instance.
-		err := occupyThroughCUDA(ctx, n, `memory = "8GiB"`, steadyCards*instancesPerCard, "use 4GiB")
 		for i, wait := range []time.Duration{settle, b.steadyFor} {
 			if err = errors.Join(err, lab.Sleep(ctx, wait)); err != nil {
-				return err
+				return steadyCost{}, err
 			}
 			ends[i], err = driverUsage(n)
 			ends[i].lists = 0
@@ -57,8 +58,18 @@ func (b *bench) watchA100s(ctx context.Context, instances int) (cost steadyCost,
 			}
 		}
 		seconds := ends[1].at.Sub(ends[0].at).Seconds()
-		cost = steadyCost{cpuPercent: 100 * (ends[1].cpuSeconds - ends[0].cpuSeconds) / seconds, lists: float64(ends[1].lists-ends[0].lists) / seconds}
+		return steadyCost{cpuPercent: 100 * (ends[1].cpuSeconds - ends[0].cpuSeconds) / seconds, lists: float64(ends[1].lists-ends[0].lists) / seconds}, err
+	}
+	err := b.onNode(ctx, config, func(n *rig.Node) (err error) {
+		if costs[0], err = measure(n); err != nil {
+			return err
+		}
+		// Only one such share fits an instance.
+		if err := occupyThroughCUDA(ctx, n, `memory = "8GiB"`, steadyCards*instancesPerCard, "use 4GiB"); err != nil {
+			return err
+		}
+		costs[1], err = measure(n)
 		return err
 	})
-	return cost, err
+	return costs, err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/control"
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/size"
 	"github.com/gpushare/gpushare/internal/testbed/rig"
 	"github.com/gpushare/gpushare/internal/testbed/rig/lab"
 )
@@ -59,17 +60,61 @@ func (s *session) mig(ctx context.Context) (_ string, err error) {
 		return "", fmt.Errorf("a task with 2 GiB of instance %s saw the nodes %s and %s cards, and its allocation gave %q", label, said["nodes"], said["cards"], said["plain"])
 	}
 
-	// It stands still first, so that only the watch on the totals can see it rise.
-	hog, err := lab.Submit(ctx, node, s.job(share+"limiter = false", s.cudahog, strings.Fields("use 1GiB sleep 2s use 3GiB forever")...))
+	lag, err := s.riseOnInstance(ctx, node, share+"limiter = false")
 	if err != nil {
 		return "", err
 	}
-	if _, err := failsWith(ctx, hog, shareExceeded); err != nil {
-		return "", err
+	s.note("worst_rise_seen_seconds", lag.Seconds())
+	return s.within(lag, 400*time.Millisecond, fmt.Sprintf("on instance %s, a task saw %s and one card, and the limiter refused it 3 GiB of 2; "+
+		"one without the limiter had each rise seen within %s, and was stopped", label, said["nodes"], lab.Brief(lag)))
+}
+
+// riseOnInstance returns the longest that the watchdog took to see a task grow, and then has it burst.
+// That is up to a second if the parent's total, through which still instances are watched, is not their sum.
+func (s *session) riseOnInstance(ctx context.Context, node *rig.Node, gpuLines string) (worst time.Duration, _ error) {
+	const step = 160
+	steps, signals := "use 1GiB stamp ready", []string{s.signal(), s.signal(), s.signal(), s.signal(), s.signal()}
+	for i, signal := range signals {
+		steps += fmt.Sprintf(" await %s use %dMiB", signal, 1024+(i+1)*step)
 	}
-	status, err := lab.AwaitStatus(ctx, node, "its status", func(control.Status) bool { return true })
-	s.note("status", status)
-	return fmt.Sprintf("on instance %s, a task saw %s and one card; the limiter refused it 3 GiB of 2, and one that went round was stopped", label, said["nodes"]), err
+	burst := s.signal()
+	hog, err := lab.Submit(ctx, node, s.job(gpuLines, s.cudahog, strings.Fields(steps+" await "+burst+" use 3GiB forever")...))
+	if err != nil {
+		return 0, err
+	}
+	if _, err := hog.Said(ctx, "ready", 1); err != nil {
+		return 0, err
+	}
+	var used size.MiB
+	awaitUse := func(least size.MiB) error {
+		_, err := lab.AwaitStatus(ctx, node, fmt.Sprintf("a use of %s", least), func(status control.Status) bool {
+			for _, c := range status.Cards {
+				if i := slices.IndexFunc(c.Holders, func(h control.Holder) bool { return h.Job == hog.ID && h.Used != nil }); i >= 0 {
+					used = *c.Holders[i].Used
+				}
+			}
+			return used >= least
+		})
+		return err
+	}
+	if err := errors.Join(lab.Sleep(ctx, time.Second), awaitUse(1)); err != nil {
+		return 0, err
+	}
+	for _, signal := range signals {
+		began := time.Now()
+		if err := errors.Join(lab.Raise(signal), awaitUse(used+step/2)); err != nil {
+			return 0, err
+		}
+		worst = max(worst, time.Since(began))
+		if err := lab.Sleep(ctx, 150*time.Millisecond); err != nil { // so that the instance is still again
+			return 0, err
+		}
+	}
+	if err := lab.Raise(burst); err != nil {
+		return 0, err
+	}
+	_, err = failsWith(ctx, hog, shareExceeded)
+	return worst, err
 }
 
 // nvmlLock shows whether two cards' process lists wait for each other, as the node's ration assumes.

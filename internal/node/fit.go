@@ -34,17 +34,30 @@ func (n *Node) fit(j Job) (ledger.Request, string, error) {
 	return fitted, clamped, err
 }
 
-// checkStillFits fails a waiter that the MIG instances could hold when it came, and can no longer.
+// checkStillFits fails or clamps a waiter that the MIG instances could hold when it came, and can no longer.
 func (t *Task) checkStillFits() error {
 	if !t.node.layout.Load().Remade {
 		return nil
 	}
-	j := t.Job
-	if j.Clamp = false; !j.Auto && t.Grant.Share > 0 {
-		j.Request.Memory, j.Request.Fraction = t.Grant.Share, 0 // a rerun gets no less than it had
+	misfit := func(j Job) error {
+		j.Clamp = false
+		if _, _, err := t.node.fit(j); !errors.Is(err, errCardsMissing) {
+			return err
+		}
+		return nil
 	}
-	if _, _, err := t.node.fit(j); err != nil && !errors.Is(err, errCardsMissing) {
-		return errRemade(err)
+	j := t.Job
+	if j.Auto || t.Grant.Share == 0 {
+		if err := misfit(j); err == nil {
+			return nil
+		} else if !j.Clamp {
+			return errRemade(err)
+		}
+		return t.checkRequest()
+	}
+	// A rerun gets no less than it had.
+	if j.Request.Memory, j.Request.Fraction = t.Grant.Share, 0; misfit(j) != nil {
+		return errRemade(errNoCardLikeItsLast(t.Grant.Share))
 	}
 	return nil
 }

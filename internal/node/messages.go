@@ -46,6 +46,10 @@ func errRemade(cause error) error {
 	return fmt.Errorf("the node's MIG instances have changed, and %w", cause)
 }
 
+func errNoCardLikeItsLast(share size.MiB) error {
+	return fmt.Errorf("no card that it may use can give it the %s that it had: run it again, here or on another node", share)
+}
+
 func errNoCards(notes []string) error {
 	return fmt.Errorf("the task asks for a GPU, but this node has none that can be shared (%s). "+
 		"To keep the job off such nodes, add a constraint that ${attr.driver.gpushare.healthy_cards} > 0",
