@@ -82,6 +82,9 @@ var checks = []check{
 	{"pools", nomad, usual, (*session).pools},
 	{"torch-probed", nomad, usual, capOf("torch-probed", 0.9)},
 	{"image", nomad, short, (*session).image},
+	{"other-drivers", nomad, usual, (*session).otherDrivers},
+	{"host-devices", nomad, short, (*session).hostDevices},
+	{"nvenc", nomad, short, (*session).nvenc},
 
 	// Last, since one report has a host hang when a restored process was killed.
 	{"park", nomad, long, (*session).park},

@@ -138,7 +138,7 @@ func TestGPUCheckPassesOnTheSimulatedCard(t *testing.T) {
 
 	const onCPU = "only on the CPU"
 	skips := map[string]string{"torch": onCPU, "torch-probed": onCPU, "jax": onCPU, "catboost": onCPU, "slowdown": onCPU, "cupy": "cupy",
-		"limiter-step": onCPU, "limiter-smi": "simulated card", "unified-memory": "of its own", "unified-share": "of its own"}
+		"limiter-step": onCPU, "host-devices": "real card", "nvenc": "real card", "limiter-smi": "simulated card", "unified-memory": "of its own", "unified-share": "of its own"}
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			reason, skipping := skips[c.name]
