@@ -64,7 +64,8 @@ func commands() []command {
 	}, {
 		name: "drain", synopsis: "CARD", arity: 1, run: drain,
 		summary: "Start no new tasks on a card",
-		about:   "Starts no new tasks on a card; running ones finish. CARD is an index or a UUID.",
+		about: "Starts no new tasks on a card; running ones finish. CARD is an index or a UUID,\n" +
+			"or 0:1 for a MIG instance.",
 	}, {
 		name: "undrain", synopsis: "CARD", arity: 1, run: undrain,
 		summary: "Open a drained card again",

@@ -1,0 +1,33 @@
+package node
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/shoenig/test/must"
+
+	"github.com/gpushare/gpushare/internal/model"
+)
+
+func TestAWaiterThatNoRemadeInstanceFitsWaitsAMinuteAndThenFails(t *testing.T) {
+	playScene(t, 1, func(s scene) {
+		root := t.TempDir()
+		minors := filepath.Join(root, "proc/driver/nvidia-caps/mig-minors")
+		must.NoError(s.t, os.MkdirAll(filepath.Dir(minors), 0o755))
+		must.NoError(s.t, os.WriteFile(minors, []byte("gpu0/gi0/access 3\ngpu0/gi0/ci0/access 4\n"), 0o644))
+		s.config.DevRoot = filepath.Join(root, "dev")
+		s.killDriver(time.Second)
+		s.pass(5 * time.Second)
+
+		s.unlocked(func() { must.NoError(s.t, s.driver.SetDrained("0", true)) })
+		large, small := s.add("large", fakeUsable), s.add("small", fakeUsable/4)
+		card := &s.cards[0].Card
+		card.MIG, card.Total = model.MIG{Parent: card.UUID}, card.Total/2
+		s.pass(50 * time.Second)
+		must.Eq(s.t, waiting, large.phase)
+		s.await("its end", func() bool { return large.phase == ended })
+		must.Eq(s.t, waiting, small.phase)
+	})
+}
