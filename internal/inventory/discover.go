@@ -90,8 +90,11 @@ func (inv *Inventory) discover() {
 		return
 	}
 	inv.Log.Info("looked for cards", "cards", len(answering), "notes", found.Notes, "error", err)
+	inv.mu.Lock()
+	left := inv.found.Cards
+	inv.mu.Unlock()
 	for _, c := range known {
-		if err == nil && !found.Incomplete && !slices.ContainsFunc(answering, func(o gpu.Card) bool { return o.UUID == c.UUID }) {
+		if !slices.ContainsFunc(left, func(o gpu.Card) bool { return o.UUID == c.UUID }) {
 			inv.Log.Warn("a card has gone", "card", c.Label(), "uuid", c.UUID, "model", c.Model)
 			inv.Watchdog.Remove(c.UUID)
 		}

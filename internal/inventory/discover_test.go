@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/shoenig/test/must"
 
+	"github.com/gpushare/gpushare/enforcer"
 	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/model"
@@ -47,7 +48,8 @@ func TestWaitForADriverThatNeverLoadsEnds(t *testing.T) {
 				var layout *Layout
 				inv := New(Options{
 					StateDir: dir, Pools: []model.Pool{{Name: model.DefaultPool}}, Cards: failingNVML{err: c.err}, Log: hclog.NewNullLogger(),
-					Changed: func(l *Layout) { layout = l }, Holders: func(string) int { return c.holders },
+					Watchdog: enforcer.New(t.Context(), enforcer.Config{}, nil, nil),
+					Changed:  func(l *Layout) { layout = l }, Holders: func(string) int { return c.holders },
 				})
 				inv.Load("boot")
 				time.Sleep(driverWithin - time.Second)
