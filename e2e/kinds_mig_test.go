@@ -129,9 +129,9 @@ func TestKindsMIGInstancesAreCards(t *testing.T) {
 	})
 
 	part("shared, limited and watched", func(t *testing.T, n cudaNode) {
-		limited := n.cuda(inSmall+fourGiB+"\npreemptible = true\npark = true", "info alloc plain 5GiB use 2GiB say ready await @measured")
+		limited := n.cuda(inSmall+fourGiB+"\npreemptible = true\npark = true", "nvml alloc plain 5GiB use 2GiB say ready await @measured")
 		said, _ := limited.awaitLogs("stdout", func(logs string, a rig.Alloc) bool { return strings.Contains(logs, "ready") || rig.Ended(a) }, "lacks ready")
-		containsAll(t, said, "plain 5120: 2", "ready")
+		containsAll(t, said, "total 4096", "plain 5120: 2", "ready")
 		limited.event("Not parked", "MIG instance")
 		n.share(inSmall+fourGiB, "use 7GiB forever").fails("card 0:4", "4,096 MiB")
 		n.awaitStatus(func(s control.Status) bool {

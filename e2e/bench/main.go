@@ -34,6 +34,7 @@ var rows = []row{
 	{"yield", (*bench).yield},
 	{"launch", (*bench).launch},
 	{"steady", (*bench).steady},
+	{"instances", (*bench).instances},
 	{"supervisor", (*bench).supervisor},
 	{"honest", (*bench).honest},
 	{"borrowers", (*bench).borrowers},

@@ -36,6 +36,7 @@ var checks = []check{
 	{"context", cards, short, (*session).contextSize},
 	{"nvml-raw-busy", cards, short, (*session).nvmlRawBusy},
 	{"nvml-latency", cards, short, (*session).nvmlLatency},
+	{"nvml-lock", cards, short, (*session).nvmlLock},
 	{"linger", cards, short, (*session).linger},
 	{"unified-memory", cards, short, (*session).unifiedMemory},
 	{"torch-overhead", cards, long, (*session).torchOverhead},
@@ -73,6 +74,7 @@ var checks = []check{
 	{"jax", nomad, usual, capOf("jax", 0.6)},
 	{"cupy", nomad, usual, capOf("cupy", 0.9)},
 	{"catboost", nomad, usual, capOf("catboost", 0.5)},
+	{"mig", nomad, usual, (*session).mig},
 	{"slowdown", nomad, long, (*session).slowdown},
 
 	// These depend little on the card, so the simulated one says most of it already.

@@ -122,7 +122,8 @@ void print_nvml(void) {
 	int (*shut_down)(void) = required(&nvml, "nvmlShutdown");
 	void *card;
 	check_nvml(init(), "nvmlInit_v2");
-	check_nvml(by_uuid(uuid, &card), "nvmlDeviceGetHandleByUUID");
+	// CUDA's UUID does not say whether it is a card's or a MIG instance's.
+	if (by_uuid(uuid, &card) != 0) check_nvml(by_uuid(memcpy(uuid, "MIG", 3), &card), "nvmlDeviceGetHandleByUUID");
 	check_nvml(read(card, &memory), "nvmlDeviceGetMemoryInfo");
 	check_nvml(shut_down(), "nvmlShutdown");
 	printf("nvml free %llu total %llu used %llu\n", memory.free / MIB, memory.total / MIB, memory.used / MIB);
