@@ -200,7 +200,9 @@ func TestKindsMIGFaultsStrikeAnInstanceOrItsParent(t *testing.T) {
 	// A new driver takes the tasks over, and knows the instances.
 	n.restart(func() {})
 	n.awaitCards("0:0 default healthy", "0:1 default healthy")
-	eventually(t, func() error { return expect(parent.Calls().Registrations > listeners, "the new driver does not listen yet") })
+	eventually(t, func() error {
+		return expect(parent.Calls().Registrations > listeners, "the new driver does not listen yet")
+	})
 	second.RaiseXID(95)
 	runs[second.UUID].fails("card 0:1", "XID 95")
 	n.awaitCards("0:0 default healthy", "0:1 default unhealthy")
