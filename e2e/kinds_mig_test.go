@@ -208,16 +208,18 @@ func TestKindsMIGFaultsStrikeAnInstanceOrItsParent(t *testing.T) {
 	n.awaitCards("0:0 default healthy", "0:1 default unhealthy")
 	n.commands("undrain", "0:1")
 	n.awaitCards("0:0 default healthy", "0:1 default healthy")
-	out, err := n.gpushare("release", "0:1")
-	must.Error(t, err)
-	containsAll(t, out, "card 0 is drained now, but still has 1 task")
+	for card, refusal := range map[string]string{"0:1": "run `gpushare release 0`", "0": "card 0 is drained now, but still has 1 task"} {
+		out, err := n.gpushare("release", card)
+		must.Error(t, err)
+		containsAll(t, out, refusal)
+	}
 	n.commands("undrain", "0")
 
 	parent.RaiseXID(79)
 	runs[first.UUID].fails("card 0:0", "XID 79")
 	n.awaitCards("0:0 default unhealthy", "0:1 default unhealthy")
 	// A new instance does not mend its parent.
-	_, err = parent.AddInstance(1, 1)
+	_, err := parent.AddInstance(1, 1)
 	must.NoError(t, err)
 	containsAll(t, n.awaitCards("0:0 default unhealthy", "0:1 default unhealthy", "0:2 default unhealthy").Cards[2].Problem, "XID 79")
 	n.commands("undrain", parent.UUID)

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gpushare/gpushare/fingerprint"
 	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/plural"
 	"github.com/gpushare/gpushare/internal/statefile"
@@ -110,32 +111,31 @@ func (inv *Inventory) changeFault(uuid string, edit func(*gpu.Fault)) {
 	inv.Note("a card's fault will be forgotten if the agent restarts", inv.WriteFile(inv.faultsPath(), savedFaults{inv.bootID, inv.faults}))
 }
 
-// Release drains an empty card, and shuts NVML down so that the card can be reset. An instance stands for its parent, as only that can be.
+// Release drains an empty card, and shuts NVML down so that the card can be reset.
 func (inv *Inventory) Release(card string) error {
 	named, err := inv.findCards(card)
 	if err != nil {
 		return err
 	}
-	uuid, holders := named[0].Whole(), 0
-	if err := inv.SetDrained(uuid, true); err != nil {
-		return err
+	if !fingerprint.NamesWhole(card, named[0]) {
+		return fmt.Errorf("card %s is a MIG instance, and only a whole card can be reset: run `gpushare release %d`", card, named[0].Index)
 	}
-	parts, err := inv.findCards(uuid)
-	if err != nil {
+	if err := inv.SetDrained(card, true); err != nil {
 		return err
 	}
 	inv.releasing.Lock()
 	defer inv.releasing.Unlock()
-	for _, c := range parts {
+	holders := 0
+	for _, c := range named {
 		holders += inv.Holders(c.UUID)
 	}
 	if holders > 0 {
-		return fmt.Errorf("card %d is drained now, but still has %s: wait or stop them, then run this again", named[0].Index, plural.Count(holders, "task"))
+		return fmt.Errorf("card %s is drained now, but still has %s: wait or stop them, then run this again", card, plural.Count(holders, "task"))
 	}
 	if err := inv.Cards.Release(); err != nil {
 		return err
 	}
-	inv.Log.Warn("NVML is shut down for a reset, so no card is watched", "card", uuid, "at_most", releaseFor)
+	inv.Log.Warn("NVML is shut down for a reset, so no card is watched", "card", named[0].Whole(), "at_most", releaseFor)
 	inv.change(func() {
 		inv.released = true
 		inv.doubtCards()
