@@ -170,9 +170,15 @@ func TestKindsMIGInstancesAreRemade(t *testing.T) {
 			v.Attributes["driver.gpushare.card.0.mig.0.model"] == "" && len(v.NodeResources.Devices) == 0
 	})
 
+	// A change of MIG mode needs a reset in just this state.
+	n.commands("release", "0")
+	must.NoError(t, parent.Reset())
+	n.commands("undrain", "0")
+	n.commands("drain", parent.UUID)
+
 	// This fits none of the old ones. The new one has the handle of the first, and the parent's drain.
 	large := n.share(`memory = "30GiB"`, "use 25GiB devices")
-	large.event("Waiting for GPU", "has no instance", "waits a minute")
+	large.event("Waiting for GPU", "waits a minute")
 	made, err := parent.AddInstance(3, 1)
 	must.NoError(t, err)
 	n.awaitCards("0:0 default drained")

@@ -1,6 +1,7 @@
 package enforcer
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"time"
@@ -62,11 +63,11 @@ func (o *pidOwners) shareOut(activity gpu.Activity) map[*Tenant]int {
 }
 
 // runActivity has a goroutine of its own, so that no stop ever waits for it.
-func (s *sampler) runActivity() {
-	for s.ctx.Err() == nil {
+func (s *sampler) runActivity(ctx context.Context) {
+	for ctx.Err() == nil {
 		s.readActivity()
 		select {
-		case <-s.ctx.Done():
+		case <-ctx.Done():
 		// All cards tick together, so that the process wakes once.
 		case <-time.After(time.Until(time.Now().Truncate(listEvery).Add(listEvery))):
 		}

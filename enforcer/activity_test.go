@@ -126,7 +126,7 @@ func TestABurstIsStoppedWhileAReadingOfActivityHangs(t *testing.T) {
 	}}
 	w := healthyWatchdog(t, cards)
 	offender := w.Watch(tenantOn([]string{"A"}, 1))
-	go w.sampler("A").runActivity()
+	go w.sampler("A").runActivity(t.Context())
 	<-hanging
 	w.sampler("A").poll()
 	must.Eq(t, 1, len(offender.Notices))

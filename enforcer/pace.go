@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"cmp"
+	"context"
 	"time"
 
 	"github.com/gpushare/gpushare/internal/gpu"
@@ -39,29 +40,28 @@ func latest(a, b time.Time) time.Time {
 	return b
 }
 
+// run reads the card until the watchdog ends, or the card has been removed and has no tenants.
 func (s *sampler) run() {
-	defer s.cards.WatchTotal(s.uuid, gpu.Band{})
+	ctx, cancel := context.WithCancel(s.ctx)
+	defer cancel()
+	go s.runActivity(ctx)
 	for s.ctx.Err() == nil {
 		s.poll()
-		s.pause()
-		s.restWhileRemoved()
-	}
-}
-
-func (s *sampler) restWhileRemoved() {
-	for s.ctx.Err() == nil && s.gone() && len(s.present()) == 0 {
-		s.cards.WatchTotal(s.uuid, gpu.Band{})
-		select {
-		case <-s.nudged:
-		case <-s.ctx.Done():
+		if s.retire() {
+			return
 		}
+		s.pause()
 	}
+	s.cards.WatchTotal(s.uuid, gpu.Band{})
 }
 
-func (s *sampler) gone() bool {
+func (s *sampler) retire() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.onNode
+	if s.running = s.onNode || len(s.tenants) > 0; !s.running {
+		s.cards.WatchTotal(s.uuid, gpu.Band{})
+	}
+	return !s.running
 }
 
 // poll reads the lists if they are due, and otherwise looks whether the total has made them so.
@@ -99,8 +99,8 @@ func (s *sampler) noteTotal(used size.MiB) {
 func (s *sampler) pause() {
 	s.mu.Lock()
 	now, band, until := time.Now(), s.band(), s.listAt()
-	overdue := s.moved || !s.due.After(s.last.at)
-	urgent := s.urgent() && (s.moved || !s.due.After(now))
+	overdue := s.moved || !s.due.After(now) && !s.due.Equal(s.last.at.Add(listEvery))
+	urgent := overdue && s.urgency() == sureNews
 	if s.moved {
 		band.Low, band.High = s.seen-jitter+1, s.seen+jitter-1 // another rise can make the list urgent
 	}

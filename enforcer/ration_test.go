@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"fmt"
+	"maps"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -75,7 +76,7 @@ func TestRestlessCardsShareOneRationAndABurstWaitsForNone(t *testing.T) {
 			t.Run(fmt.Sprint(cards, " cards, ", name), func(t *testing.T) {
 				bubble.Test(t, func(t *testing.T) {
 					n := paceNode(t, cards)
-					n.stir(3 * time.Second)
+					n.stir(10 * time.Second)
 					must.Between(t, 190, n.listsDuring(func() { n.stir(10 * time.Second) }), 240)
 					for _, step := range steps {
 						must.False(t, n.watches["0"].stopping())
@@ -87,6 +88,56 @@ func TestRestlessCardsShareOneRationAndABurstWaitsForNone(t *testing.T) {
 					must.True(t, n.watches["0"].stopping())
 					must.False(t, n.watches["1"].stopping())
 				})
+			})
+		}
+	}
+}
+
+func TestFalseAlarmsAreRationedForTheNodeAndASureBurstIsNot(t *testing.T) {
+	for _, cards := range []int{8, 56} {
+		bubble.Test(t, func(t *testing.T) {
+			n := paceNode(t, cards)
+			// Beside a tenant that is near its share, any of a neighbour's rises could be a burst.
+			swing := func(d time.Duration) {
+				for i := range size.MiB(d / (100 * time.Millisecond)) {
+					for _, c := range n.cards {
+						c.use(1, share-100)
+						c.use(2, 2000-i%2*1000)
+					}
+					time.Sleep(100 * time.Millisecond)
+				}
+			}
+			swing(10 * time.Second)
+			must.Between(t, 190, n.listsDuring(func() { swing(10 * time.Second) }), 240)
+			n.cards["0"].use(1, 3*share)
+			time.Sleep(DefaultInterval)
+			must.True(t, n.watches["0"].stopping())
+
+			// This one is within what its neighbour could have taken.
+			n.cards["1"].use(1, share+testConfig.Tolerance+1)
+			time.Sleep(min(time.Duration(cards)*listGap, longestUnlisted) + DefaultInterval)
+			must.True(t, n.watches["1"].stopping())
+		})
+	}
+}
+
+func TestABurstInTheSameReadingAsAFallWaitsForNoOtherCard(t *testing.T) {
+	for _, cards := range []int{8, 56} {
+		for _, fallTo := range []size.MiB{100, share - 2100} { // the total falls far, and by next to nothing
+			bubble.Test(t, func(t *testing.T) {
+				n := paceNode(t, cards)
+				card := n.cards["0"]
+				card.use(1, share)
+				card.use(2, share)
+				restless := &pacedNode{cards: maps.Clone(n.cards)}
+				delete(restless.cards, "0")
+				restless.stir(10 * time.Second)
+				card.use(2, share-50)
+				restless.stir(100 * time.Millisecond)
+				card.use(2, fallTo)
+				card.use(1, share+2000)
+				time.Sleep(DefaultInterval)
+				must.True(t, n.watches["0"].stopping())
 			})
 		}
 	}
@@ -112,9 +163,11 @@ func TestARemovedCardIsReadOnlyWhileItHasTenantsOrOnceItIsBack(t *testing.T) {
 		card := &pacedCard{}
 		watch := pace(t, testConfig, card, share, share)[0]
 		w := watch.cards[0].sampler.Watchdog
-		w.Remove("A")
+		w.Remove("A", nil)
 		must.Positive(t, card.during(sleep(time.Second)).totals)
 		watch.End()
+		synctest.Wait()
+		must.False(t, watch.cards[0].sampler.running)
 		must.Eq(t, counts{}, card.during(sleep(time.Minute)))
 		must.Eq(t, 1, card.during(func() { w.Add("A", share) }).fullLists)
 	})

@@ -18,8 +18,9 @@ import (
 // sampler reads one card and acts on what it sees.
 type sampler struct {
 	*Watchdog
-	uuid  string
-	start sync.Once
+	uuid string
+	// serial counts the watchdog's cards from 0.
+	serial int
 	// nudged has a value when the card's pace may have changed.
 	nudged chan struct{}
 
@@ -35,12 +36,15 @@ type sampler struct {
 	attribution attribution
 	hostUse     levels
 
-	mu        sync.Mutex
-	capacity  size.MiB
-	tenants   map[*Tenant]*tenancy
-	health    health
-	last      breakdown
-	pidOwners pidOwners
+	mu sync.Mutex
+	// onNode is true from Add until Remove, and running while run is. gone is Remove's cause.
+	onNode, running bool
+	gone            error
+	capacity        size.MiB
+	tenants         map[*Tenant]*tenancy
+	health          health
+	last            breakdown
+	pidOwners       pidOwners
 	// total is the card's own figure at the last sample. The processes' sum, and so last.used, can be higher.
 	// With unified memory, last.used leaves out the host's part.
 	total size.MiB
@@ -210,7 +214,7 @@ func (s *sampler) reading(t breakdown) Reading {
 
 func (s *sampler) failed(began time.Time, err error) {
 	s.mu.Lock()
-	s.health.failed(began, err)
+	s.health.failed(began, cmp.Or(s.gone, err))
 	s.due = time.Time{}
 	reading, tenants := s.reading(s.last), maps.Clone(s.tenants)
 	reading.Took = time.Since(began)

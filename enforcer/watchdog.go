@@ -96,7 +96,7 @@ type Watchdog struct {
 
 	// watched counts the cards on the node.
 	watched atomic.Int64
-	lists   nodeRation
+	movers  movers
 }
 
 // New returns a watchdog that runs until the context ends.
@@ -109,21 +109,25 @@ func New(ctx context.Context, config Config, cards Cards, observe func(Reading) 
 func (w *Watchdog) Add(uuid string, capacity size.MiB) {
 	s := w.sampler(uuid)
 	s.mu.Lock()
-	s.capacity = capacity
-	s.mu.Unlock()
-	s.setOnNode(true)
-	s.start.Do(func() {
+	defer s.mu.Unlock()
+	s.capacity, s.gone = capacity, nil
+	if s.setOnNode(true); !s.running {
+		s.running = true
 		go s.run()
-		go s.runActivity()
-	})
+	}
 }
 
-// Remove stops the reading of a card that has gone, once it has no tenants. Add takes that back.
-func (w *Watchdog) Remove(uuid string) { w.sampler(uuid).setOnNode(false) }
-
-func (s *sampler) setOnNode(on bool) {
+// Remove stops the reading of a card that has gone, once it has no tenants. Until then the cause, if any, is why its readings fail.
+func (w *Watchdog) Remove(uuid string, cause error) {
+	s := w.sampler(uuid)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.gone = cause
+	s.setOnNode(false)
+}
+
+// setOnNode needs s.mu.
+func (s *sampler) setOnNode(on bool) {
 	if s.onNode == on {
 		return
 	}
@@ -132,8 +136,13 @@ func (s *sampler) setOnNode(on bool) {
 	} else {
 		s.watched.Add(-1)
 	}
-	nudge.Send(s.nudged)
+	if s.running {
+		nudge.Send(s.nudged)
+	}
 }
+
+// HasTenants reports whether anything that was given the card still runs.
+func (w *Watchdog) HasTenants(uuid string) bool { return len(w.sampler(uuid).present()) > 0 }
 
 // Fault replaces what is known to be wrong with a card. It holds until a fault
 // with no XID and no action is given.
@@ -150,7 +159,7 @@ func (w *Watchdog) sampler(uuid string) *sampler {
 	defer w.mu.Unlock()
 	s := w.samplers[uuid]
 	if s == nil {
-		s = &sampler{Watchdog: w, uuid: uuid, nudged: make(chan struct{}, 1), tenants: map[*Tenant]*tenancy{}}
+		s = &sampler{Watchdog: w, uuid: uuid, serial: len(w.samplers), nudged: make(chan struct{}, 1), tenants: map[*Tenant]*tenancy{}}
 		w.samplers[uuid] = s
 	}
 	return s

@@ -20,6 +20,8 @@ type Node struct {
 	DriverVersion, CUDAVersion string
 	Cards                      []model.Card
 	Pools                      []model.Pool
+	// Former are destroyed MIG instances whose tasks may still run. Only the next driver reads this.
+	Former []model.Hardware `json:",omitempty"`
 	// Skipped says why cards are not shared, by index.
 	Skipped map[int]string `json:"-"`
 	// ContextAllowance is the agent's, and nil where it goes by the card.

@@ -78,6 +78,9 @@ func (l *Library) discover() (Inventory, error) {
 	inventory := Inventory{DriverVersion: found.driver, CUDAVersion: found.cuda, Skipped: map[int]string{}}
 	for index, slot := range l.slots {
 		inventory.Notes = append(inventory.Notes, slot.notes...)
+		if slot.parent != nil {
+			inventory.Parents = append(inventory.Parents, slot.parent.card)
+		}
 		if len(slot.devices) == 0 {
 			inventory.Notes = append(inventory.Notes, fmt.Sprintf("Card %d is skipped: %v.", index, slot.skipped))
 			inventory.Skipped[index] = slot.skipped.Error()
@@ -176,7 +179,9 @@ func (l *Library) replace(slot *slot, found contents) error {
 		return nil
 	}
 	for _, d := range before {
-		delete(l.devices, d.card.UUID)
+		if delete(l.devices, d.card.UUID); !slices.Contains(after, d) {
+			d.totals.watch(d, Band{}, l.stuckAfter)
+		}
 	}
 	for _, d := range after {
 		l.devices[d.card.UUID] = d

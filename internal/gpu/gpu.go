@@ -46,6 +46,7 @@ type Inventory struct {
 	DriverVersion string
 	CUDAVersion   string         // empty if NVML does not say
 	Cards         []Card         // by index, and with every compute instance until Choose
+	Parents       []Card         // the cards in MIG mode, with instances or none
 	Notes         []string       // sentences for the operator on what is skipped or limited
 	Skipped       map[int]string // why each card that is not in Cards cannot be shared, by index
 	Incomplete    bool           // a card did not answer, and may be listed next time

@@ -21,7 +21,10 @@ func (d *device) probeMemory(handle nvml.Device) error {
 		d.memoryV2 = false
 		memory, ret = d.memory(handle)
 	}
-	if unsupported(ret) || ret == nvml.SUCCESS && d.isIntegrated(handle, memory) {
+	if d.parent != nil && unsupported(ret) {
+		return unfit("it gives no figure for its memory")
+	}
+	if unsupported(ret) || ret == nvml.SUCCESS && d.parent == nil && d.isIntegrated(handle, memory) {
 		return d.probeHostMemory()
 	}
 	// The reserve rounds up, so that what is left is never overstated.

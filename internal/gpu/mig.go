@@ -20,18 +20,18 @@ import (
 
 // lookAtParent lists the instances of a card in MIG mode. Those that the last look found keep their devices.
 func (s *session) lookAtParent(handle nvml.Device, index int, kinds model.Kinds, last contents) (found contents, _ error) {
-	switch {
-	case kinds.NoMIG:
-		return found, unfit("it is in MIG mode, and the agent's config has mig = false")
-	case !s.has.instances:
-		return found, unfit("it is in MIG mode, and this NVML library cannot list its instances: upgrade the NVIDIA driver")
-	}
 	if found.parent = last.parent; found.parent == nil {
 		found.parent = s.newDevice(index, kinds)
 		found.parent.divided = true
 		if err := found.parent.probeIdentity(handle); err != nil {
 			return found, err
 		}
+	}
+	switch {
+	case kinds.NoMIG:
+		return found, unfit("it is in MIG mode, and the agent's config has mig = false")
+	case !s.has.instances:
+		return found, unfit("it is in MIG mode, and this NVML library cannot list its instances: upgrade the NVIDIA driver")
 	}
 	places, ret := handle.GetMaxMigDeviceCount()
 	if ret != nvml.SUCCESS {
@@ -93,7 +93,7 @@ func (d *device) probeInstance(handle nvml.Device, place int, known []*device) (
 // The compute instances of one have the same memory, so ignoring any ignores them all. One that is among known stays the chosen one.
 func (inv *Inventory) Choose(ignored func(Card) bool, devRoot string, known []Card) {
 	all := inv.Cards
-	inv.Cards = nil
+	inv.Cards, inv.Parents = nil, slices.DeleteFunc(inv.Parents, ignored)
 	wasKnown := func(c Card) int { return slices.IndexFunc(known, func(k Card) bool { return k.UUID == c.UUID }) }
 	var capMinors map[string]int
 	for _, c := range all {

@@ -71,6 +71,17 @@ func TestACardIsFollowedIntoMIGModeAndOutAndKeepsItsInstancesWhileItFails(t *tes
 	})
 }
 
+func TestAnInstanceWithNoMemoryFigureIsSkippedAndNotTakenForUnified(t *testing.T) {
+	alone(t, func() {
+		node, library := newNode(t, simcard.A100)
+		addInstance(t, node.Card(0), 1, 1).Set(simcard.UnifiedMemory)
+		addInstance(t, node.Card(0), 1, 1)
+		found := discover(t, library)
+		must.Eq(t, []string{"0:1"}, labels(found))
+		mustNote(t, found, "Card 0:0 is skipped: it gives no figure for its memory")
+	})
+}
+
 func TestOneComputeInstanceStandsForItsGPUInstance(t *testing.T) {
 	alone(t, func() {
 		node, library := newNode(t, simcard.A100)

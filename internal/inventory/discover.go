@@ -57,6 +57,7 @@ func (inv *Inventory) loadCards() gpu.Inventory {
 			known.Cards = append(known.Cards, c.Hardware)
 		}
 	}
+	inv.former = last.Former
 	return known
 }
 
@@ -86,6 +87,7 @@ func (inv *Inventory) discover() {
 	// Before a card is offered for the first time, and then as often as this runs.
 	slices.Sort(uuids)
 	inv.CheckCards(slices.Compact(uuids))
+	inv.forgetFormer()
 	if !inv.noteFound(found, err) {
 		return
 	}
@@ -96,12 +98,17 @@ func (inv *Inventory) discover() {
 	for _, c := range known {
 		if !slices.ContainsFunc(left, func(o gpu.Card) bool { return o.UUID == c.UUID }) {
 			inv.Log.Warn("a card has gone", "card", c.Label(), "uuid", c.UUID, "model", c.Model)
-			inv.Watchdog.Remove(c.UUID)
+			var cause error
+			if c.IsInstance() {
+				cause = gpu.ErrDestroyed
+			}
+			inv.Watchdog.Remove(c.UUID, cause)
 		}
 	}
 	if len(answering) > 0 {
 		inv.makeNode("nvidia-uvm", "-u", "-c", "0")
 	}
+	inv.forgetFormer()
 	// A card admits nobody before its first reading.
 	for _, c := range answering {
 		for i := 0; c.IsInstance() && i < len(c.MIG.Caps); i++ {
@@ -118,6 +125,32 @@ func (inv *Inventory) makeNode(name string, args ...string) {
 		defer cancel()
 		_ = exec.CommandContext(ctx, "nvidia-modprobe", args...).Run()
 	}
+}
+
+// forgetFormer keeps only the destroyed instances that something still has the device nodes of.
+func (inv *Inventory) forgetFormer() {
+	inv.mu.Lock()
+	former := slices.Clone(inv.former)
+	inv.mu.Unlock()
+	if kept := slices.DeleteFunc(slices.Clone(former), func(c gpu.Card) bool { return !inv.Watchdog.HasTenants(c.UUID) }); len(kept) < len(former) {
+		inv.change(func() { inv.former = kept })
+	}
+}
+
+// openedBy says why a card is not safe to give out, or "". The nodes of a destroyed instance open
+// whichever is made with its id, and its parent once that is whole. The caller holds inv.mu.
+func (inv *Inventory) openedBy(c gpu.Card) string {
+	for _, old := range inv.former {
+		if old.UUID != c.UUID && old.Whole() == c.Whole() && (!c.IsInstance() || old.MIG.GPUInstance == c.MIG.GPUInstance) {
+			return fmt.Sprintf("a task that was given the destroyed instance %s may still run, with device nodes that open this card: stop that task", old.UUID)
+		}
+	}
+	return ""
+}
+
+// has needs inv.mu.
+func (inv *Inventory) has(uuid string) bool {
+	return slices.ContainsFunc(inv.found.Cards, func(c gpu.Card) bool { return c.UUID == uuid })
 }
 
 func instancesAmong(cards []gpu.Card) []gpu.Card {
@@ -144,7 +177,7 @@ func (inv *Inventory) noteFound(found gpu.Inventory, err error) bool {
 			found.Cards = slices.DeleteFunc(slices.Clone(found.Cards), func(c gpu.Card) bool { return inv.unconfirmed[c.UUID] })
 		}
 	} else if found.Incomplete {
-		answering := found.Cards
+		answering := slices.Concat(found.Cards, found.Parents)
 		for _, known := range inv.found.Cards {
 			if !slices.ContainsFunc(answering, func(c gpu.Card) bool { return c.UUID == known.UUID || c.Index == known.Index }) {
 				found.Cards = append(found.Cards, known)
@@ -156,12 +189,18 @@ func (inv *Inventory) noteFound(found gpu.Inventory, err error) bool {
 	if inv.found.DriverVersion != "" && !slices.Equal(instancesAmong(found.Cards), instancesAmong(inv.found.Cards)) {
 		inv.remadeAt = time.Now()
 	}
+	for _, c := range instancesAmong(inv.found.Cards) {
+		if !slices.ContainsFunc(found.Cards, func(o gpu.Card) bool { return o.UUID == c.UUID }) {
+			inv.former = append(slices.Clone(inv.former), c)
+		}
+	}
 	wasRemaking := inv.remaking
 	inv.remaking = time.Since(inv.remadeAt) < remakeWithin
 	if wasRemaking == inv.remaking && doubted == len(inv.unconfirmed) && reflect.DeepEqual(found, inv.found) && fmt.Sprint(err) == fmt.Sprint(inv.noCards) {
 		return false
 	}
 	inv.found, inv.noCards = found, err
+	maps.DeleteFunc(inv.problems, func(uuid, _ string) bool { return !inv.has(uuid) })
 	inv.publish()
 	return true
 }

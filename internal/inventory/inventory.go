@@ -62,6 +62,8 @@ type Inventory struct {
 	// remadeAt is when the MIG instances last changed. remaking is true for remakeWithin after that.
 	remadeAt time.Time
 	remaking bool
+	// former are the destroyed instances whose tasks may still run.
+	former []gpu.Card
 	// noCards is why nothing was found.
 	noCards error
 	// unconfirmed cards are in found from before NVML was last started.
@@ -132,7 +134,7 @@ func (inv *Inventory) Note(what string, err error) {
 func (inv *Inventory) SetProblem(uuid, problem string) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	if inv.problems[uuid] != problem {
+	if inv.problems[uuid] != problem && inv.has(uuid) {
 		inv.Log.Warn("card health changed", "card", uuid, "healthy", problem == "", "problem", problem)
 		inv.problems[uuid] = problem
 		inv.publish()

@@ -62,14 +62,22 @@ func (inv *Inventory) publish() {
 	l := &Layout{
 		Node: fingerprint.Node{
 			DriverVersion: inv.found.DriverVersion, CUDAVersion: inv.found.CUDAVersion, Pools: inv.settings.applyTo(inv.Pools),
-			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil, Skipped: inv.found.Skipped,
+			ContextAllowance: inv.ContextAllowance, Limiter: inv.Limiter && inv.noLimiter == nil, Skipped: inv.found.Skipped, Former: inv.former,
 		},
 		Faults: map[string]gpu.Fault{}, Notes: slices.Clone(inv.found.Notes), LimiterState: inv.limiter, Unwritable: inv.unwritable,
 		Released: inv.released, Provisional: inv.found.Incomplete && inv.noCards != nil,
 		Replaced: replaced, overrides: inv.settings.Runs, incomplete: inv.found.Incomplete || inv.remaking, Remade: !inv.remadeAt.IsZero(),
 	}
-	if len(inv.found.Cards) > 0 {
-		l.Cards, l.Misfit = fingerprint.Assign(inv.found.Cards, l.Pools, inv.Reserved)
+	if len(inv.found.Cards)+len(inv.found.Parents) > 0 {
+		// One small instance must not take the node's other cards with it.
+		cards := slices.DeleteFunc(slices.Clone(inv.found.Cards), func(c gpu.Card) bool {
+			tooSmall := c.IsInstance() && c.Total-c.Reserve <= inv.Reserved
+			if tooSmall {
+				l.Notes = append(l.Notes, fmt.Sprintf("Card %s is skipped: reserved_memory (%s) leaves nothing of its %s.", c.Label(), inv.Reserved, c.Total))
+			}
+			return tooSmall
+		})
+		l.Cards, l.Misfit = fingerprint.Assign(cards, l.Pools, inv.Reserved)
 		l.noteAbsent(inv.found.Cards)
 	}
 	for i := range l.Cards {
@@ -78,7 +86,7 @@ func (inv *Inventory) publish() {
 		if fault != "" {
 			l.Faults[c.UUID] = inv.faultOf(c.Hardware)
 		}
-		c.Problem, c.Drained = cmp.Or(fault, inv.problems[c.UUID]), inv.settings.drains(c.Hardware)
+		c.Problem, c.Drained = cmp.Or(fault, inv.problems[c.UUID], inv.openedBy(c.Hardware)), inv.settings.drains(c.Hardware)
 		c.Unconfirmed = inv.unconfirmed[c.UUID] && fault == ""
 		if c.Unconfirmed && c.Problem == "" {
 			c.Problem = cmp.Or(inv.noCards, errors.New("it has not answered yet")).Error()

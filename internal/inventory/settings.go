@@ -130,15 +130,16 @@ func without(list, unwanted []string) []string {
 	return slices.DeleteFunc(list, func(item string) bool { return slices.Contains(unwanted, item) })
 }
 
-// findCards returns the card that the operator named, or each instance of a parent.
+// findCards returns the card that the operator named, or each instance of a parent. A parent that has none stands for itself.
 func (inv *Inventory) findCards(typed string) ([]gpu.Card, error) {
 	inv.mu.Lock()
 	defer inv.mu.Unlock()
-	named := slices.DeleteFunc(slices.Clone(inv.found.Cards), func(c gpu.Card) bool { return !fingerprint.Names(typed, c) })
-	if len(named) == 0 {
-		return nil, fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(inv.found.Cards))
+	for _, cards := range [][]gpu.Card{inv.found.Cards, inv.found.Parents} {
+		if named := slices.DeleteFunc(slices.Clone(cards), func(c gpu.Card) bool { return !fingerprint.Names(typed, c) }); len(named) > 0 {
+			return named, nil
+		}
 	}
-	return named, nil
+	return nil, fmt.Errorf("this node has no card %q; its cards are %s", typed, fingerprint.List(inv.found.Cards))
 }
 
 // changeSettings applies an edit only once it is on disk.

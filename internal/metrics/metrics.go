@@ -101,6 +101,9 @@ func (m *Metrics) Sampled(uuid string, took time.Duration) {
 	m.sampled.WithLabelValues(label(uuid)).Observe(took.Seconds())
 }
 
+// Forget drops the series of a card that has gone.
+func (m *Metrics) Forget(uuid string) { m.sampled.DeleteLabelValues(label(uuid)) }
+
 // Stopped records the time from first seeing an excess to the kill.
 func (m *Metrics) Stopped(latency time.Duration) {
 	m.stopped.Observe(latency.Seconds())

@@ -33,6 +33,12 @@ func (n *Node) newInventory() *inventory.Inventory {
 func (n *Node) rearrange(layout *inventory.Layout) {
 	n.changeLedger(func(l *ledger.Ledger, _ time.Time) {
 		n.layout.Store(layout)
+		for uuid := range n.readings {
+			if layout.Card(uuid).Total == 0 {
+				delete(n.readings, uuid)
+				n.metrics.Forget(uuid)
+			}
+		}
 		l.Configure(layout.Cards, layout.Pools)
 	})
 }
@@ -69,14 +75,16 @@ func (n *Node) refresh() {
 
 // observe takes each of the watchdog's readings.
 func (n *Node) observe(r enforcer.Reading) ledger.Claims {
-	n.metrics.Sampled(r.UUID, r.Took)
 	n.inventory.SetProblem(r.UUID, r.Problem)
 	if r.NoFigure {
 		n.inventory.Note("the card with unified memory has given no figure for a process", errNoFigure)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.readings[r.UUID] = r
+	if n.card(r.UUID).Total > 0 { // a card that has gone is read until its last task ends
+		n.readings[r.UUID] = r
+		n.metrics.Sampled(r.UUID, r.Took)
+	}
 	n.ledger.Observe(r.UUID, r.Pressure, r.Used, r.Lasting, time.Now())
 	n.admit()
 	claims := n.ledger.Claims(r.UUID)

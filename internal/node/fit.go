@@ -53,6 +53,9 @@ func (t *Task) checkStillFits() error {
 		} else if !j.Clamp {
 			return errRemade(err)
 		}
+		if r := &t.Job.Request; r.MinCard > 0 {
+			r.Memory, r.Fraction, r.MinCard = r.MinCard, 0, 0 // it was clamped to a largest card that has gone
+		}
 		return t.checkRequest()
 	}
 	// A rerun gets no less than it had.

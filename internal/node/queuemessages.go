@@ -4,6 +4,7 @@ package node
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -36,7 +37,8 @@ func errAboveOwnersLimit(needs, limit size.MiB) error {
 
 func errDevicesOnOneCard(blocks int, pool []model.Card) error {
 	const start = "Nomad put two of the task's `device` blocks on one card"
-	if len(pool) < blocks {
+	// A task with several cards can have no MIG instance.
+	if pool = slices.DeleteFunc(slices.Clone(pool), model.Card.IsInstance); len(pool) < blocks {
 		return fmt.Errorf("%s, as the pool has only %s on this node. Use one block with the sum of their counts, or add this to the job:\n%s",
 			start, plural.Count(len(pool), "card"), constraint("${attr.driver.gpushare.healthy_cards}", ">=", blocks))
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/gpushare/gpushare/internal/model"
 )
 
-func TestAWaiterThatNoRemadeInstanceFitsWaitsAMinuteAndThenFails(t *testing.T) {
+func TestAWaiterThatNoRemadeInstanceFitsWaitsAMinuteAndThenFailsOrIsClampedAgain(t *testing.T) {
 	playScene(t, 1, func(s scene) {
 		root := t.TempDir()
 		minors := filepath.Join(root, "proc/driver/nvidia-caps/mig-minors")
@@ -23,11 +23,14 @@ func TestAWaiterThatNoRemadeInstanceFitsWaitsAMinuteAndThenFails(t *testing.T) {
 
 		s.unlocked(func() { must.NoError(s.t, s.driver.SetDrained("0", true)) })
 		large, small := s.add("large", fakeUsable), s.add("small", fakeUsable/4)
+		clamped := s.add("clamped", 2*fakeUsable, func(f *fakeTask) { f.job.Clamp = true })
 		card := &s.cards[0].Card
 		card.MIG, card.Total = model.MIG{Parent: card.UUID}, card.Total/2
 		s.pass(50 * time.Second)
 		must.Eq(s.t, waiting, large.phase)
 		s.await("its end", func() bool { return large.phase == ended })
+		s.pass(5 * time.Second)
 		must.Eq(s.t, waiting, small.phase)
+		must.Eq(s.t, waiting, clamped.phase)
 	})
 }
