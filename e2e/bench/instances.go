@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/gpushare/gpushare/example/simcard"
@@ -21,6 +22,14 @@ func (b *bench) instances(ctx context.Context) ([]figure, error) {
 		return nil, err
 	}
 	whole, err := b.watchA100s(ctx, 0)
+	if err != nil {
+		return nil, err
+	}
+	one, err := b.listsWhileRestless(ctx, 1)
+	if err != nil {
+		return nil, err
+	}
+	eight, err := b.listsWhileRestless(ctx, steadyCards)
 	const title = "Watching 56 instances on 8 cards"
 	cpu := func(when string, ours, theirs steadyCost) figure {
 		return figure{title + when, fmt.Sprintf("%.2f%% of a core", ours.cpuPercent), fmt.Sprintf("the 8 cards whole: %.2f%%", theirs.cpuPercent), "2%", ours.cpuPercent <= 2}
@@ -28,7 +37,37 @@ func (b *bench) instances(ctx context.Context) ([]figure, error) {
 	return []figure{
 		cpu(", with no task", divided[0], whole[0]), cpu(", and running 56 tasks", divided[1], whole[1]),
 		{title + ": process lists", fmt.Sprintf("%.1f a second", divided[1].lists), fmt.Sprintf("the 8 cards whole: %.1f", whole[1].lists), "20", divided[1].lists <= 20},
+		{"Process lists on 8 restless cards", fmt.Sprintf("%.1f a second", eight), fmt.Sprintf("one such card: %.1f", one), "25", eight <= 25},
 	}, err
+}
+
+// listsWhileRestless gives each card a task that is near its share, and one whose every move could therefore be the first's burst.
+func (b *bench) listsWhileRestless(ctx context.Context, count int) (perSecond float64, _ error) {
+	const swing = "use 2GiB sleep 50ms use 1GiB sleep 50ms "
+	err := b.onNode(ctx, rig.NodeConfig{Cards: cards(count)}, func(n *rig.Node) error {
+		start, swings := b.signal(n.Sim), int((settle+b.steadyFor)/(100*time.Millisecond))+10
+		if err := occupy(ctx, n, "gpushare", count, "use 5900MiB"); err != nil {
+			return err
+		}
+		job, err := lab.Submit(ctx, n, sharing(count, "", "use 1GiB stamp ready await %s %s forever", start, strings.Repeat(swing, swings)))
+		if err == nil {
+			_, err = job.Said(ctx, "ready", count)
+		}
+		lists := func() (sum int) {
+			for i := range count {
+				sum += n.Sim.Card(i).Calls().ProcessLists
+			}
+			return sum
+		}
+		if err = errors.Join(err, lab.Raise(start), lab.Sleep(ctx, settle)); err != nil {
+			return err
+		}
+		before, began := lists(), time.Now()
+		err = lab.Sleep(ctx, b.steadyFor)
+		perSecond = float64(lists()-before) / time.Since(began).Seconds()
+		return err
+	})
+	return perSecond, err
 }
 
 // watchA100s measures a node empty, and then with its tasks. It counts the lists of all the node's cards.

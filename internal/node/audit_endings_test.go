@@ -27,6 +27,8 @@ func (a *audit) ended(f *fakeTask, exit nomadplugin.Exit) {
 		ending = "gave way in a deadlock"
 	case f.cramped && says("GPU out of memory"):
 		ending = "too large beside the tenants that stay"
+	case !f.job.Clamp && len(f.attempts) == 0 && says("Could not start: the node's MIG instances"):
+		ending = "too large for the remade instances"
 	case last.wentOver && says("GPU share exceeded"):
 		ending = "stopped for its excess"
 	case spent && (says("GPU fault") && last.onBrokenCard || says("GPU unreadable") && last.sharedBlindCard):
