@@ -95,8 +95,8 @@ func TestKindsGB10HoldsTasksToTheirShares(t *testing.T) {
 	// Managed memory has nowhere to spill to, even for a task that has the whole card.
 	containsAll(t, s.cuda("fraction = 1", "alloc managed 120GiB").ranOnce(), "managed 122880: 2")
 
-	containsAll(t, s.examine(), "FAIL unified memory card 0 has 116,418 MiB of the host's 124,610 MiB", "set reserved { memory = 116418 }")
-	containsAll(t, s.examine("client {\nreserved {\nmemory = 116418\n}\n}"), "ok unified memory", "Nomad offers only 8,192 MiB as RAM")
+	containsAll(t, s.examine(), "FAIL unified memory card 0 has 116,418 MiB of the host's 124,610 MiB", "set reserved { memory = 120514 }")
+	containsAll(t, s.examine("client {\nreserved {\nmemory = 120514\n}\n}"), "ok unified memory", "Nomad offers only 4,096 MiB as RAM")
 }
 
 // This GB10's NVML does answer, with a total that leaves the host out.
@@ -113,17 +113,15 @@ func TestKindsGB10AdmitsOnlyWhatTheHostCanHold(t *testing.T) {
 	s.hostUses(sparkIdle, 100*size.GiB)
 	first.prints("stdout", "ready")
 
-	// 13,762 MiB are unbooked, but 5,128 of those are the first task's RAM. Either 5 GiB would fit, and both do not.
+	// 13,762 MiB are unbooked, but 6,144 of those are the first task's RAM. Either 5 GiB would fit, and both do not.
 	second := s.withRAM(5*size.GiB, `memory = "5GiB"`, "use 5GiB")
 	s.awaitReason(second, "other tasks hold the memory")
 	s.raise("first")
 	second.succeeds()
 
-	// A whole card is what the host and the task's own RAM leave.
+	// A whole card is what the task's own RAM leaves. The reserve holds 4 GiB of that.
 	whole := s.withRAM(16*size.GiB, "fraction = 1", "env GPUSHARE_MEMORY_MIB")
-	// The few MiB of real RAM that the last tasks had are taken off the simulated host's use.
-	want := sparkUsable - (16*size.GiB + sparkIdle + simcard.GB10.Unowned - 8*size.GiB)
-	must.Between(t, want, sumOf(t, `=(\d+)`, whole.ranOnce()), want+128)
+	must.Eq(t, sparkUsable-(16-4)*size.GiB, sumOf(t, `=(\d+)`, whole.ranOnce()))
 }
 
 func TestKindsUnifiedPartWithNoFiguresGoesByTheLimiter(t *testing.T) {

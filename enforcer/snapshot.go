@@ -21,6 +21,8 @@ type snapshot struct {
 	unlisted map[*Tenant]error
 	// hostReserve is 0 unless the card's memory is the host's.
 	hostReserve size.MiB
+	// ram is what the tenants have in that case.
+	ram size.MiB
 }
 
 // bounds are the least and the most that the total was. They are equal unless it really moved.
@@ -48,14 +50,19 @@ func (s *sampler) read() (snap snapshot, err error) {
 	if !quick {
 		s.fullyListedAt = snap.at
 	}
+	// Only the goroutine that samples writes s.last.
+	if s.last.host.reserve > 0 {
+		snap.ram = s.readRAM()
+	}
 	listing, err := s.cards.List(s.uuid, quick)
 	if err != nil {
 		return snap, err
 	}
 	listed := listing.Processes
 	snap.used, snap.hostReserve = [2]size.MiB{listing.Before, listing.After}, listing.HostReserve
-	if snap.hostReserve > 0 && !quick {
-		s.readRAM()
+	if snap.ram > 0 {
+		// RAM that came or went meanwhile may not be in the total, and must not make the host's use seem smaller.
+		snap.ram = min(snap.ram, s.readRAM())
 	}
 	if listing.Unlisted {
 		listed = s.standInList()

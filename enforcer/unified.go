@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
 )
 
@@ -14,7 +15,7 @@ import (
 // hostShare is the host's part of one sample.
 type hostShare struct {
 	HostUse
-	// room is what the host leaves of its reserve.
+	// room is what the host leaves of its reserve, for the tenants' RAM.
 	reserve, room size.MiB
 	// beyond is what it has outside its reserve. This rests on the limiters' figures, so it may only keep waiters out.
 	beyond size.MiB
@@ -25,13 +26,13 @@ func (s *sampler) takeOutHost(snap *snapshot) hostShare {
 	if snap.hostReserve == 0 {
 		return hostShare{}
 	}
-	var ram, counted size.MiB
+	var counted size.MiB
 	s.mu.Lock()
 	for _, on := range s.tenants {
-		ram, counted = ram+on.ram, counted+max(0, on.counted-on.used)
+		counted += max(0, on.counted-on.used)
 	}
 	s.mu.Unlock()
-	return takeOut(snap, &s.hostUse, ram, counted)
+	return takeOut(snap, &s.hostUse, snap.ram, counted)
 }
 
 // takeOut is given the tenants' RAM, and what their limiters count beyond the card's figures.
@@ -58,7 +59,7 @@ func takeOut(snap *snapshot, history *levels, ram, counted size.MiB) hostShare {
 		snap.used[i] = max(onCard, used+share.reserve-absorbed-ram)
 	}
 	share.Host, share.Absorbed = max(0, others-counted), absorbed+ram
-	share.room, share.beyond = share.reserve-absorbed, max(0, share.Host-absorbed)
+	share.room, share.beyond = min(share.reserve-absorbed, model.TasksRAM(share.reserve)), max(0, share.Host-absorbed)
 	return share
 }
 
@@ -71,16 +72,14 @@ func (t breakdown) doubted() size.MiB {
 	return max(0, beyond)
 }
 
-// readRAM asks each tenant that can tell.
-func (s *sampler) readRAM() {
+// readRAM sums the RAM of the tenants that can tell.
+func (s *sampler) readRAM() (ram size.MiB) {
 	for _, on := range s.present() {
 		if on.RAM != nil {
-			ram := on.RAM()
-			s.mu.Lock()
-			on.ram = ram
-			s.mu.Unlock()
+			ram += on.RAM()
 		}
 	}
+	return ram
 }
 
 // standInList is for a card with no list of its own. It has each process of each tenant, with no figure.

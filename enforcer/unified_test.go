@@ -10,6 +10,7 @@ import (
 	"github.com/gpushare/gpushare/internal/ledger"
 	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/bubble"
 )
 
 // unifiedCard is the two steps of a sample on a card whose host has a reserve of 8,000 MiB.
@@ -42,7 +43,7 @@ func (c *unifiedCard) look(after time.Duration, inUse size.MiB, processes ...gpu
 func TestTheHostIsForeignOnlyBeyondItsReserveAndTheTenantsRAM(t *testing.T) {
 	c, task := newUnifiedCard(), gpu.Process{PID: 7, Used: 2000, Known: true}
 	b := c.look(0, 5000, task)
-	must.Eq(t, []size.MiB{2000, 0, 3000, 5000}, []size.MiB{b.used, b.unowned, b.host.Host, b.host.room})
+	must.Eq(t, []size.MiB{2000, 0, 3000, 4000}, []size.MiB{b.used, b.unowned, b.host.Host, b.host.room})
 
 	c.ram = 4000
 	c.look(time.Second, 15000, task)
@@ -64,7 +65,7 @@ func TestTheReserveDoesNotHideWhatAnEndedProcessHasLeft(t *testing.T) {
 
 	// This time no process was seen, so it may be the host's. It is never taken for foreign.
 	b := c.look(time.Second, 7000)
-	must.Eq(t, []size.MiB{4000, 0, 5000}, []size.MiB{b.fresh, b.steady, b.host.room})
+	must.Eq(t, []size.MiB{4000, 0, 4000}, []size.MiB{b.fresh, b.steady, b.host.room})
 	b = c.look(model.LongestLinger, 7000)
 	must.Eq(t, []size.MiB{0, 0, 1000}, []size.MiB{b.used, b.steady, b.host.room})
 }
@@ -90,4 +91,35 @@ func TestATenantAloneIsStoppedOnAnUnreadableCardOnlyIfItCouldHarmTheHost(t *test
 	must.SliceEmpty(t, config.stopsForTrouble(card, now))
 	card.hasHost = true
 	must.Len(t, 1, config.stopsForTrouble(card, now))
+}
+
+// hostedCard has a reserve of 8,000 MiB, and calls meanwhile as its lists are read.
+type hostedCard struct {
+	workingCards
+	inUse     size.MiB
+	meanwhile func()
+}
+
+func (c *hostedCard) List(string, bool) (gpu.Listing, error) {
+	c.meanwhile()
+	return gpu.Listing{Before: c.inUse - 8000, After: c.inUse - 8000, HostReserve: 8000}, nil
+}
+
+func TestRAMThatATenantFreesIsNotTakenOffTheHostsUse(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		const host = 7000
+		ram, card := size.MiB(4000), &hostedCard{inUse: host + 4000, meanwhile: func() {}}
+		w, tenant := healthyWatchdog(t, card), tenantOn([]string{"A"})
+		tenant.RAM = func() size.MiB { return ram }
+		w.Watch(tenant)
+		for range 4 {
+			w.sampler("A").refresh()
+			time.Sleep(time.Second)
+		}
+		card.meanwhile = func() { ram, card.inUse = 0, host }
+		for range 2 {
+			w.sampler("A").refresh()
+			must.Eq(t, 8000-host, w.sampler("A").last.host.room)
+		}
+	})
 }

@@ -92,9 +92,7 @@ type tenancy struct {
 	// used is the card's figure, by which the policy goes. shown is the limiter's where the card lacks one, and peak its most.
 	used, shown, peak size.MiB
 	// counted is the limiter's figure. It is 0 while the card has a figure for each of its processes.
-	counted size.MiB
-	// ram is the last answer of RAM.
-	ram        size.MiB
+	counted    size.MiB
 	lingering  size.MiB
 	integrator integrator
 	// measured is true once a reading has given a figure for one of its processes.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gpushare/gpushare/internal/model"
 	"github.com/gpushare/gpushare/internal/nomadplugin"
 	"github.com/gpushare/gpushare/internal/reservation"
 )
@@ -19,7 +20,7 @@ type Reserver func(instance string) (driver string, instances []string)
 var giveCards = []string{"docker", "podman", "gpushare"}
 
 // reach adds CUDA_VISIBLE_DEVICES to the environment of the block with these instances and entries, and returns its device nodes.
-// Both are safe for any driver, so a task whose driver is not known gets them too.
+// Neither gives a task another card, so a task whose driver is not known gets them too.
 func (p *devicePlugin) reach(ids []string, entries []reservation.Entry, env map[string]string) (nodes []nomadplugin.Device) {
 	driver, instances := p.reserver(ids[0])
 	if slices.Contains(giveCards, driver) {
@@ -42,7 +43,10 @@ func (p *devicePlugin) reach(ids []string, entries []reservation.Entry, env map[
 			cards = append(cards, e.Card)
 		}
 	}
-	env["CUDA_VISIBLE_DEVICES"] = strings.Join(cards, ",")
+	// On a machine with one card there is no other to hide.
+	if len(node.Cards)+len(node.Skipped) > 1 || slices.ContainsFunc(node.Cards, model.Card.IsInstance) {
+		env["CUDA_VISIBLE_DEVICES"] = strings.Join(cards, ",")
+	}
 	return nodes
 }
 

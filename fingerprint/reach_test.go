@@ -31,3 +31,15 @@ func TestTaskOfAnUnknownDriverGetsItsCardsUUIDAndTheNodesThatExist(t *testing.T)
 	must.Eq(t, []nomadplugin.Device{others}, OwnDevices(nomadplugin.Task{DeviceEnv: env, Devices: append(nodes, others)}))
 	must.Eq(t, nodes, OwnDevices(nomadplugin.Task{Devices: nodes}))
 }
+
+func TestATasksOwnVariableStandsOnAMachineWithOneCard(t *testing.T) {
+	for want, skipped := range map[string]map[int]string{"": nil, "GPU-a": {1: "it is ignored"}} {
+		dir, n := t.TempDir(), twoPools(t)
+		n.Cards, n.Skipped = n.Cards[:1], skipped
+		must.NoError(t, n.Publish(dir))
+		plugin := &devicePlugin{config: pluginConfig{StateDir: dir}, reserver: func(string) (string, []string) { return "", nil }}
+		env, _, err := plugin.Reserve([]string{"GPU-a/0"})
+		must.NoError(t, err)
+		must.Eq(t, want, env["CUDA_VISIBLE_DEVICES"])
+	}
+}

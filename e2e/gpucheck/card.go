@@ -55,7 +55,7 @@ func (s *session) findCards(ctx context.Context) (string, error) {
 	}
 	first := s.cards[0]
 	s.room, s.contextCost = first.Total-first.Reserve-s.idle[0], cudahog.Context
-	return fmt.Sprintf("the first is %s: %s, with %s reserved and %s in use", first.Model, first.Total, first.Reserve, s.idle[0]), nil
+	return fmt.Sprintf("the first is %s: %s, with %s reserved and %s in use", first.Model, first.Total, first.Reserve, max(0, s.idle[0])), nil
 }
 
 func (s *session) attributes(ctx context.Context) (string, error) {

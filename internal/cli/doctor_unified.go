@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/gpushare/gpushare/internal/gpu"
+	"github.com/gpushare/gpushare/internal/model"
 )
 
 // checkUnified makes sure that Nomad cannot promise as RAM the memory that shares are given.
@@ -21,16 +22,16 @@ func (e *exam) checkUnified(cards []gpu.Card) {
 				"leave the limiter on, and run only jobs that you trust")
 		}
 		total := cmp.Or(e.config.memory, card.Total)
-		ram := max(0, total-e.config.reservedMemory)
-		mend := fmt.Sprintf("set reserved { memory = %d } in the agent's client block, and restart the agent", total-card.Reserve)
-		shares := fmt.Sprintf("card %d has %s of the host's %s", card.Index, card.Total-card.Reserve, card.Total)
+		ram, most := max(0, total-e.config.reservedMemory), model.TasksRAM(card.Reserve)
+		mend := fmt.Sprintf("set reserved { memory = %d } in the agent's client block, and restart the agent", total-most)
+		shares := fmt.Sprintf("card %d has %s of the host's %s, the system has %s", card.Index, card.Total-card.Reserve, card.Total, card.Reserve-most)
 		switch {
-		case ram <= card.Reserve:
+		case ram <= most:
 			e.ok(topic, "%s, and Nomad offers only %s as RAM", shares, ram)
 		case !e.config.client:
-			e.warn(topic, shares+", and there is no client block to show that Nomad does not also offer it as RAM", "name the agent's config with -config, or "+mend)
+			e.warn(topic, shares+", and there is no client block to show that Nomad does not also offer those as RAM", "name the agent's config with -config, or "+mend)
 		default:
-			e.fail(topic, fmt.Sprintf("%s, and Nomad offers %s as RAM, so %s is promised twice", shares, ram, ram-card.Reserve), mend)
+			e.fail(topic, fmt.Sprintf("%s, and Nomad offers %s as RAM, so %s is promised twice", shares, ram, ram-most), mend)
 		}
 	}
 }

@@ -17,13 +17,17 @@ import (
 // and 13, and GB10. A GH200 or a GB200 has the capability of an ordinary card, and memory of its own.
 var integrated = [][2]int{{7, 2}, {8, 7}, {10, 1}, {11, 0}, {12, 1}}
 
+// newestKnown is compute capability 12.1.
+const newestKnown = 121
+
 // isIntegrated is for a part whose NVML does answer. Some drivers give a GB10 the host's total, and some none.
 func (d *device) isIntegrated(handle nvml.Device, memory nvml.Memory_v2) bool {
 	if d.has.capability {
-		if major, minor, ret := handle.GetCudaComputeCapability(); ret == nvml.SUCCESS && slices.Contains(integrated, [2]int{major, minor}) {
-			return true
+		if major, minor, ret := handle.GetCudaComputeCapability(); ret == nvml.SUCCESS && 10*major+minor <= newestKnown {
+			return slices.Contains(integrated, [2]int{major, minor})
 		}
 	}
+	// The sizes alone do not decide for a known part, as a container's MemTotal can be as round as a card's total.
 	total, _, err := HostMemory()
 	return err == nil && size.FromBytes(memory.Total) == total
 }

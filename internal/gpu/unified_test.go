@@ -19,12 +19,14 @@ func TestUnifiedMemoryIsKnownByNVMLsRefusalOrByThePart(t *testing.T) {
 		ram := size.FromBytes(machine.Totalram * uint64(machine.Unit))
 		asLargeAsRAM := simcard.RTX4090
 		asLargeAsRAM.Total = ram
-		node, library := newNode(t, simcard.RTX4090, simcard.GB10, asLargeAsRAM, simcard.GH200)
+		unknownPart := asLargeAsRAM
+		unknownPart.Capability = [2]int{14, 1}
+		node, library := newNode(t, simcard.RTX4090, simcard.GB10, unknownPart, simcard.GH200, asLargeAsRAM)
 		library.stuckAfter = patience
 		node.Card(0).Set(simcard.UnifiedMemory | simcard.NoProcessList)
 
 		cards := discover(t, library).Cards
-		must.Len(t, 4, cards)
+		must.Len(t, 5, cards)
 		for _, c := range cards[:3] {
 			must.True(t, c.Unified)
 			must.Eq(t, []size.MiB{ram, min(8*size.GiB, ram/4)}, []size.MiB{c.Total, c.Reserve})
@@ -44,7 +46,7 @@ func TestUnifiedMemoryIsKnownByNVMLsRefusalOrByThePart(t *testing.T) {
 		}
 		<-library.WatchTotal(uuid, Band{Low: used - 2*room, High: used - room, Every: time.Millisecond})
 
-		must.False(t, cards[3].Unified)
+		must.False(t, cards[3].Unified || cards[4].Unified)
 		must.Eq(t, simcard.GH200.Total, cards[3].Total)
 	})
 }

@@ -149,7 +149,7 @@ func (d demand) of(amount size.MiB) size.MiB {
 }
 
 // share is what the demand comes to on a card, of which other bookings leave this much.
-// It takes fractions of what a desktop and the waiter's own RAM leave, so that four quarters still fit beside them.
+// It takes fractions of what a desktop leaves, so that four quarters still fit beside it. The waiter's own overflow counts as that does.
 func (c *card) share(d demand, unbooked size.MiB) size.MiB {
 	nominal, desktop := d.of(c.Usable), c.spill(c.Steady)+c.overflow(d.ram)
 	if desktop == 0 || c.Steady > shrinkLimit {

@@ -9,3 +9,6 @@ func (h Hardware) CUDATotal() size.MiB {
 	}
 	return h.Total - h.Reserve
 }
+
+// TasksRAM is the part of a unified card's reserve that is for the RAM of tasks. The rest is the system's, used or not.
+func TasksRAM(reserve size.MiB) size.MiB { return reserve - min(reserve/2, 4*size.GiB) }

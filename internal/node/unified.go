@@ -41,7 +41,7 @@ func checkRAM(r ledger.Request, cards []model.Card) (err error) {
 		share = leastShare
 	}
 	for _, c := range cards {
-		switch has := c.Usable + c.Reserve; {
+		switch has := c.Usable + model.TasksRAM(c.Reserve); {
 		case !slices.Contains(r.Cards, c.UUID) && (r.Cards != nil || c.Pool.Name != r.Pool):
 		case !c.Unified || share+r.RAM <= has:
 			return nil
