@@ -51,12 +51,30 @@ int host_memory(void *unused __attribute__((unused)), struct memory_v1 *memory) 
 	return 0;
 }
 
-static bool in_band(const struct gauge *g) {
+static bool read_used(const struct gauge *g, uintptr_t device, uint64_t *bytes) {
 	struct memory_v1 v1 = {0};
 	struct memory_v2 v2 = {.version = sizeof v2 | 2 << 24};
 	int (*read)(void *, void *) = (int (*)(void *, void *))g->read;
-	if (read((void *)g->device, g->v2 ? (void *)&v2 : (void *)&v1) != 0) return false;
-	int64_t used = (g->v2 ? v2.used : v1.used) >> 20;
+	if (read((void *)device, g->v2 ? (void *)&v2 : (void *)&v1) != 0) return false;
+	*bytes = g->v2 ? v2.used : v1.used;
+	return true;
+}
+
+// The total of the parent that was last read in this tick, or 0 if it gave none.
+struct sum { uintptr_t parent; uint64_t bytes; };
+
+static bool in_band(struct gauge *g, struct sum *sum, int64_t time) {
+	if (g->parent != sum->parent) {
+		*sum = (struct sum){g->parent, 0};
+		if (g->parent) read_used(g, g->parent, &sum->bytes);
+	}
+	if (sum->bytes == g->sum && time < g->sum_until) return true;
+	uint64_t bytes;
+	if (!read_used(g, g->device, &bytes)) return false;
+	// A parent's total that is below one instance's is no sum. Even a true one misses a rise that a sibling's fall cancels.
+	g->sum = sum->bytes;
+	g->sum_until = sum->bytes > 0 && sum->bytes >= bytes ? tick_after(time, SECOND) : 0;
+	int64_t used = bytes >> 20;
 	return used >= g->low && used <= g->high;
 }
 
@@ -80,13 +98,14 @@ void loop_run(struct control *control, struct gauge *gauges, int count) {
 		if (!sleep_until(control, next)) return;
 
 		time = now();
+		struct sum sum = {0};
 		for (int i = 0; i < count; i++) {
 			struct gauge *g = &gauges[i];
 			if (g->due > time) continue;
 			g->due = tick_after(time, g->every);
 			// In this order, loop_stop either sees the call or prevents it.
 			STORE(control->reading, i);
-			if (!LOAD(control->stop) && !in_band(g)) g->moved = true;
+			if (!LOAD(control->stop) && !in_band(g, &sum, time)) g->moved = true;
 			STORE(control->reading, -1);
 			moved |= g->moved;
 		}

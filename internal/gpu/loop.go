@@ -25,6 +25,12 @@ func gaugeOf(d *device, band Band) (g gauge, ok bool) {
 	} else if d.memoryV2 {
 		g.read, g.v2 = C.uintptr_t(d.direct.memoryV2), 1
 	}
+	if d.parent != nil {
+		// The parent has a handle from the first time that it is asked for its recovery action.
+		if parent := d.parent.handle.Load(); parent != nil {
+			g.parent = C.uintptr_t(addressOf(*parent))
+		}
+	}
 	return g, g.read != 0
 }
 

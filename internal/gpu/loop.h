@@ -16,6 +16,10 @@ struct gauge {
 	int32_t moved;          // set when a total is not from low to high, or cannot be read
 	int64_t low, high, every;
 	int64_t due;
+	// A MIG instance is read only when its parent's total, which is the sum of all its instances, has changed.
+	uintptr_t parent;  // NVML's handle, or 0
+	uint64_t sum;      // the parent's total in bytes, just before the instance was last read
+	int64_t sum_until; // when the instance is read even so
 };
 
 struct control {

@@ -82,7 +82,8 @@ func (t *totals) run(s *session, patience time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for len(t.watches) > 0 {
-		watches := slices.Collect(maps.Values(t.watches))
+		// A parent's instances stand together, so that the loop reads it once for all.
+		watches := slices.SortedFunc(maps.Values(t.watches), func(a, b *totalWatch) int { return a.device.card.Index - b.device.card.Index })
 		var gauges []gauge
 		for _, w := range watches {
 			gauges = append(gauges, w.gauge)

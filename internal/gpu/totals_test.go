@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpushare/gpushare/example/simcard"
 	"github.com/gpushare/gpushare/internal/size"
+	"github.com/gpushare/gpushare/internal/testbed/testenv"
 )
 
 // watchStill watches for any change in a card's total.
@@ -121,5 +122,28 @@ func TestAWatchDoesNotKeepNVMLOpen(t *testing.T) {
 		library.Resume()
 		discover(t, library)
 		awaitQuiet(t, card, watchStill(t, library, card))
+	})
+}
+
+func TestStillInstancesAreWatchedThroughTheirParent(t *testing.T) {
+	alone(t, func() {
+		testenv.Root(t) // the parent answers nobody else
+		node, library := newNode(t, simcard.A100)
+		library.stuckAfter = patience
+		parent := node.Card(0)
+		first, second := addInstance(t, parent, 1, 1), addInstance(t, parent, 1, 1)
+		discover(t, library)
+		yields(t, NoAction)(library.RecoveryAction(parent.UUID))
+		still, grew := watchStill(t, library, first), watchStill(t, library, second)
+		before, began := first.Calls().MemoryReads, time.Now()
+		for range 5 {
+			awaitQuiet(t, parent, still)
+		}
+		// Once for each start of the loop, and then once a second.
+		must.LessEq(t, 4+int(time.Since(began)/time.Second), first.Calls().MemoryReads-before)
+
+		hold(t, second.Command("use", "1GiB"))
+		awaitNews(t, grew)
+		must.False(t, hasNews(still))
 	})
 }
