@@ -62,6 +62,17 @@ func TestKindsComputeAQuarterIsHeldOnlyBesideABusyNeighbour(t *testing.T) {
 	n.awaitTime(map[string]busyRange{bound.ID: fullSpeed, free.ID: {0, 0}})
 }
 
+// With one short kernel in its queue, a task would run for 50 µs of each 2 ms.
+func TestKindsComputeAQuarterHasItsPartWithShortKernels(t *testing.T) {
+	n := startCUDANode(t, simcard.RTX4090)
+	free := n.cuda("", longKernels+"work 50 @end")
+	n.awaitTime(map[string]busyRange{free.ID: fullSpeed})
+	bound := n.cuda(`compute = "25%"`, "kernels plain 50000 work 1000 @end")
+	bound.prints("stdout", "step")
+	time.Sleep(2 * time.Second) // past the reading in which it began
+	n.awaitTime(map[string]busyRange{bound.ID: {20, 30}})
+}
+
 func TestKindsComputeIdleGivesWayToAnyNeighbour(t *testing.T) {
 	n := startCUDANode(t, simcard.RTX4090)
 	idler := n.cuda(idleCompute, "kernels graph 20000000 work 50 @end")

@@ -118,7 +118,9 @@ func divide(workers []*worker, foreignBusy bool, now time.Time) {
 		switch {
 		case w.part == nil:
 		case w.isIdler():
-			if w.turn.Paced = heeded > 0 || foreignBusy; busy > 0 {
+			w.turn.Paced = heeded > 0 || foreignBusy
+			w.turn.Idle = w.turn.Paced
+			if busy > 0 {
 				w.turn.Held = 1
 			}
 		case w.isBusy(now):

@@ -104,7 +104,7 @@ func TestAQuarterQueuesFreelyBesideAQuietNeighbour(t *testing.T) {
 func TestIdleFollowsTheLimitersWordAndNotTheLateCard(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		card := shareCard(t, idle, nil)
-		must.Eq(t, []limiter.Turn{{Paced: true}, {Watched: true}}, card.turns)
+		must.Eq(t, []limiter.Turn{{Paced: true, Idle: true}, {Watched: true}}, card.turns)
 		card.pass(nil, 1)
 		must.Eq(t, 1, card.turns[0].Held)
 		card.watches[1].SetAtWork(false)

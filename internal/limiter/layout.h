@@ -15,7 +15,7 @@ enum { TICKET_SHIFT = 32, CONTEXTS_SHIFT = 24, MAX_CONTEXTS = 254, GONE = 255 };
 
 // Turns go by the steady clock. Launches are held for the first part of each CYCLE.
 // A task is at work while a thread of it waits for a card, and for QUIET_AFTER more.
-enum { CYCLE = 100000000, QUIET_AFTER = 5000000 };
+enum { CYCLE = 100000000, QUIET_AFTER = 3000000 };
 
 // The terms are what Go has decided. The task can only read them.
 struct card_terms {
@@ -29,6 +29,7 @@ struct card_terms {
 	int64_t calm_at;   // when the last shortage ended
 	int64_t paced_until; // when its turn lapses
 	int64_t held_for;    // in each CYCLE
+	int64_t idle;        // 1 if it only fills gaps
 	uint64_t overhead[MAX_SLOTS];
 };
 

@@ -141,9 +141,7 @@ func (l *Limiter) writeTerms() error {
 	t := l.terms
 	t.cards, t.wait = C.int64_t(len(l.Cards)), C.int64_t(l.Wait)
 	t.share, t.limit, t.total, t.margin = bytesOf(l.Share), bytesOf(l.Limit), bytesOf(l.Total), bytesOf(l.margin())
-	if l.Whole {
-		t.oversubscribe = 1
-	}
+	t.oversubscribe = C.int64_t(flag(l.Whole))
 	for i, uuid := range l.Cards {
 		_, digits, _ := strings.Cut(uuid, "-")
 		id, err := hex.DecodeString(strings.ReplaceAll(digits, "-", ""))
@@ -168,6 +166,13 @@ func (l *Limiter) setLoan(card int, loan size.MiB) {
 }
 
 func bytesOf(amount size.MiB) C.int64_t { return C.int64_t(amount.Bytes()) }
+
+func flag(set bool) int64 {
+	if set {
+		return 1
+	}
+	return 0
+}
 
 func store(field *C.int64_t, value int64) { atomic.StoreInt64((*int64)(field), value) }
 

@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -31,6 +32,8 @@ type Turn struct {
 	Card int `json:"card"`
 	// Paced keeps the attempt's queue of launches short, so that a hold acts at once.
 	Paced bool `json:"paced,omitempty"`
+	// Idle keeps the queue shorter still, for an attempt that only fills gaps.
+	Idle bool `json:"idle,omitempty"`
 	// Held is the part of the time in which its launches wait, from 0 to 1.
 	Held float64 `json:"held,omitempty"`
 	// Watched asks it to say when it is at work.
@@ -74,19 +77,15 @@ func (l *Limiter) setTurn(turn Turn) {
 		until = steadyNow() + TurnLasts
 	}
 	store(&l.terms.card[turn.Card].held_for, int64(turn.Held*C.CYCLE))
+	store(&l.terms.card[turn.Card].idle, flag(turn.Idle))
 	store(&l.terms.card[turn.Card].paced_until, int64(until))
 
-	var watched int64
-	for _, c := range l.cards {
-		if c.turn.Watched {
-			watched = 1
-		}
-	}
-	store(&l.terms.watched, watched)
-	if watched == 0 && l.stopReports != nil {
+	watched := slices.ContainsFunc(l.cards, func(c card) bool { return c.turn.Watched })
+	store(&l.terms.watched, flag(watched))
+	if !watched && l.stopReports != nil {
 		l.stopReports()
 		l.stopReports = nil
-	} else if watched == 1 && l.stopReports == nil && l.driver != nil {
+	} else if watched && l.stopReports == nil && l.driver != nil {
 		l.startReports()
 	}
 }

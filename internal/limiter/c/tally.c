@@ -427,6 +427,8 @@ int64_t tally_held_for(int card, int64_t at) {
 	return card == NO_CARD || at >= LOAD(terms->card[card].paced_until) ? NOT_PACED : LOAD(terms->card[card].held_for);
 }
 
+bool tally_fills_gaps(int card) { return LOAD(terms->card[card].idle); }
+
 bool tally_begin_work(void) {
 	if (!terms || !LOAD(self->ticket)) return false;
 	// The wait is counted in any case, as the task may be watched before it ends.

@@ -67,6 +67,7 @@ bool tally_has_neighbours(void); // false if the task neither gives way nor is g
 // Returns how long launches on the card wait in each CYCLE, or NOT_PACED if the task has no turn there at that steady time.
 enum { NOT_PACED = -1 };
 int64_t tally_held_for(int card, int64_t at);
+bool tally_fills_gaps(int card);
 
 // A neighbour with gpu.compute gives way between these two. The second is only for after a first that returned true.
 bool tally_begin_work(void);

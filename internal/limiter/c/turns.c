@@ -3,9 +3,16 @@
 
 enum { NOT_READY = 600 };
 
-// The launches between two looks at a stream should take about BATCH. A neighbour's request waits for that much of them.
-#define BATCH MILLISECOND
-enum { MOST_DOUBLINGS = 3 };
+// A batch is doubled until it takes about this long, but only so many times.
+struct batching {
+	int64_t time;
+	int doublings;
+};
+// A neighbour's request waits for one batch of a task that fills gaps.
+static const struct batching in_gaps = {MILLISECOND / 2, 3};
+// A task with a percent needs enough to fill its time slices, since it loses the rest of one as soon as its queue is empty.
+static const struct batching in_slices = {CYCLE / 4, 10};
+
 // Work that takes longer overruns its part of a cycle.
 #define LONG_WORK (CYCLE / 10)
 // A nap takes longer than a few short kernels do.
@@ -59,7 +66,9 @@ static void take_turn(void *stream, int device, int card) {
 		ended = GET(process->long_wait_ended);
 	}
 	while (steady_now() - drained < LONGEST_HOLD && is_held(card, ran, ended)) nap(MILLISECOND / 2);
-	doublings = took > BATCH ? 0 : doublings + (took < BATCH / 2 && doublings < MOST_DOUBLINGS);
+	struct batching aim = tally_fills_gaps(card) ? in_gaps : in_slices;
+	if (left == 0 && took < aim.time / 2 && doublings < aim.doublings) doublings++;
+	for (; took > aim.time && doublings > 0; took /= 2) doublings--;
 	SET(b->doublings, doublings);
 	SET(b->left, (1 << doublings) - 1);
 	SET(b->began, steady_now());
