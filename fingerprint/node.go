@@ -23,7 +23,7 @@ type Node struct {
 	// Former are destroyed MIG instances whose tasks may still run. Only the next driver reads this.
 	Former []model.Hardware `json:",omitempty"`
 	// Skipped says why cards are not shared, by index.
-	Skipped map[int]string `json:"-"`
+	Skipped map[int]string `json:",omitempty"`
 	// ContextAllowance is the agent's, and nil where it goes by the card.
 	ContextAllowance *size.MiB
 	// Limiter is true unless the limiter is off, or has failed its try.
