@@ -51,11 +51,11 @@ func (o *pidOwners) note(processes []process) {
 }
 
 // shareOut sums a reading by tenant.
-func (o *pidOwners) shareOut(activity gpu.Activity) map[*Tenant]int {
-	sums := map[*Tenant]int{}
-	for pid, percent := range activity {
+func (o *pidOwners) shareOut(activity gpu.Activity) map[*Tenant]gpu.Busy {
+	sums := map[*Tenant]gpu.Busy{}
+	for pid, busy := range activity {
 		if tenant := o.lately[pid]; tenant != nil {
-			sums[tenant] = min(100, sums[tenant]+percent)
+			sums[tenant] = gpu.Busy{Any: min(100, sums[tenant].Any+busy.Any), Kernels: min(100, sums[tenant].Kernels+busy.Kernels)}
 		}
 	}
 	o.lately = maps.Clone(o.listed)
@@ -89,12 +89,12 @@ func (s *sampler) readActivity() {
 		var percent *int
 		// Unless its processes are known, a busy tenant would pass for idle.
 		if err == nil && !s.last.at.IsZero() && s.health.err == nil && on.health.err == nil {
-			percent = new(sums[tenant])
+			percent = new(sums[tenant].Any)
 		}
 		before := on.compute.measured
 		if on.compute = on.compute.with(now, percent); percent != nil && on.ChartBusy != nil && on == on.cards[0] {
 			on.ChartBusy(on.compute.measured-before, *percent)
 		}
 	}
-	s.reviewTurns(now, activity)
+	s.reviewTurns(now, activity, sums)
 }

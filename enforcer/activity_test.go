@@ -42,6 +42,14 @@ func processesOf(pids ...int) (all []gpu.Process) {
 	return all
 }
 
+func inKernels(percents map[int]int) gpu.Activity {
+	activity := gpu.Activity{}
+	for pid, percent := range percents {
+		activity[pid] = gpu.Busy{Any: percent, Kernels: percent}
+	}
+	return activity
+}
+
 // healthyWatchdog fails the test if a card is ever said to have a problem.
 func healthyWatchdog(t *testing.T, cards Cards) *Watchdog {
 	w := New(t.Context(), Config{Tolerance: 256}, cards, func(r Reading) ledger.Claims {
@@ -69,7 +77,7 @@ func readOnce(w *Watchdog, uuids ...string) {
 func TestATenantIsAsBusyAsItsProcessesTogether(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		const stranger = 9
-		activity, onA := gpu.Activity{1: 30, 2: 15, 4: 70, 5: 60, stranger: 50}, []string{"A"}
+		activity, onA := inKernels(map[int]int{1: 30, 2: 15, 4: 70, 5: 60, stranger: 50}), []string{"A"}
 		cards := &workingCards{processesOf(1, 2, 3, 4, 5, stranger), func(string) (gpu.Activity, error) { return activity, nil }}
 		w := healthyWatchdog(t, cards)
 		busy, idle, full := w.Watch(tenantOn(onA, 1, 2)), w.Watch(tenantOn(onA, 3)), w.Watch(tenantOn(onA, 4, 5))
@@ -82,7 +90,7 @@ func TestATenantIsAsBusyAsItsProcessesTogether(t *testing.T) {
 		must.True(t, idle.Usage("A").BusyAt.IsZero())
 
 		time.Sleep(time.Second)
-		cards.processes, activity = processesOf(1, 3), gpu.Activity{2: 20}
+		cards.processes, activity = processesOf(1, 3), inKernels(map[int]int{2: 20})
 		readOnce(w, "A")
 		must.Eq(t, new(20), busy.Usage("A").Busy, must.Sprint("the last work of a process that has ended"))
 		lastWork := time.Now()
@@ -97,7 +105,7 @@ func TestATenantIsAsBusyAsItsProcessesTogether(t *testing.T) {
 func TestComputeThatIsNotMeasuredIsNeverZero(t *testing.T) {
 	failures := map[string]error{}
 	cards := &workingCards{processesOf(1), func(uuid string) (gpu.Activity, error) {
-		return map[string]gpu.Activity{"B": {1: 40}}[uuid], failures[uuid]
+		return map[string]gpu.Activity{"B": {1: {Any: 40}}}[uuid], failures[uuid]
 	}}
 	w := healthyWatchdog(t, cards)
 	both := w.Watch(tenantOn([]string{"A", "B"}, 1))

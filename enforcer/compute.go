@@ -3,6 +3,7 @@ package enforcer
 import (
 	"time"
 
+	"github.com/gpushare/gpushare/internal/gpu"
 	"github.com/gpushare/gpushare/internal/limiter"
 )
 
@@ -71,24 +72,24 @@ func (w *worker) count(from, until time.Time) {
 }
 
 // read takes the card's figure for the worker, which is nil if there is none.
-func (w *worker) read(percent *int) {
+func (w *worker) read(busy *gpu.Busy) {
 	now, before := w.now, w.before
 	w.now, w.before = span{}, now
-	if percent == nil {
+	if busy == nil {
 		w.unannounced, w.emptyReadings, w.correction = false, 0, 0
 		return
 	}
 	// The limiter's word comes first, so it is kept until the card's figure has caught up.
-	balance := w.unsampled + now.atWork - now.length/100*time.Duration(*percent)
-	w.unannounced, w.unsampled = *percent >= leastBusy && -balance >= now.length/100*leastBusy, min(max(0, balance), now.atWork+before.atWork)
-	if *percent == 0 && now.atWork > now.length/2 && w.turn.Held == 0 {
+	balance := w.unsampled + now.atWork - now.length/100*time.Duration(busy.Kernels)
+	w.unannounced, w.unsampled = busy.Kernels >= leastBusy && -balance >= now.length/100*leastBusy, min(max(0, balance), now.atWork+before.atWork)
+	if busy.Any == 0 && now.atWork > now.length/2 && w.turn.Held == 0 {
 		w.emptyReadings++
 	} else {
 		w.emptyReadings = 0
 	}
 	// Only a sample that was contested throughout says whether the worker gets what is due.
 	if w.due > 0 && (now.contested+before.contested)*10 >= (now.length+before.length)*9 {
-		w.correction += gain * (float64(*percent)/100 - w.due)
+		w.correction += gain * (float64(busy.Kernels)/100 - w.due)
 	} else {
 		w.correction /= 2
 	}

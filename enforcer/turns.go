@@ -33,6 +33,8 @@ type taker struct {
 	Turns
 	worker
 	told limiter.Turn
+	// lapsing is true if the turn must be told again.
+	lapsing bool
 }
 
 // join needs s.mu.
@@ -77,17 +79,20 @@ func (s *sampler) countTime(now time.Time) {
 }
 
 // reviewTurns takes a reading of activity, and renews the turns before they lapse. It needs s.mu.
-func (s *sampler) reviewTurns(now time.Time, activity gpu.Activity) {
+func (s *sampler) reviewTurns(now time.Time, activity gpu.Activity, sums map[*Tenant]gpu.Busy) {
 	s.countTime(now)
 	foreign := 0
 	for _, p := range s.last.foreign {
-		foreign += activity[p.PID]
+		foreign += activity[p.PID].Kernels
 	}
 	s.turns.foreignBusy = foreign >= leastForeignBusy
 	for on, t := range s.turns.takers {
-		if t.read(on.compute.percent); t.told.Paced || t.told.Watched {
-			t.told.Card = -1
+		var busy *gpu.Busy
+		if on.compute.percent != nil {
+			busy = new(sums[on.Tenant])
 		}
+		t.read(busy)
+		t.lapsing = t.told.Paced || t.told.Watched
 	}
 	s.shareTime(now)
 }
@@ -109,8 +114,9 @@ func (s *sampler) shareTime(now time.Time) {
 	divide(workers, s.turns.foreignBusy, now)
 	for on, t := range s.turns.takers {
 		turn := t.turn
-		if turn.Card = slices.Index(on.cards, on); turn != t.told && t.Tell != nil {
-			t.told = turn
+		turn.Card = slices.Index(on.cards, on)
+		if (turn != t.told || t.lapsing) && t.Tell != nil {
+			t.told, t.lapsing = turn, false
 			t.Tell(turn)
 		}
 	}

@@ -82,7 +82,7 @@ func TestNobodyIsWatchedOrPacedWithoutCause(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		for _, parts := range [][]*float64{{nil, nil}, {idle}, {new(0.25)}} {
 			card := shareCard(t, parts...)
-			card.pass(gpu.Activity{1: 100, foreignPID: leastForeignBusy - 1}, 0)
+			card.pass(inKernels(map[int]int{1: 100, foreignPID: leastForeignBusy - 1}), 0)
 			must.Eq(t, make([]limiter.Turn, len(parts)), card.turns)
 		}
 	})
@@ -91,11 +91,11 @@ func TestNobodyIsWatchedOrPacedWithoutCause(t *testing.T) {
 func TestAQuarterQueuesFreelyBesideAQuietNeighbour(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		card := shareCard(t, new(0.25), nil)
-		card.pass(gpu.Activity{1: 50, 2: 50}, 0, 1)
+		card.pass(inKernels(map[int]int{1: 50, 2: 50}), 0, 1)
 		card.watches[1].SetAtWork(false)
 		for range pacedFor / time.Second {
 			must.True(t, card.turns[0].Paced)
-			card.pass(gpu.Activity{1: 100}, 0)
+			card.pass(inKernels(map[int]int{1: 100}), 0)
 		}
 		must.False(t, card.turns[0].Paced)
 	})
@@ -109,11 +109,19 @@ func TestIdleFollowsTheLimitersWordAndNotTheLateCard(t *testing.T) {
 		must.Eq(t, 1, card.turns[0].Held)
 		card.watches[1].SetAtWork(false)
 		must.Eq(t, 0, card.turns[0].Held)
-		card.pass(gpu.Activity{2: 100})
+		card.pass(inKernels(map[int]int{2: 100}))
 		must.Eq(t, 0, card.turns[0].Held, must.Sprint("that is the work of which it told"))
-		card.pass(gpu.Activity{2: 30})
+		card.pass(inKernels(map[int]int{2: 30}))
 		must.Eq(t, 1, card.turns[0].Held, must.Sprint("it did not tell of this"))
 		card.pass(nil)
+		must.Eq(t, 0, card.turns[0].Held)
+	})
+}
+
+func TestNobodyGivesWayToVideo(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		card := shareCard(t, idle, nil)
+		card.pass(gpu.Activity{2: {Any: 90}, foreignPID: {Any: 90}})
 		must.Eq(t, 0, card.turns[0].Held)
 	})
 }
@@ -132,13 +140,13 @@ func TestAHoldEnds(t *testing.T) {
 				c.pass(nil, 1)
 			}
 		},
-		"the held task must save its work": func(c *sharedCard) { c.leaving = true; c.pass(gpu.Activity{2: 100}, 1) },
+		"the held task must save its work": func(c *sharedCard) { c.leaving = true; c.pass(inKernels(map[int]int{2: 100}), 1) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			bubble.Test(t, func(t *testing.T) {
 				card := shareCard(t, idle, nil)
 				for range 10 {
-					card.pass(gpu.Activity{2: 100}, 1)
+					card.pass(inKernels(map[int]int{2: 100}), 1)
 					must.Eq(t, 1, card.turns[0].Held)
 				}
 				end(card)
@@ -155,7 +163,7 @@ func TestAQuarterSettlesThoughTheCardIsLate(t *testing.T) {
 			card, late := shareCard(t, new(0.25), nil), 100
 			for second := range 60 {
 				got := int(100 * whilePassing * (1 - card.turns[0].Held))
-				card.pass(gpu.Activity{1: late, 2: 100 - late}, 0, 1)
+				card.pass(inKernels(map[int]int{1: late, 2: 100 - late}), 0, 1)
 				if late = got; second > 10 {
 					must.Between(t, 20, got, 30, must.Sprint(whilePassing, " at ", second))
 				}

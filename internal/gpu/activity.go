@@ -9,9 +9,16 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 )
 
-// Activity is how busy each process was, in percent of the time, by pid. One that did
-// any work has at least 1, and one that did none is absent.
-type Activity map[int]int
+// Activity is how busy each process was, by pid. One that did no work is absent.
+type Activity map[int]Busy
+
+// Busy is in percent of the time.
+type Busy struct {
+	// Any goes by the busiest engine, since a process that only encodes video is at work too. It is at least 1.
+	Any int
+	// Kernels is the part that takes the card's time slices.
+	Kernels int
+}
 
 // Activity covers the time since it was last asked of this card, so a card should have one
 // reader. The error is errors.ErrUnsupported if the card or its driver does not measure it.
@@ -42,7 +49,6 @@ func (d *device) activity(handle nvml.Device) (Activity, error) {
 	return activity, nil
 }
 
-// activitySince goes by each process's busiest engine, since one that only encodes video is at work too.
 func activitySince(since uint64, samples []nvml.ProcessUtilizationSample) (activity Activity, newest uint64) {
 	activity, newest = Activity{}, since
 	for _, s := range samples {
@@ -51,7 +57,8 @@ func activitySince(since uint64, samples []nvml.ProcessUtilizationSample) (activ
 		if percent > 100 || s.Pid == 0 || s.Pid > math.MaxInt32 || s.TimeStamp <= since {
 			continue
 		}
-		activity[int(s.Pid)] = max(activity[int(s.Pid)], int(percent), 1)
+		known := activity[int(s.Pid)]
+		activity[int(s.Pid)] = Busy{Any: max(known.Any, int(percent), 1), Kernels: max(known.Kernels, int(s.SmUtil))}
 		newest = max(newest, s.TimeStamp)
 	}
 	return activity, newest

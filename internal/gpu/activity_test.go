@@ -32,18 +32,18 @@ func TestActivityNamesOnlyTheProcessesThatWorkedSinceTheLastReading(t *testing.T
 		eventually(t, func() bool {
 			got, err := library.Activity(card.UUID)
 			must.NoError(t, err)
-			return got[finished] > 0
+			return got[finished].Any > 0
 		})
-		awaitActivity(t, library, card, Activity{steady: 60})
+		awaitActivity(t, library, card, Activity{steady: {60, 60}})
 
 		card.Set(simcard.GarbledActivity)
 		for range 2 {
-			awaitActivity(t, library, card, Activity{steady: 60})
+			awaitActivity(t, library, card, Activity{steady: {60, 60}})
 		}
 
 		// As after the clock was set back.
 		library.devices[card.UUID].newestSample *= 2
-		awaitActivity(t, library, card, Activity{steady: 60})
+		awaitActivity(t, library, card, Activity{steady: {60, 60}})
 
 		card.Set(simcard.NoActivity)
 		must.ErrorIs(t, errorOf(library.Activity(card.UUID)), errors.ErrUnsupported)
@@ -76,6 +76,6 @@ func TestActivityCountsEveryEngineAndNoRubbish(t *testing.T) {
 		{Pid: 5, TimeStamp: 900, SmUtil: 5, DecUtil: 101},
 		{Pid: 0, TimeStamp: 900, SmUtil: 5},
 	})
-	must.Eq(t, Activity{1: 40, 2: 70, 3: 1}, activity)
+	must.Eq(t, Activity{1: {40, 40}, 2: {70, 0}, 3: {1, 0}}, activity)
 	must.Eq(t, 105, newest)
 }
