@@ -49,11 +49,11 @@ func canPark(driverVersion string) error {
 
 // park has a task of higher priority take the whole card from PyTorch for a moment.
 func (s *session) park(ctx context.Context) (string, error) {
-	if s.cards[0].IsInstance() {
-		return "", skipped("a task on a MIG instance cannot park")
-	}
 	if err := canPark(s.inventory.DriverVersion); err != nil {
 		return "", err
+	}
+	if s.cards[0].IsInstance() {
+		return "", skipped("a task on a MIG instance cannot park")
 	}
 	if err := s.canTrain(); err != nil {
 		return "", err

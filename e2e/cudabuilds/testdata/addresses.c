@@ -2,12 +2,8 @@
 // Each argument is an export's name. The program is linked with -lcuda.
 #include <cuda.h>
 #include <dlfcn.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
-
-// The front finds a launch's stream after seven numbers.
-_Static_assert(offsetof(CUlaunchConfig, hStream) == 32, "struct launch in the front is wrong");
 
 static void say(const char *label, const char *name, void *function) {
 	Dl_info found;

@@ -6,6 +6,7 @@
 #undef nvmlDeviceGetMemoryInfo
 #undef nvmlDeviceGetMemoryInfo_v2
 
+#define TAKES_TURNS
 #include "calls.h"
 
 // With this, cuda.h declares the old and the _ptsz forms too.
@@ -50,6 +51,8 @@ FIELD(properties, type, CUmemAllocationProp, type);
 FIELD(properties, location, CUmemAllocationProp, location);
 FIELD(properties, type, CUmemPoolProps, allocType);
 FIELD(properties, location, CUmemPoolProps, location);
+
+FIELD(launch, stream, CUlaunchConfig, hStream);
 
 FIELD(array_2d, width, CUDA_ARRAY_DESCRIPTOR, Width);
 FIELD(array_2d, height, CUDA_ARRAY_DESCRIPTOR, Height);

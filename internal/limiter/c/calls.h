@@ -86,8 +86,8 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 	X(cuCtxSynchronize, (void), pools_may_have_shrunk(AT_WORK(REAL()))) \
 	X(cuCtxSynchronize_v2, (void *c), pools_may_have_shrunk(AT_WORK(REAL(c)))) \
 	\
-	COPY(X, cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2) \
-	COPY(X, cuMemcpy, cuMemcpyAsync) \
+	COPY(X, void *, cuMemcpyDtoH_v2, cuMemcpyDtoHAsync_v2) \
+	COPY(X, address, cuMemcpy, cuMemcpyAsync) \
 	\
 	X(cuGraphAddMemAllocNode, (void **n, void *g, void *after, size_t count, struct memory_node *p), admit_node(p) ? REAL(n, g, after, count, p) : OUT_OF_MEMORY) \
 	X(cuGraphAddNode, (void **n, void *g, void *after, size_t count, struct node *p), admit_node(memory_of(p)) ? REAL(n, g, after, count, p) : OUT_OF_MEMORY) \
@@ -117,10 +117,10 @@ enum { LAYERED = 0x1, CUBEMAP = 0x4, SPARSE = 0x40, DEFERRED_MAPPING = 0x80 };
 #define PER_THREAD_TOO(X, name, parameters, body) X(name, parameters, body) X(name##_ptsz, parameters, body)
 
 // A copy to ordinary host memory waits for the card, in its async form too. Frameworks wait for their results that way.
-#define COPY(X, blocking, async) \
-	X(blocking, (address to, address from, size_t bytes), AT_WORK(REAL(to, from, bytes))) \
-	X(blocking##_ptds, (address to, address from, size_t bytes), AT_WORK(REAL(to, from, bytes))) \
-	PER_THREAD_TOO(X, async, (address to, address from, size_t bytes, void *s), AT_WORK(REAL(to, from, bytes, s)))
+#define COPY(X, target, blocking, async) \
+	X(blocking, (target to, address from, size_t bytes), AT_WORK(REAL(to, from, bytes))) \
+	X(blocking##_ptds, (target to, address from, size_t bytes), AT_WORK(REAL(to, from, bytes))) \
+	PER_THREAD_TOO(X, async, (target to, address from, size_t bytes, void *s), AT_WORK(REAL(to, from, bytes, s)))
 
 // The calls that the front makes, but does not wrap.
 #define QUERIES(X) \
