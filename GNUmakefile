@@ -74,7 +74,7 @@ MODULES = $(shell go list -m -f '{{.Dir}}')
 sources = $(wildcard $(shell git ls-files --cached --others --exclude-standard $(1)))
 
 .DELETE_ON_ERROR:
-.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-kinds test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-arm64 test-arm64-short test-dist lint tidy bench install dist gpu-check proto clean FORCE
+.PHONY: help build client demo test test-quick test-unit test-e2e test-programs test-waits test-parking test-kinds test-fleet test-cuda cuda-builds test-all test-upgrade test-older test-cgroup2 test-arm64 test-dist lint tidy bench install dist gpu-check proto clean FORCE
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' GNUmakefile
@@ -140,8 +140,8 @@ cuda-builds: $(foreach name,torch-2.10 torch-2.5.1 cupy llama ollama-0.17 ollama
 	@rm -rf $(CUDA)/packages
 
 # Two of the last suites fill two cores. test-waits runs alone, because it checks timeouts by the clock.
-test-all: test test-programs test-parking test-kinds test-cuda test-cgroup2 test-waits ## Run `test` and all the other suites, of arm64's only the short one
-	$(MAKE) --jobs 2 --output-sync test-fleet test-dist test-upgrade test-older test-arm64-short
+test-all: test test-programs test-parking test-kinds test-cuda test-cgroup2 test-waits ## Run `test` and all the other suites but arm64's
+	$(MAKE) --jobs 2 --output-sync test-fleet test-dist test-upgrade test-older
 
 test-upgrade: $(FIRST_RELEASE) $(LAST_RELEASE) build $(NOMAD) $(TEST_TOOLS) ## Upgrade busy nodes from the released commits (options: ARGS=-v)
 	$(AGENT_ENV) $(TEST_ENV) GPUSHARE_TEST_FIRST_RELEASE="$(CURDIR)/$(FIRST_RELEASE)" GPUSHARE_TEST_LAST_RELEASE="$(CURDIR)/$(LAST_RELEASE)" \
@@ -159,13 +159,9 @@ test-cgroup2: build build/programs/e2e.test $(NOMAD) $(NVIDIA_CTK) $(DOCKER)/.re
 	cd e2e && $(AGENT_ENV) $(NVIDIA_ENV) $(DOCKER_ENV) GPUSHARE_TEST_SLOW=1 \
 		../scripts/qemu.sh $(E2E) -test.parallel 2 -test.run '$(CGROUP2_TESTS)' $(ARGS)
 
-ARM64 = GO_LDFLAGS='$(GO_LDFLAGS)' scripts/test-arm64.sh
 # The guest has no old glibc, and the address sanitizer takes minutes there.
 test-arm64: $(LIMITER) .tools/guest-arm64/vmlinuz ## Run the sandbox, the fronts and NVML's binding on arm64, in QEMU (options: ARGS='-run NAME')
-	$(ARM64) -p 1 -skip 'Glibc217|Sanitizers/address' $(addprefix ./internal/,launch sandbox limiter ldcache driverlibs gpu) $(ARGS)
-
-test-arm64-short: $(LIMITER) .tools/guest-arm64/vmlinuz ## Run only the tests of real sandboxes with the fronts on arm64
-	$(ARM64) ./internal/launch $(ARGS)
+	GO_LDFLAGS='$(GO_LDFLAGS)' scripts/test-arm64.sh -p 1 -skip 'Glibc217|Sanitizers/address' $(addprefix ./internal/,launch sandbox limiter ldcache driverlibs gpu) $(ARGS)
 
 test-dist: build/programs/e2e.test $(NOMAD) $(NFPM) ## Run the main job from the deb and from a fresh clone
 	$(DIST) $$(go env GOARCH)

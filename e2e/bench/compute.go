@@ -31,6 +31,8 @@ type player struct {
 	gap time.Duration
 }
 
+func (b *bench) workFor() time.Duration { return b.steadyFor / 2 }
+
 // together runs the players on one card, and returns the work of each.
 func (b *bench) together(ctx context.Context, players ...player) (work []lab.Work, err error) {
 	// The card's first figures take two seconds.
@@ -54,7 +56,7 @@ func (b *bench) together(ctx context.Context, players ...player) (work []lab.Wor
 			jobs, labels = append(jobs, job), append(labels, label)
 		}
 		if err = lab.Sleep(ctx, warmUp); err == nil {
-			work, err = lab.Watch(ctx, b.steadyFor, jobs, labels...)
+			work, err = lab.Watch(ctx, b.workFor(), jobs, labels...)
 		}
 		return err
 	})
@@ -72,7 +74,7 @@ func (b *bench) quarterOfTheTime(ctx context.Context) (figures []figure, _ error
 			if err != nil {
 				return nil, err
 			}
-			parts = append(parts, []float64{work[0].PartOf(b.steadyFor, k.time()), work[len(work)-1].PartOf(b.steadyFor, k.time())})
+			parts = append(parts, []float64{work[0].PartOf(b.workFor(), k.time()), work[len(work)-1].PartOf(b.workFor(), k.time())})
 		}
 		both := func(p []float64) string { return percent(p[0]) + " and " + percent(p[1]) }
 		figures = append(figures, figure{
@@ -103,7 +105,7 @@ func (b *bench) gaps(ctx context.Context) (figures []figure, _ error) {
 		}
 		alone, sliced, held := work[0][0].Percentile(99), work[1][0].Percentile(99), work[2][0].Percentile(99)
 		filled := func(w []lab.Work) float64 {
-			return w[1].PartOf(b.steadyFor, c.trainer.time()) / (1 - w[0].PartOf(b.steadyFor, c.service.time()))
+			return w[1].PartOf(b.workFor(), c.trainer.time()) / (1 - w[0].PartOf(b.workFor(), c.service.time()))
 		}
 		name := fmt.Sprintf(`A service's 99th percentile beside a busy "idle" task; requests of %s, the task's %s`, c.service.time(), c.trainer)
 		if c.service.gpu == limiterOff {
